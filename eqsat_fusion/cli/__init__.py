@@ -1,0 +1,34 @@
+"""The `eqsat-fusion` command: one module a subcommand."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from eqsat_fusion.errors import Error
+
+COMMANDS: tuple[str, ...] = ()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 a failed check, 2 bad input."""
+    parser = argparse.ArgumentParser(
+        prog="eqsat-fusion", description="Fuse tensor programs by equality saturation."
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        importlib.import_module(f"{__name__}.{command}").register(subparsers)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except Error as error:
+        print(f"eqsat-fusion: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("eqsat-fusion: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader left (`| head`); keep the interpreter from complaining as it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
