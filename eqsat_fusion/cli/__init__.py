@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from eqsat_fusion.errors import Error
 
-COMMANDS: tuple[str, ...] = ()
+COMMANDS: tuple[str, ...] = ("extract",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
