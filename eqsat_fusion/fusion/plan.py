@@ -1,0 +1,78 @@
+"""The chosen kernels in launch order. A plan holds no addresses."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Cost:
+    launches: int = 0
+    dram_bytes: int = 0
+    cycles: int = 0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(
+            self.launches + other.launches,
+            self.dram_bytes + other.dram_bytes,
+            self.cycles + other.cycles,
+        )
+
+    def __mul__(self, times: int) -> Cost:
+        return Cost(self.launches * times, self.dram_bytes * times, self.cycles * times)
+
+
+class Role(enum.Enum):
+    TILED = "tiled"  # a launch on the accelerator
+    ALIAS = "alias"  # a Reshape: the same storage under another shape, for free
+    HOST = "host"  # one op that runs outside: foreign, empty, or of a size that depends on data
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Ops that share one launch. `inputs` are loaded and `outputs` stored; the rest stay on chip."""
+
+    ops: tuple[str, ...]
+    origins: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    cost: Cost
+    role: Role = field(repr=False)
+    # If tiled: the ops, with `inputs` and `outputs` by position. Weights are inputs too; only
+    # one-element constants are written in. Equal kernels share one graph object. Its last node
+    # gives its last output; any other output is an inner value that is stored as well.
+    graph: Graph | None = field(default=None, repr=False)
+    tiling: Any = field(default=None, repr=False)
+    node: Node | None = field(default=None, repr=False)  # if on the host
+    bodies: tuple[Plan, ...] = field(default=(), repr=False)  # of that node
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Tensors go by name. Each is an input, a constant, or the output of one earlier step."""
+
+    types: dict[str, TensorType]
+    inputs: tuple[str, ...]
+    defaults: dict[str, Constant]
+    constants: dict[str, Constant]
+    steps: tuple[Kernel, ...]
+    outputs: tuple[tuple[str, str], ...]  # (the output's name, the tensor that holds it)
+
+    @property
+    def cost(self) -> Cost:
+        return sum((step.cost for step in self.steps), Cost())
+
+    def kernels(self) -> Iterator[Kernel]:
+        """The steps that do work; the kernels of a body follow the node that runs it."""
+        for step in self.steps:
+            if step.role is not Role.ALIAS:
+                yield step
+            for body in step.bodies:
+                yield from body.kernels()

@@ -1,0 +1,1 @@
+"""Tensors, graphs, the op table and reference evaluation."""

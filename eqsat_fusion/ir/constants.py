@@ -1,0 +1,48 @@
+"""Handles to constant data, which is read or computed only when it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.ir.types import Attrs, TensorType
+
+# Smaller values are kept once computed. Larger ones are not, so weights are never held twice.
+CACHED_ELEMENTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The op that computes a constant from others; an exporter may write it instead of the data."""
+
+    op: str
+    inputs: tuple[Constant, ...]
+    attrs: Attrs
+    foreign: Any = None  # the `Foreign` behind an op outside the table
+
+
+@dataclass(eq=False)
+class Constant:
+    """A tensor that is known before the program runs. Its type is static."""
+
+    type: TensorType
+    load: Callable[[], np.ndarray]
+    recipe: Recipe | None = None
+    source: Any = None  # the file's own tensor, where the data is untouched
+    _cached: np.ndarray | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Constant:
+        return cls(TensorType(array.shape, array.dtype), lambda: array)
+
+    def value(self) -> np.ndarray:
+        """The data. Callers must not write to it."""
+        if self._cached is not None:
+            return self._cached
+        array = self.load()
+        if array.size <= CACHED_ELEMENTS:
+            self._cached = array
+        return array

@@ -1,0 +1,205 @@
+"""Dimensions: integers, or polynomials over named sizes such as batch·seq."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+def _broadcast(a: int, b: int) -> int:
+    return b if a == 1 else a
+
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "floordiv": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+    "broadcast": _broadcast,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A factor that no polynomial expresses: floordiv, min, max or broadcast of two dimensions."""
+
+    function: str
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+Factor: TypeAlias = str | Call
+Monomial: TypeAlias = tuple[Factor, ...]
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """A sum of (factors, coefficient) terms in one canonical order, so `==` means always equal.
+
+    `!=` means only that two dimensions are not known to be equal.
+    """
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _polynomial([*self.terms, *terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _polynomial((a + b, c * d) for a, c in self.terms for b, d in terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floordiv(other, self)
+
+    def __repr__(self) -> str:
+        return " + ".join(
+            "*".join(map(str, factors if coefficient == 1 and factors else (coefficient, *factors)))
+            for factors, coefficient in self.terms
+        )
+
+    @property
+    def name(self) -> str | None:
+        """The symbol's name, if this is one bare symbol."""
+        match self.terms:
+            case (((str(name),), 1),):
+                return name
+        return None
+
+
+Dim: TypeAlias = int | Symbolic
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def symbol(name: str) -> Symbolic:
+    return Symbolic((((name,), 1),))
+
+
+def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Symbolic) else (((), int(dim)),)
+
+
+def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
+    collected: dict[Monomial, int] = {}
+    for factors, coefficient in summands:
+        key = tuple(sorted(factors, key=repr))
+        collected[key] = collected.get(key, 0) + coefficient
+    kept = sorted(((key, value) for key, value in collected.items() if value), key=repr)
+    if any(factors for factors, _ in kept):
+        return Symbolic(tuple(kept))
+    return sum(coefficient for _, coefficient in kept)
+
+
+def call(function: str, left: Dim, right: Dim) -> Dim:
+    """Apply "floordiv", "min", "max" or "broadcast", simplifying where the answer is known."""
+    if not isinstance(left, Symbolic) and not isinstance(right, Symbolic):
+        return _FUNCTIONS[function](left, right)
+    if function == "floordiv":
+        return _floordiv(left, right)
+    if left == right:
+        return left
+    if function in ("min", "max"):
+        for small, large in ((left, right), (right, left)):
+            if is_nonnegative(large - small):
+                return small if function == "min" else large
+    left, right = sorted((left, right), key=repr)
+    return Symbolic((((Call(function, left, right),), 1),))
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether `dim` is at least zero at every size. False means unknown."""
+    return all(
+        coefficient >= 0 and all(map(_factor_is_nonnegative, factors))
+        for factors, coefficient in terms(dim)
+    )
+
+
+def _factor_is_nonnegative(factor: Factor) -> bool:
+    if isinstance(factor, str):
+        return True
+    sides = (is_nonnegative(factor.left), is_nonnegative(factor.right))
+    return any(sides) if factor.function == "max" else all(sides)
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """dividend / divisor where it divides evenly at every size, else None."""
+    if dividend == divisor:
+        return 1
+    if len(terms(divisor)) != 1 or divisor == 0:
+        return None
+    ((divisor_factors, divisor_coefficient),) = terms(divisor)
+    quotient = []
+    for factors, coefficient in terms(dividend):
+        remaining = list(factors)
+        for factor in divisor_factors:
+            if factor not in remaining:
+                return None
+            remaining.remove(factor)
+        if coefficient % divisor_coefficient:
+            return None
+        quotient.append((tuple(remaining), coefficient // divisor_coefficient))
+    return _polynomial(quotient)
+
+
+def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
+    quotient = exact_quotient(dividend, divisor)
+    if quotient is not None:
+        return quotient
+    return Symbolic((((Call("floordiv", dividend, divisor),), 1),))
+
+
+def symbols(value: Any) -> set[str]:
+    """The names in a dimension, or in a tuple of them."""
+    if isinstance(value, tuple):
+        return set().union(*map(symbols, value))
+    if not isinstance(value, Symbolic):
+        return set()
+    found: set[str] = set()
+    for factors, _ in value.terms:
+        for factor in factors:
+            found |= {factor} if isinstance(factor, str) else symbols((factor.left, factor.right))
+    return found
+
+
+def substitute(value: Any, sizes: Mapping[str, Dim]) -> Any:
+    """Put sizes into a dimension, or a tuple of them. Anything else is returned as it is."""
+    if isinstance(value, tuple):
+        return tuple(substitute(item, sizes) for item in value)
+    if not isinstance(value, Symbolic):
+        return value
+
+    def factor_value(factor: Factor) -> Any:
+        if isinstance(factor, str):
+            return sizes.get(factor, symbol(factor))
+        return call(factor.function, *substitute((factor.left, factor.right), sizes))
+
+    return sum(math.prod(map(factor_value, factors), start=c) for factors, c in value.terms)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def conflict(a: Dim, b: Dim) -> bool:
+    """Whether two dimensions are known to differ."""
+    return not isinstance(a, Symbolic) and not isinstance(b, Symbolic) and a != b

@@ -1,0 +1,130 @@
+"""Reference evaluation in numpy, one op at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.constants import Constant, Recipe
+from eqsat_fusion.ir.dims import Symbolic, substitute
+from eqsat_fusion.ir.graph import Graph, Node, RunBody
+from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops.spec import whole_frame
+from eqsat_fusion.ir.primitives import add_primitives
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import Attrs, TensorType
+
+
+def evaluate_op(op: str, attrs: Attrs, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One op of the table on whole arrays. Its attributes hold no symbols."""
+    scratch = Graph()
+    values = {scratch.add_input("x", TensorType(a.shape, a.dtype)): a for a in arrays}
+    result = add_primitives(scratch, op, scratch.inputs, attrs)
+    for node in scratch.nodes:
+        operands = [value_of(tensor, values) for tensor in node.inputs]
+        frame = whole_frame(node.output.type.sizes, [operand.shape for operand in operands])
+        values[node.output] = node.spec.run(node.attrs, frame, operands, node.output.dtype)
+    return values[result]
+
+
+def fold(op: str, attrs: Attrs, inputs: Sequence[Constant]) -> Constant:
+    """The constant that an op gives on constants. It is computed when it is first read."""
+    result = OPS[op].result_type(attrs, [constant.type for constant in inputs])
+    return Constant(
+        result,
+        lambda: evaluate_op(op, attrs, [constant.value() for constant in inputs]),
+        Recipe(op, tuple(inputs), attrs),
+    )
+
+
+def value_of(tensor: Tensor, values: Mapping[Tensor, Any]) -> Any:
+    return values[tensor] if tensor.constant is None else tensor.constant.value()
+
+
+def bind_sizes(tensor_type: TensorType, value: Any, sizes: dict[str, int]) -> None:
+    """Note the size of each symbol that names an axis of `value`."""
+    if isinstance(value, np.ndarray) and not tensor_type.is_static:
+        for dim, size in zip(tensor_type.known_shape or (), value.shape, strict=False):
+            if isinstance(dim, Symbolic) and dim.name is not None:
+                sizes[dim.name] = size
+
+
+def evaluate_node(
+    node: Node, inputs: Sequence[Any], sizes: dict[str, int], run_body: RunBody
+) -> Sequence[Any]:
+    """The node's outputs. `sizes` holds the symbols known so far, and gains those it reveals."""
+    for tensor, value in zip(node.inputs, inputs, strict=True):
+        bind_sizes(tensor.type, value, sizes)
+    try:
+        if node.foreign is not None:
+            outputs = node.foreign.evaluate(inputs, run_body)
+        else:
+            attrs = Attrs(**{key: substitute(value, sizes) for key, value in node.attrs.items()})
+            outputs = [evaluate_op(node.op, attrs, [np.asarray(value) for value in inputs])]
+    except Error as error:
+        raise Error(f"node {node.name!r} ({node.op}): {error}") from None
+    for tensor, value in zip(node.outputs, outputs, strict=True):
+        bind_sizes(tensor.type, value, sizes)
+    return outputs
+
+
+def evaluate_in_order(
+    graph: Graph, inputs: Sequence[Any], outer_sizes: Mapping[str, int] | None = None
+) -> list[Any]:
+    """The graph's outputs from its inputs, both by position."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    sizes = dict(outer_sizes or {})
+    for tensor, value in values.items():
+        bind_sizes(tensor.type, value, sizes)
+    nodes = graph.live_nodes()
+    last_reader = {tensor: node for node in nodes for tensor in node.inputs}
+    kept = {tensor for _, tensor in graph.outputs}
+    for node in nodes:
+        outputs = evaluate_node(
+            node,
+            [value_of(tensor, values) for tensor in node.inputs],
+            sizes,
+            lambda index, arguments, bodies=node.bodies: evaluate_in_order(  # type: ignore[misc]
+                bodies[index], arguments, sizes
+            ),
+        )
+        values.update(zip(node.outputs, outputs, strict=True))
+        for tensor in node.inputs:
+            if last_reader[tensor] is node and tensor not in kept:
+                values.pop(tensor, None)
+    return [value_of(tensor, values) for _, tensor in graph.outputs]
+
+
+def ordered_inputs(
+    types: Mapping[str, TensorType], defaults: Mapping[str, Constant], given: Mapping[str, Any]
+) -> list[Any]:
+    """A caller's inputs in the order of `types`, checked against them, with defaults filled in."""
+    if not isinstance(given, Mapping):
+        raise Error(f"inputs must be a dict of arrays with the keys {list(types)}")
+    for name in given:
+        if name not in types:
+            raise Error(f"there is no input {name!r}; the inputs are {list(types)}")
+    values = []
+    sizes: dict[str, int] = {}
+    for name, expected in types.items():
+        if name not in given and name not in defaults:
+            raise Error(f"the input {name!r} is missing; give it as {expected}")
+        value = given[name] if name in given else defaults[name].value()
+        if expected.is_regular:
+            value = np.asarray(value)
+            earlier = dict(sizes)
+            bind_sizes(expected, value, sizes)
+            shape = substitute(expected.shape, sizes | earlier)
+            if value.dtype != expected.dtype or value.shape != shape:
+                actual = TensorType(value.shape, value.dtype)
+                wanted = TensorType(substitute(expected.shape, earlier), expected.dtype)
+                raise Error(f"the input {name!r} is {actual}; give it as {wanted}")
+        values.append(value)
+    return values
+
+
+def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    types = {tensor.name: tensor.type for tensor in graph.inputs}
+    outputs = evaluate_in_order(graph, ordered_inputs(types, graph.defaults, inputs))
+    return {name: value for (name, _), value in zip(graph.outputs, outputs, strict=True)}

@@ -1,0 +1,219 @@
+"""A tensor program: its inputs, constants, nodes in order, and named outputs."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Dim, Symbolic, symbol
+from eqsat_fusion.ir.ops import OPS, OpSpec
+from eqsat_fusion.ir.tensor import Tensor, as_dtype
+from eqsat_fusion.ir.types import Attrs, TensorType
+
+RunBody = Callable[[int, Sequence[Any]], Sequence[Any]]
+
+
+class Foreign(abc.ABC):
+    """An op outside the table. It is kept as it is, and runs on the host."""
+
+    # Two draws of a random op are different values, and neither is a constant.
+    is_random: bool = False
+
+    @abc.abstractmethod
+    def evaluate(self, inputs: Sequence[Any], run_body: RunBody) -> Sequence[Any]:
+        """The outputs. `run_body(i, inputs)` runs the node's body number i."""
+
+    def trips(self) -> tuple[int, ...]:
+        """How often each body is taken to run, for costs."""
+        return ()
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """An op of the table with one output, or a foreign op with any number.
+
+    A body reads nothing from outside: what it captures comes last among its own inputs, and
+    among the node's.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[Tensor, ...]
+    attrs: Attrs
+    outputs: tuple[Tensor, ...] = ()
+    origins: tuple[str, ...] = ()  # the nodes of the user's model that this one stands for
+    foreign: Foreign | None = None
+    bodies: tuple[Graph, ...] = ()
+    source: Any = None  # the model file's own node
+
+    @property
+    def spec(self) -> OpSpec:
+        assert self.foreign is None
+        return OPS[self.op]
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def __repr__(self) -> str:
+        arguments = [tensor.name for tensor in self.inputs] + [repr(self.attrs)] * bool(self.attrs)
+        return f"{', '.join(t.name for t in self.outputs)} = {self.op}({', '.join(arguments)})"
+
+
+class Graph:
+    """Build one with `input`, `constant`, numpy's operators, `ef.ops` and `output`."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = name
+        self.inputs: list[Tensor] = []
+        self.nodes: list[Node] = []
+        self.outputs: list[tuple[str, Tensor]] = []
+        self.defaults: dict[str, Constant] = {}  # of the inputs that a caller may leave out
+        # Every name in use. One tensor may have several, as after an Identity.
+        self.tensors: dict[str, Tensor] = {}
+        self.source: Any = None  # what an exporter should keep of the model file
+        self._node_names: set[str] = set()
+        self._suffixes: dict[str, int] = {}
+
+    def input(self, name: str, shape: Sequence[Dim | str], dtype: Any = "float32") -> Tensor:
+        """A new input. A string in its shape is a symbolic dimension."""
+        sizes: list[Any] = [shape] if isinstance(shape, int | str) else list(shape)
+        for axis, dim in enumerate(sizes):
+            if isinstance(dim, str):
+                sizes[axis] = symbol(dim)
+            elif isinstance(dim, int | np.integer) and dim >= 0:
+                sizes[axis] = int(dim)
+            elif not isinstance(dim, Symbolic):
+                raise Error(f"input {name!r}: {dim!r} is no size; use a whole number or a name")
+        self._require_free(name)
+        return self.add_input(name, TensorType(tuple(sizes), as_dtype(dtype)))
+
+    def constant(self, name: str, value: Any) -> Tensor:
+        """A new constant, holding a copy of `value`."""
+        self._require_free(name)
+        array = np.array(value, order="C")
+        as_dtype(array.dtype)
+        return self.add_constant(name, Constant.of(array))
+
+    def output(self, name: str, tensor: Tensor) -> Tensor:
+        self._require_own([tensor])
+        self.alias(name, tensor)
+        self.outputs.append((name, tensor))
+        return tensor
+
+    def alias(self, name: str, tensor: Tensor) -> None:
+        """Give a tensor one more name. It replaces a name that was made up."""
+        if self.tensors.get(name) is not tensor:
+            self._require_free(name)
+            self.tensors[name] = tensor
+        if tensor.is_anonymous:
+            tensor.name, tensor.is_anonymous = name, False
+
+    def add_input(self, name: str, tensor_type: TensorType) -> Tensor:
+        self.inputs.append(self._tensor(name, "input", tensor_type))
+        return self.inputs[-1]
+
+    def add_constant(self, name: str | None, constant: Constant) -> Tensor:
+        tensor = self._tensor(name, "constant", constant.type)
+        tensor.constant = constant
+        return tensor
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Tensor],
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        output: str | None = None,
+        origins: tuple[str, ...] | None = None,
+    ) -> Tensor:
+        """Append an op of the table. `name` is the node's and `output` its tensor's."""
+        if op not in OPS:
+            raise unknown("op", op, OPS)
+        self._require_own(inputs)
+        spec = OPS[op]
+        try:
+            complete = attrs if isinstance(attrs, Attrs) and attrs else spec.attrs(attrs or {})
+            result = spec.result_type(complete, [tensor.type for tensor in inputs])
+        except Error as error:
+            operands = ", ".join(tensor.name for tensor in inputs)
+            where = f"node {name!r}, " if name else ""
+            raise Error(f"{where}{op}({operands}): {error}") from None
+        node = Node(name or "", op, tuple(inputs), complete)
+        return self._append(node, [(output, result)], origins)[0]
+
+    def add_foreign(
+        self,
+        op: str,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[tuple[str | None, TensorType]],
+        foreign: Foreign,
+        *,
+        bodies: Sequence[Graph] = (),
+        name: str | None = None,
+        origins: tuple[str, ...] | None = None,
+    ) -> tuple[Tensor, ...]:
+        node = Node(name or "", op, tuple(inputs), Attrs(), foreign=foreign, bodies=tuple(bodies))
+        return self._append(node, outputs, origins)
+
+    def live_nodes(self) -> list[Node]:
+        """The nodes that an output depends on, in order."""
+        needed = {tensor for _, tensor in self.outputs}
+        live = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                live.append(node)
+                needed.update(node.inputs)
+        return live[::-1]
+
+    def _append(
+        self,
+        node: Node,
+        outputs: Sequence[tuple[str | None, TensorType]],
+        origins: tuple[str, ...] | None,
+    ) -> tuple[Tensor, ...]:
+        node.name = self._unique(node.name or f"{node.op}_{len(self.nodes)}", self._node_names)
+        self._node_names.add(node.name)
+        node.origins = (node.name,) if origins is None else origins
+        stem = f"{node.op.lower()}_{len(self.nodes)}"
+        node.outputs = tuple(self._tensor(name, stem, result) for name, result in outputs)
+        for tensor in node.outputs:
+            tensor.producer = node
+        self.nodes.append(node)
+        return node.outputs
+
+    def _tensor(self, name: str | None, stem: str, tensor_type: TensorType) -> Tensor:
+        tensor = Tensor(self, self._unique(name or stem, self.tensors), tensor_type, not name)
+        self.tensors[tensor.name] = tensor
+        return tensor
+
+    def _unique(self, stem: str, taken: Any) -> str:
+        name = stem
+        while name in taken:
+            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        return name
+
+    def _require_free(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise Error(f"{name!r} is no name for a tensor; use a string that is not empty")
+        if name in self.tensors:
+            raise Error(f"the graph already has a tensor named {name!r}; choose another name")
+
+    def _require_own(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if not isinstance(tensor, Tensor) or tensor.graph is not self:
+                raise Error(f"{tensor!r} is no tensor of this graph; make it with this graph")
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{tensor.name}: {tensor.type}" for tensor in self.inputs)
+        body = [f"  {node!r}" for node in self.nodes]
+        results = ", ".join(name for name, _ in self.outputs)
+        return "\n".join([f"{self.name}({inputs})", *body, f"  return {results}"])

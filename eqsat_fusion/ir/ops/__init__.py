@@ -1,0 +1,14 @@
+"""The op table. Importing a family's module enters its ops."""
+
+from eqsat_fusion.ir.ops import (  # noqa: F401
+    contractions,
+    elementwise,
+    moves,
+    norms,
+    reductions,
+    views,
+    windows,
+)
+from eqsat_fusion.ir.ops.spec import OPS, Kind, OpSpec
+
+__all__ = ["OPS", "Kind", "OpSpec"]

@@ -1,0 +1,80 @@
+"""Matrix products."""
+
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import conflict
+from eqsat_fusion.ir.ops.spec import Kind, Product, Reach, Regions, Sizes, aligned, define
+from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes, common_dtype
+
+DEPTH = Reach(reduced=0)
+
+
+def add_chunks(_: Attrs, so_far: np.ndarray, chunk: np.ndarray, share: float) -> np.ndarray:
+    return so_far + chunk
+
+
+def _matmul_type(_: Attrs, a: TensorType, b: TensorType) -> TensorType:
+    if not a.rank or not b.rank or conflict(a.shape[-1], b.shape[-min(2, b.rank)]):
+        raise Error(f"the shapes {list(a.shape)} and {list(b.shape)} do not match for a product")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    return TensorType(batch + a.shape[-2:-1] + columns, common_dtype(a, b))
+
+
+def _matmul_regions(_: Attrs, output: Sizes, a: Sizes, b: Sizes) -> Regions:
+    batch = output[: max(len(a), len(b), 2) - 2]
+    left = [*aligned(batch, a[:-2]), Reach(len(batch)), DEPTH] if len(a) > 1 else [DEPTH]
+    right = [*aligned(batch, b[:-2]), DEPTH, Reach(len(output) - 1)] if len(b) > 1 else [DEPTH]
+    return [left, right]
+
+
+def _matmul_product(attrs: Attrs, output: Sizes, a: Sizes, b: Sizes) -> Product:
+    # Batch axes that share one right-hand matrix are just more rows.
+    of_right = {reach.axis for reach in _matmul_regions(attrs, output, a, b)[1]}
+    rows = tuple(axis for axis in range(len(output)) if axis not in of_right)
+    return Product(rows, len(output) - 1 if len(b) > 1 else None, a[-1])
+
+
+define(
+    "MatMul",
+    Kind.CONTRACTION,
+    2,
+    infer=_matmul_type,
+    regions=_matmul_regions,
+    evaluate=lambda _, frame, a, b: np.matmul(a, b),
+    product=_matmul_product,
+    merge=add_chunks,
+)
+
+
+def _gemm_type(attrs: Attrs, a: TensorType, b: TensorType, *bias: TensorType) -> TensorType:
+    if a.rank != 2 or b.rank != 2:
+        raise Error(f"it takes two matrices, not {a} and {b}")
+    left = TensorType(a.shape[:: -1 if attrs["transA"] else 1], a.dtype)
+    right = TensorType(b.shape[:: -1 if attrs["transB"] else 1], common_dtype(b, *bias))
+    result = _matmul_type(attrs, left, right)
+    shape = broadcast_shapes(result.shape, *(operand.shape for operand in bias))
+    if len(shape) != 2 or any(map(conflict, shape, result.shape)):
+        raise Error(f"the bias {bias[0]} does not broadcast to the product {result}")
+    return result
+
+
+def _gemm(attrs: Attrs, a: Any, b: Any, bias: Any = None) -> Any:
+    y = (a.T if attrs["transA"] else a) @ (b.T if attrs["transB"] else b)
+    y = y if attrs["alpha"] == 1 else y * attrs["alpha"]
+    if bias is not None and attrs["beta"] != 0:
+        y = y + (bias if attrs["beta"] == 1 else bias * attrs["beta"])
+    return y.astype(a.dtype)
+
+
+define(
+    "Gemm",
+    Kind.CONTRACTION,
+    (2, 3),
+    defaults={"alpha": 1.0, "beta": 1.0, "transA": False, "transB": False},
+    infer=_gemm_type,
+    expand=_gemm,
+)

@@ -1,0 +1,150 @@
+"""Softmax and the norms. Each expands into statistics and an element-wise second half."""
+
+from collections.abc import Callable
+from typing import Any
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import conflict, exact_quotient
+from eqsat_fusion.ir.ops import numpy_math
+from eqsat_fusion.ir.ops.spec import REQUIRED, WHOLE, Kind, aligned, check_axes, define
+from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType, broadcast_shapes, common_dtype
+
+EPSILON = 1e-5
+
+
+def _second_half(name: str, cycles: float, formula: Callable[..., Any], **defaults: Any) -> None:
+    """An op on x and its two stacked statistics. The formula takes those two apart."""
+    define(
+        name,
+        Kind.ELEMENTWISE,
+        2,
+        defaults=defaults,
+        infer=lambda _, x, pair: TensorType(broadcast_shapes(x.shape, pair.shape[1:]), x.dtype),
+        regions=lambda _, output, x, pair: [
+            aligned(output, x),
+            [WHOLE, *aligned(output, pair[1:])],
+        ],
+        evaluate=lambda attrs, _, x, pair: formula(numpy_math, attrs, x, pair[0], pair[1]),
+        formula=formula,
+        cycles=cycles,
+        internal=True,
+    )
+
+
+def _normalize(m: Any, attrs: Attrs, x: Any, mean: Any, variance: Any) -> Any:
+    return (x - mean) * (1 / m.sqrt(variance + attrs["epsilon"]))
+
+
+def _softmax_scale(m: Any, attrs: Attrs, x: Any, top: Any, total: Any) -> Any:
+    return x - top - m.log(total) if attrs["log"] else m.exp(x - top) * (1 / total)
+
+
+_second_half("Normalize", 2, _normalize, epsilon=EPSILON)
+_second_half("SoftmaxScale", 5, _softmax_scale, log=False)
+
+
+def _check_real(x: TensorType, *parameters: TensorType) -> None:
+    if common_dtype(x, *parameters) not in FLOATS:
+        raise Error(f"it takes floating-point values, not {x.dtype}; add a Cast")
+
+
+def _over_axes(attrs: Attrs, x: TensorType, *affine: TensorType) -> TensorType:
+    _check_real(x, *affine)
+    check_axes(attrs["axes"], x.rank)
+    shape = broadcast_shapes(x.shape, *(operand.shape for operand in affine))
+    if len(shape) != x.rank or any(map(conflict, shape, x.shape)):
+        raise Error(f"the scale and the bias must broadcast to {x}")
+    return x
+
+
+def _affine(x: Any, scale: Any = None, bias: Any = None) -> Any:
+    x = x if scale is None else x * scale
+    return x if bias is None else x + bias
+
+
+def _standardized(x: Any, axes: tuple[int, ...], epsilon: float, centred: bool = True) -> Any:
+    return x.apply("Normalize", x.apply("Moments", axes=axes, centred=centred), epsilon=epsilon)
+
+
+for _name, _log in (("Softmax", False), ("LogSoftmax", True)):
+    define(
+        _name,
+        Kind.REDUCTION,
+        1,
+        defaults={"axes": REQUIRED},
+        infer=_over_axes,
+        expand=lambda attrs, x, log=_log: x.apply(
+            "SoftmaxScale", x.apply("SoftmaxStatistics", axes=attrs["axes"]), log=log
+        ),
+    )
+
+# (x[, scale[, bias]]) over any axes; the scale and the bias broadcast as in numpy.
+for _name, _centred in (("LayerNormalization", True), ("RMSNormalization", False)):
+    define(
+        _name,
+        Kind.REDUCTION,
+        (1, 3 if _centred else 2),
+        defaults={"axes": REQUIRED, "epsilon": EPSILON},
+        infer=_over_axes,
+        expand=lambda attrs, x, *affine, centred=_centred: _affine(
+            _standardized(x, attrs["axes"], attrs["epsilon"], centred), *affine
+        ),
+    )
+
+
+def _by_channel(attrs: Attrs, x: TensorType, *parameters: TensorType) -> TensorType:
+    _check_real(x, *parameters)
+    if x.rank < 2 or any(p.rank != 1 or conflict(p.shape[0], x.shape[1]) for p in parameters):
+        raise Error(f"each parameter needs one value for each channel (axis 1) of {x}")
+    if exact_quotient(x.shape[1], attrs.get("groups", 1)) is None:
+        raise Error(f"{attrs['groups']} groups do not divide the channels of {x}")
+    return x
+
+
+def per_channel(x: Any, *vectors: Any) -> list[Any]:
+    """The vectors, shaped to broadcast along axis 1 of x."""
+    return [vector.reshape(x.shape[1], *[1] * (x.ndim - 2)) for vector in vectors]
+
+
+def _group_norm(attrs: Attrs, x: Any, *affine: Any) -> Any:
+    batch, channels, *rest = x.shape
+    grouped = x.reshape(batch, attrs["groups"], channels // attrs["groups"], *rest)
+    y = _standardized(grouped, tuple(range(2, grouped.ndim)), attrs["epsilon"])
+    return _affine(y.reshape(x.shape), *per_channel(x, *affine))
+
+
+def _batch_norm(attrs: Attrs, x: Any, *parameters: Any) -> Any:
+    scale, bias, *stored = per_channel(x, *parameters)
+    if not stored:
+        axes = (0, *range(2, x.ndim))
+        return _affine(_standardized(x, axes, attrs["epsilon"]), scale, bias)
+    mean, variance = stored
+    return _affine(x - mean, scale / (variance + attrs["epsilon"]).apply("Sqrt"), bias)
+
+
+define(
+    "InstanceNormalization",  # (x, scale, bias), one value a channel
+    Kind.REDUCTION,
+    3,
+    defaults={"epsilon": EPSILON},
+    infer=_by_channel,
+    expand=lambda attrs, x, *affine: _affine(
+        _standardized(x, tuple(range(2, x.ndim)), attrs["epsilon"]), *per_channel(x, *affine)
+    ),
+)
+define(
+    "GroupNormalization",  # (x[, scale[, bias]]), one value a channel
+    Kind.REDUCTION,
+    (1, 3),
+    defaults={"groups": REQUIRED, "epsilon": EPSILON},
+    infer=_by_channel,
+    expand=_group_norm,
+)
+define(
+    "BatchNormalization",  # (x, scale, bias, mean, variance); without the last two, the batch's own
+    Kind.REDUCTION,
+    (3, 5),
+    defaults={"epsilon": EPSILON},
+    infer=_by_channel,
+    expand=_batch_norm,
+)

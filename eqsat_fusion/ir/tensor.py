@@ -1,0 +1,205 @@
+"""A value in a graph, with numpy's operators, broadcasting and type promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, exact_quotient, product
+from eqsat_fusion.ir.types import BOOL, DTYPES, FLOAT64, FLOATS, TensorType
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    try:
+        if np.dtype(dtype) in DTYPES:
+            return np.dtype(dtype)
+    except TypeError:
+        pass
+    raise unknown("dtype", dtype, map(str, DTYPES))
+
+
+def _operator(op: str, reflected: bool = False, on_bool: str | None = None) -> Callable[..., Any]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        left, right = promoted(*((other, self) if reflected else (self, other)))
+        return left.apply(on_bool if on_bool and left.dtype == BOOL else op, right)
+
+    return method
+
+
+class Tensor:
+    __slots__ = ("constant", "graph", "is_anonymous", "name", "producer", "type")
+    __array_ufunc__ = None  # so that `array + tensor` comes here
+
+    def __init__(self, graph: Any, name: str, tensor_type: TensorType, is_anonymous: bool) -> None:
+        self.graph = graph
+        self.name = name
+        self.type = tensor_type
+        self.is_anonymous = is_anonymous
+        self.producer: Any = None  # the Node, unless this is an input or a constant
+        self.constant: Constant | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.type.rank
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.type}>"
+
+    def __bool__(self) -> bool:
+        raise Error(f"{self.name!r} has no truth value while a graph is built; use ef.ops.where")
+
+    def named(self, name: str) -> Tensor:
+        """Name this tensor, for `keep`, `inline` and `explain`."""
+        self.graph.alias(name, self)
+        return self
+
+    def apply(self, op: str, *operands: Any, **attrs: Any) -> Tensor:
+        """An op of the table on this tensor. Plain numbers and arrays take its dtype."""
+        return self.graph.add(op, [self, *(self.lift(operand) for operand in operands)], attrs)
+
+    def lift(self, value: Any) -> Tensor:
+        """`value` as a tensor of the same graph; a constant of this dtype if it is not one yet."""
+        if isinstance(value, Tensor):
+            return value
+        try:
+            array = np.array(value, self.dtype, order="C")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise Error(f"{value!r} cannot be an operand beside {self!r}: {error}") from None
+        return self.graph.add_constant(None, Constant.of(array))
+
+    def astype(self, dtype: Any) -> Tensor:
+        dtype = as_dtype(dtype)
+        return self if dtype == self.dtype else self.apply("Cast", to=dtype.name)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        dims = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
+        dims = [dim if isinstance(dim, Symbolic) else int(dim) for dim in dims]
+        if dims.count(-1) == 1:
+            rest = exact_quotient(product(self.shape), -product(dims))
+            dims[dims.index(-1)] = -1 if rest is None else rest
+        return self if tuple(dims) == self.shape else self.apply("Reshape", shape=tuple(dims))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        perm = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        return self.apply("Transpose", perm=tuple(map(self.axis, perm or range(self.ndim)[::-1])))
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def axis(self, axis: int) -> int:
+        """`axis` counted from the front."""
+        if not -self.ndim <= axis < self.ndim:
+            raise Error(f"{self!r} has no axis {axis}")
+        return int(axis) % self.ndim
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """Integers, slices, None and an ellipsis, as in numpy."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        missing = self.ndim - sum(item is not None and item is not ... for item in items)
+        if missing < 0:
+            raise Error(f"{index!r} indexes more axes than {self!r} has")
+        at = next((i for i, item in enumerate(items) if item is ...), len(items))
+        items[at : at + 1] = [slice(None)] * missing
+        ranges: list[tuple[int, Dim, int]] = []
+        shape: list[Dim] = []
+        for item in items:
+            if item is not None:
+                ranges.append(_index_range(item, self.shape[len(ranges)]))
+            if item is None or isinstance(item, slice):
+                shape.append(1 if item is None else ranges[-1][1])
+        starts, sizes, steps = (tuple(entry[i] for entry in ranges) for i in range(3))
+        untouched = sizes == self.shape and all(step == 1 for step in steps)
+        part = self if untouched else self.apply("Slice", starts=starts, sizes=sizes, steps=steps)
+        return part.reshape(shape)
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
+    __pow__, __rpow__ = _operator("Pow"), _operator("Pow", True)
+    __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", True)
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __and__ = __rand__ = _operator("BitwiseAnd", on_bool="And")
+    __or__ = __ror__ = _operator("BitwiseOr", on_bool="Or")
+    __xor__ = __rxor__ = _operator("BitwiseXor", on_bool="Xor")
+
+    def __truediv__(self, other: Any) -> Tensor:
+        return _true_divide(*promoted(self, other))
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return _true_divide(*promoted(other, self))
+
+    def __floordiv__(self, other: Any) -> Tensor:
+        left, right = promoted(self, other)
+        if left.dtype in FLOATS:
+            return (left / right).apply("Floor")
+        # Div truncates, which is the floor only for what is not negative.
+        return (left if left.dtype.kind == "u" else left - left % right).apply("Div", right)
+
+    def __mod__(self, other: Any) -> Tensor:
+        left, right = promoted(self, other)
+        return left - left // right * right if left.dtype in FLOATS else left.apply("Mod", right)
+
+    def __lshift__(self, other: Any) -> Tensor:
+        return self.apply("BitShift", other, direction="LEFT")
+
+    def __rshift__(self, other: Any) -> Tensor:
+        return self.apply("BitShift", other, direction="RIGHT")
+
+    def __neg__(self) -> Tensor:
+        return self.apply("Neg")
+
+    def __abs__(self) -> Tensor:
+        return self.apply("Abs")
+
+    def __invert__(self) -> Tensor:
+        return self.apply("Not" if self.dtype == BOOL else "BitwiseNot")
+
+
+def _index_range(item: Any, size: Dim) -> tuple[int, Dim, int]:
+    if isinstance(item, slice) and item == slice(None):
+        return 0, size, 1
+    if isinstance(size, Symbolic):
+        raise Error(f"an axis of symbolic size {size} can only be indexed with ':'")
+    try:
+        chosen = range(size)[item]
+    except (IndexError, TypeError, ValueError) as error:
+        raise Error(f"{item!r} cannot index an axis of size {size}: {error}") from None
+    if isinstance(chosen, int):
+        return chosen, 1, 1
+    return (chosen.start, len(chosen), chosen.step) if chosen else (0, 0, 1)
+
+
+def promoted(*operands: Any) -> list[Tensor]:
+    """The operands as tensors of one dtype. Numbers and arrays never widen a float tensor."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not tensors:
+        raise Error("an op needs a tensor among its operands; make one with graph.constant")
+    deciding: list[Any] = [tensor.dtype for tensor in tensors]
+    if not any(dtype in FLOATS for dtype in deciding):
+        deciding += [o for o in operands if isinstance(o, int | float | np.ndarray | np.generic)]
+    try:
+        dtype = np.result_type(*deciding)
+    except TypeError:
+        raise Error(f"{tensors} have no common dtype; convert one with astype") from None
+    cast = {tensor: tensor.astype(dtype) for tensor in tensors}
+    return [cast[o] if isinstance(o, Tensor) else cast[tensors[0]].lift(o) for o in operands]
+
+
+def _true_divide(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype not in FLOATS:
+        left, right = left.astype(FLOAT64), right.astype(FLOAT64)
+    return left.apply("Div", right)

@@ -1,0 +1,137 @@
+"""The types of tensors, and the attributes of ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import ml_dtypes
+import numpy as np
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call
+
+BOOL = np.dtype("bool")
+FLOAT32 = np.dtype("float32")
+FLOAT64 = np.dtype("float64")
+HALVES = (np.dtype("float16"), np.dtype(ml_dtypes.bfloat16))
+FLOATS = (*HALVES, FLOAT32, FLOAT64)
+INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+# Ops on any other element type (strings, float8, int4, complex) stay opaque.
+DTYPES = (*FLOATS, *INTEGERS, BOOL)
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The type that arithmetic on `dtype` runs in."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """A shape and a dtype. Beside opaque ops either may be unknown (None), as for a sequence."""
+
+    known_shape: Shape | None
+    known_dtype: np.dtype | None
+
+    @property
+    def shape(self) -> Shape:
+        assert self.known_shape is not None
+        return self.known_shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        assert self.known_dtype is not None
+        return self.known_dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether ops of the table can take it: a known rank and an ordinary dtype."""
+        if self.known_shape is None or self.known_dtype is None:
+            return False
+        return self.known_dtype in DTYPES
+
+    @property
+    def is_static(self) -> bool:
+        return self.known_shape is not None and Symbolic not in map(type, self.known_shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape of a static type."""
+        return cast(tuple[int, ...], self.known_shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    def __str__(self) -> str:
+        shape = "?" if self.known_shape is None else ", ".join(map(str, self.known_shape))
+        return f"{'?' if self.known_dtype is None else self.known_dtype}[{shape}]"
+
+
+class Attrs(Mapping[str, Any]):
+    """An op's attributes: immutable, hashable, and equal only if they print alike.
+
+    Comparing the text keeps 0.0 and -0.0 apart and makes NaN equal itself. Values are plain
+    Python numbers, strings, None, dimensions, and tuples of those.
+    """
+
+    __slots__ = ("_items", "_text")
+
+    def __init__(self, **items: Any) -> None:
+        self._items = dict(sorted(items.items()))
+        self._text = ", ".join(f"{key}={value!r}" for key, value in self._items.items())
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Attrs) and self._text == other._text
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def replace(self, **changes: Any) -> Attrs:
+        return Attrs(**(self._items | changes))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result: list[Dim] = [1] * rank
+    for shape in shapes:
+        for axis, dim in enumerate(shape, rank - len(shape)):
+            seen = result[axis]
+            if dim == 1 or dim == seen:
+                continue
+            if isinstance(dim, Symbolic):
+                if seen == 1:
+                    result[axis] = dim
+                elif isinstance(seen, Symbolic):
+                    result[axis] = call("broadcast", seen, dim)
+            elif seen == 1 or isinstance(seen, Symbolic):
+                result[axis] = dim
+            else:
+                listed = " and ".join(str(list(shape)) for shape in shapes)
+                raise Error(f"shapes {listed} do not broadcast ({seen} against {dim})")
+    return tuple(result)
+
+
+def common_dtype(*types: TensorType) -> np.dtype:
+    if any(other.dtype != types[0].dtype for other in types):
+        listed = " and ".join(str(other.dtype) for other in types)
+        raise Error(f"the operands are {listed}, and must have one dtype; add a Cast")
+    return types[0].dtype

@@ -1,0 +1,258 @@
+"""Functions that add ops to a graph. Op names are ONNX's; arguments follow numpy and PyTorch."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Symbolic
+from eqsat_fusion.ir.tensor import Tensor, promoted
+
+Axes = int | Sequence[int] | None
+PerAxis = int | Sequence[int]
+
+
+def _tensor(x: Any) -> Tensor:
+    return promoted(x)[0]
+
+
+def _function(op: str) -> Callable[..., Tensor]:
+    def function(*operands: Any, **attrs: Any) -> Tensor:
+        first, *rest = promoted(*operands)
+        return first.apply(op, *rest, **attrs)
+
+    function.__doc__ = f"ONNX's {op}."
+    return function
+
+
+abs = _function("Abs")
+add = _function("Add")
+ceil = _function("Ceil")
+cos = _function("Cos")
+div = _function("Div")  # truncates on integers, unlike `/`
+elu = _function("Elu")
+equal = _function("Equal")
+erf = _function("Erf")
+exp = _function("Exp")
+floor = _function("Floor")
+gemm = _function("Gemm")
+global_average_pool = _function("GlobalAveragePool")
+hard_sigmoid = _function("HardSigmoid")
+hard_swish = _function("HardSwish")
+is_nan = _function("IsNaN")
+leaky_relu = _function("LeakyRelu")
+log = _function("Log")
+matmul = _function("MatMul")
+maximum = _function("Max")
+minimum = _function("Min")
+mish = _function("Mish")
+mul = _function("Mul")
+neg = _function("Neg")
+pow = _function("Pow")
+reciprocal = _function("Reciprocal")
+relu = _function("Relu")
+round = _function("Round")
+sigmoid = _function("Sigmoid")
+sign = _function("Sign")
+sin = _function("Sin")
+softplus = _function("Softplus")
+sqrt = _function("Sqrt")
+sub = _function("Sub")
+swish = silu = _function("Swish")
+tanh = _function("Tanh")
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise unknown("approximation", approximate, ("none", "tanh"))
+    return _tensor(x).apply("Gelu", approximate=approximate)
+
+
+def _number(x: Tensor, value: float | None) -> float | None:
+    """`value` as x's dtype holds it."""
+    if value is None:
+        return None
+    constant = x.lift(value).constant
+    if constant is None or constant.type.size != 1:
+        raise Error(f"{value!r} must be one number; for tensors use minimum and maximum")
+    return constant.value().item()
+
+
+def clip(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    return _tensor(x).apply("Clip", min=_number(x, min), max=_number(x, max))
+
+
+def where(condition: Tensor, x: Any, y: Any) -> Tensor:
+    """x where the condition holds, else y. Two plain numbers give float32."""
+    if not isinstance(x, Tensor) and not isinstance(y, Tensor):
+        x = _tensor(condition).graph.add_constant(None, Constant.of(np.array(x, np.float32)))
+    return _tensor(condition).apply("Where", *promoted(x, y))
+
+
+def dropout(x: Tensor, mask: Tensor, ratio: float = 0.5) -> Tensor:
+    """x / (1 − ratio) where the given mask is true, else zero."""
+    if not 0 <= ratio < 1:
+        raise Error(f"the dropout ratio is {ratio}; it must be at least 0 and below 1")
+    return _tensor(x).apply("Dropout", _tensor(mask).astype("bool"), ratio=float(ratio))
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    return _tensor(x).astype(dtype)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return _tensor(x).reshape(shape)
+
+
+def transpose(x: Tensor, perm: Sequence[int] = ()) -> Tensor:
+    return _tensor(x).transpose(perm)
+
+
+def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return _tensor(x).apply("Expand", shape=tuple(shape))
+
+
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    first, *rest = promoted(*parts)
+    return first.apply("Concat", *rest, axis=first.axis(axis))
+
+
+def split(x: Tensor, parts: PerAxis, axis: int = 0) -> list[Tensor]:
+    """That many equal parts, or parts of those sizes."""
+    axis = _tensor(x).axis(axis)
+    size = x.shape[axis]
+    if isinstance(size, Symbolic):
+        raise Error(f"axis {axis} of {x!r} has a symbolic size, and cannot be split")
+    sizes = [size // parts for _ in range(parts)] if isinstance(parts, int) else list(parts)
+    if sum(sizes) != size:
+        raise Error(f"axis {axis} of {x!r} does not split into {parts} parts")
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [x[(*[slice(None)] * axis, slice(low, high))] for low, high in bounds]
+
+
+def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return _tensor(data).apply("Gather", _tensor(indices), axis=data.axis(axis))
+
+
+def pad(
+    x: Tensor, widths: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0
+) -> Tensor:
+    """`widths` is (before, after) for each of the last axes. Modes: constant, edge, reflect."""
+    before, after = zip(*[(0, 0)] * (_tensor(x).ndim - len(widths)), *widths, strict=True)
+    return x.apply("Pad", before=before, after=after, mode=mode, value=_number(x, value))
+
+
+def resize(x: Tensor, scale: int, mode: str = "nearest") -> Tensor:
+    """Enlarge the spatial axes (from axis 2 on) by a whole factor. Modes: nearest, linear."""
+    factors = (1, 1, *[scale] * (_tensor(x).ndim - 2))
+    sizes = tuple(size * factor for size, factor in zip(x.shape, factors, strict=True))
+    return x.apply("Resize", sizes=sizes, scales=tuple(map(float, factors)), mode=mode)
+
+
+def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
+    listed = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    return tuple(sorted(map(x.axis, listed)))
+
+
+def _reduction(op: str) -> Callable[..., Tensor]:
+    def function(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return _tensor(x).apply(op, axes=_axes(x, axis), keepdims=bool(keepdims))
+
+    function.__doc__ = f"ONNX's {op}, over all axes unless some are given."
+    return function
+
+
+reduce_max = _reduction("ReduceMax")
+reduce_mean = _reduction("ReduceMean")
+reduce_min = _reduction("ReduceMin")
+reduce_sum = _reduction("ReduceSum")
+
+
+def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    return _tensor(x).apply("Softmax", axes=_axes(x, axis))
+
+
+def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    return _tensor(x).apply("LogSoftmax", axes=_axes(x, axis))
+
+
+def _given(*operands: Any) -> list[Any]:
+    present = [operand for operand in operands if operand is not None]
+    if any(operand is None for operand in operands[: len(present)]):
+        raise Error("an optional operand is given without the one before it; give both")
+    return present
+
+
+def layer_norm(
+    x: Tensor, scale: Any = None, bias: Any = None, axis: Axes = -1, epsilon: float = 1e-5
+) -> Tensor:
+    affine = _given(scale, bias)
+    return _tensor(x).apply("LayerNormalization", *affine, axes=_axes(x, axis), epsilon=epsilon)
+
+
+def rms_norm(x: Tensor, scale: Any = None, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
+    affine = _given(scale)
+    return _tensor(x).apply("RMSNormalization", *affine, axes=_axes(x, axis), epsilon=epsilon)
+
+
+def group_norm(
+    x: Tensor, groups: int, scale: Any = None, bias: Any = None, epsilon: float = 1e-5
+) -> Tensor:
+    affine = _given(scale, bias)
+    return _tensor(x).apply("GroupNormalization", *affine, groups=groups, epsilon=epsilon)
+
+
+def batch_norm(
+    x: Tensor, scale: Any, bias: Any, mean: Any = None, variance: Any = None, epsilon: float = 1e-5
+) -> Tensor:
+    """With the stored mean and variance if they are given, else with the batch's own."""
+    if (mean is None) != (variance is None):
+        raise Error("batch_norm takes both the mean and the variance, or neither")
+    parameters = _given(scale, bias, mean, variance)
+    return _tensor(x).apply("BatchNormalization", *parameters, epsilon=epsilon)
+
+
+def _per_axis(x: Tensor, value: PerAxis) -> tuple[int, ...]:
+    return (value,) * (_tensor(x).ndim - 2) if isinstance(value, int) else tuple(value)
+
+
+def _geometry(x: Tensor, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> dict[str, Any]:
+    given = {"strides": stride, "dilations": dilation, "before": padding, "after": padding}
+    return {key: _per_axis(x, value) for key, value in given.items()}
+
+
+def _convolution(op: str) -> Callable[..., Tensor]:
+    def function(
+        x: Tensor,
+        weight: Any,
+        bias: Any = None,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        geometry = _geometry(x, stride, padding, dilation)
+        return x.apply(op, *_given(weight, bias), groups=groups, **geometry)
+
+    function.__doc__ = f"ONNX's {op}, channels first."
+    return function
+
+
+def _pool(op: str) -> Callable[..., Tensor]:
+    def function(
+        x: Tensor, kernel: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0
+    ) -> Tensor:
+        geometry = _geometry(x, kernel if stride is None else stride, padding, 1)
+        return x.apply(op, kernel=_per_axis(x, kernel), **geometry)
+
+    function.__doc__ = f"ONNX's {op}. The stride is the kernel's size unless it is given."
+    return function
+
+
+conv = _convolution("Conv")
+conv_transpose = _convolution("ConvTranspose")
+max_pool = _pool("MaxPool")
+average_pool = _pool("AveragePool")
