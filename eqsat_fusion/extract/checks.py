@@ -1,7 +1,7 @@
 """Checks on what comes from outside: a problem, and the answer of a user's extractor."""
 
-import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 
 from eqsat_fusion.errors import Error
@@ -28,6 +28,9 @@ def indexed(problem: Problem) -> Graph:
     for eclass in ids:
         if not isinstance(eclass, int | Integral) or not 0 <= eclass < limit:
             raise Error(f"{eclass!r} is no class id; number the classes 0, 1, 2 and so on")
+    class_count = max(ids, default=-1) + 1
+    _check_names("class_names", problem.class_names, class_count)
+    _check_names("node_names", problem.node_names, len(nodes))
     for index, node in enumerate(nodes):
         is_plain = type(node.cost) in (float, int) and 0 <= node.cost <= MAX_COST
         if not is_plain and not is_cost(node.cost):
@@ -37,7 +40,17 @@ def indexed(problem: Problem) -> Graph:
             )
     cost = [float(node.cost) for node in nodes]
     roots = tuple(dict.fromkeys(problem.roots))
-    return Graph(max(ids, default=-1) + 1, owner, cost, children, roots)
+    return Graph(class_count, owner, cost, children, roots)
+
+
+def _check_names(field: str, names: Sequence[str] | None, count: int) -> None:
+    if names is None:
+        return
+    if len(names) < count:
+        raise Error(f"{field} has {len(names)} names; give one for each of the {count} ids")
+    if len(set(names)) < len(names):
+        repeated = Counter(names).most_common(1)[0][0]
+        raise Error(f"{field} has {repeated!r} twice; make the names distinct")
 
 
 def require_roots(problem: Problem, graph: Graph, picks: Picks) -> None:

@@ -1,15 +1,27 @@
 """The extractors by name."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
+from numbers import Real
 
-from eqsat_fusion.errors import unknown
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.extract import strategies
 from eqsat_fusion.extract.checks import accepted, indexed, require_roots
-from eqsat_fusion.extract.frontier import sweep
+from eqsat_fusion.extract.graph import Graph, Picks
 from eqsat_fusion.extract.greedy import greedy, tree
+from eqsat_fusion.extract.parts import independent_parts
 from eqsat_fusion.extract.problem import Extraction, Problem
+from eqsat_fusion.extract.search import Search
+from eqsat_fusion.extract.simplify import Reduced, simplified
 
 EXTRACTORS = ("auto", "tree", "greedy", "frontier", "ilp")
+
+_STRATEGIES = {
+    "auto": strategies.auto,
+    "frontier": strategies.frontier,
+    "ilp": strategies.integer_program,
+}
 
 
 def extract(
@@ -17,19 +29,53 @@ def extract(
     extractor: str | Callable[[Problem], Mapping[int, int]] = "auto",
     time_limit: float = 10.0,
 ) -> Extraction:
-    """Solve `problem` with a named extractor, or with a function whose answer is checked."""
+    """Solve `problem` with one of EXTRACTORS, or with a function whose answer is checked.
+
+    The search stops after `time_limit` seconds. The greedy choice that it starts from is always
+    completed, so even a limit of 0 gives an answer.
+    """
     started = time.monotonic()
     if not callable(extractor) and extractor not in EXTRACTORS:
         raise unknown("extractor", extractor, EXTRACTORS)
+    if not isinstance(time_limit, Real) or not float(time_limit) >= 0:
+        raise Error(f"the time limit is {time_limit!r}; give a number of seconds, 0 or more")
     graph = indexed(problem)
-    picks = tree(graph) if extractor == "tree" else greedy(graph)
+    picks = tree(graph) if extractor == "tree" or callable(extractor) else greedy(graph)
     require_roots(problem, graph, picks)
-    exact, method = False, str(extractor)
+    bound = None
     if callable(extractor):
         picks, method = accepted(problem, graph, extractor(problem)), "custom"
-    elif extractor not in ("tree", "greedy"):
-        picks, exact = sweep(graph, picks, 128)
-        method = "frontier (exact)" if exact else "frontier (beam of 128)"
-    cost = graph.total(picks)
-    bound = cost if exact else None
-    return Extraction(graph.reached(picks), cost, bound, method, time.monotonic() - started)
+    elif extractor in _STRATEGIES:
+        picks, bound, method = _searched(graph, picks, extractor, started + time_limit)
+    else:
+        method = extractor
+    choices = graph.reached(picks)
+    cost = math.fsum(graph.cost[node] for node in choices.values())
+    bound = None if bound is None else min(bound, cost)
+    return Extraction(choices, cost, bound, method, time.monotonic() - started)
+
+
+def _searched(
+    graph: Graph, start: Picks, name: str, deadline: float
+) -> tuple[Picks, float | None, str]:
+    """The best picks, a lower bound (infinite if they are optimal), and how they were found."""
+    if time.monotonic() >= deadline:
+        return start, None if name == "frontier" else 0.0, f"{name} (greedy; out of time)"
+    reduced = simplified(Reduced.whole(graph))
+    searches = [Search(part, deadline) for part in independent_parts(reduced)]
+    _STRATEGIES[name](searches)
+    nodes = reduced.fixed + [node for search in searches for node in search.chosen()]
+    picks = min({graph.owner[node]: node for node in nodes}, start, key=graph.total)
+    is_exact = all(search.solved for search in searches)
+    bound = math.inf if is_exact else math.fsum(search.bound for search in searches)
+    width = max((search.width for search in searches if not search.solved), default=0)
+    notes = ["exact" if is_exact else f"beam of {width}" if width else "greedy"]
+    if name == "auto" and any(search.used_ilp for search in searches):
+        notes.append("with HiGHS")
+    if not is_exact and time.monotonic() >= deadline:
+        notes.append("out of time")
+    return (
+        picks,
+        None if name == "frontier" and not is_exact else bound,
+        f"{name} ({'; '.join(notes)})",
+    )

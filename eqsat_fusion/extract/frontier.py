@@ -1,57 +1,205 @@
-"""A sweep from the roots to the leaves over the sets of classes still owed."""
+"""A sweep from the roots to the leaves over the sets of classes still owed.
 
+A state is a mask of owed classes, with the cheapest way found to reach it. A class holds a bit only
+from its first mention until it is swept, so masks stay short however long the graph is.
+"""
+
+import heapq
+import time
+from dataclasses import dataclass
 from typing import Any
 
+from eqsat_fusion.extract.cones import Cones
 from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.order import sweep_order
+
+# A cycle of up to this many classes is searched in every order; a larger one in a single order.
+SMALL_CYCLE = 10
+
+# What has been paid, and the nodes taken as a linked list: (paid, latest node, earlier trail).
+Trail = tuple[float, int, Any]
+# A node to take: the mask of its children, its cost and its index.
+Option = tuple[int, float, int]
 
 
-def sweep(graph: Graph, start: Picks, width: int) -> tuple[Picks, bool]:
-    """The best picks found, and whether they are proven optimal."""
-    rank = {eclass: index for index, eclass in enumerate(start)}
-    position: dict[int, int] = {}
-    seen = set()
-    stack = list(graph.roots)
-    while stack:
-        eclass = stack.pop()
-        if eclass < 0:
-            if all(child in position for child in graph.children[start[~eclass]]):
-                position[~eclass] = len(position)
+@dataclass(frozen=True)
+class Swept:
+    picks: Picks
+    # Whether the beam cut a state off, and whether a node was left out to break a cycle.
+    was_cut: bool
+    dropped_nodes: bool
+    work: int
+
+    @property
+    def exact(self) -> bool:
+        return not self.was_cut and not self.dropped_nodes
+
+
+def sweep(graph: Graph, guide: Picks, width: int, deadline: float) -> Swept | None:
+    """Search with at most `width` states, or return None at the deadline.
+
+    `guide` is an acyclic pick for every class. It prices what a state owes when the beam must cut.
+    """
+    return _Sweep(graph, guide, width).run(deadline)
+
+
+class _Sweep:
+    def __init__(self, graph: Graph, guide: Picks, width: int) -> None:
+        self.graph, self.guide, self.width = graph, guide, width
+        self.blocks = sweep_order(graph, guide, SMALL_CYCLE)
+        self.swept = [False] * graph.class_count
+        self.bits: dict[int, int] = {}
+        self.holders: dict[int, int] = {}
+        self.spare_bits: list[int] = []
+        self.cones: Cones | None = None
+        self.was_cut = self.dropped_nodes = False
+        self.work = 0
+
+    def run(self, deadline: float) -> Swept | None:
+        states: dict[int, Trail] = {0: (0.0, -1, None)}
+        roots = set(self.graph.roots)
+        while self.blocks:
+            if time.monotonic() > deadline:
+                return None
+            block = self.blocks.pop()
+            # Roots are owed from their own turn on, so many roots do not lengthen the masks.
+            if due := self.mask([eclass for eclass in block if eclass in roots]):
+                states = _cheapest([(owed | due, trail) for owed, trail in states.items()])
+            if len(block) == 1:
+                changed = self.expand(states, block[0])
             else:
-                position = rank
-                break
-        elif eclass not in seen:
-            seen.add(eclass)
-            stack.append(~eclass)
-            below = {c for n in graph.members[eclass] for c in graph.children[n] if c in rank}
-            stack.extend(sorted(below, key=rank.__getitem__))
-    exact = True
-    states: dict[int, tuple[float, Any]] = {sum(1 << position[r] for r in graph.roots): (0, None)}
-    for eclass in reversed(position):
-        bit = 1 << position[eclass]
-        options = []
+                states, changed = self.expand_cycle(states, block), True
+            for eclass in block:
+                self.retire(eclass)
+            if changed and len(states) > 1:
+                states = self.pruned(states)
+        picks: Picks = {}
+        _, node, earlier = states[0]
+        while earlier:
+            # A class taken twice in a cycle keeps its later node, which cannot need the earlier.
+            picks.setdefault(self.graph.owner[node], node)
+            _, node, earlier = earlier
+        return Swept(self.graph.reached(picks), self.was_cut, self.dropped_nodes, self.work)
+
+    def mask(self, classes: Any) -> int:
+        bits, mask = self.bits, 0
+        for eclass in classes:
+            if eclass not in bits:
+                bit = self.spare_bits.pop() if self.spare_bits else 1 << len(bits)
+                bits[eclass], self.holders[bit] = bit, eclass
+            mask |= bits[eclass]
+        return mask
+
+    def retire(self, eclass: int) -> None:
+        self.swept[eclass] = True
+        if eclass in self.bits:
+            self.spare_bits.append(self.bits.pop(eclass))
+        if self.cones:
+            self.cones.pop()
+
+    def options(self, eclass: int) -> list[Option]:
+        graph, options = self.graph, []
         for node in graph.members[eclass]:
-            if all(child in position for child in graph.children[node]):
-                mask = sum(1 << position[child] for child in graph.children[node])
-                if mask < bit:
-                    options.append((mask, graph.cost[node], node))
-                else:
-                    exact = False
-        for owed in [owed for owed in states if owed & bit]:
-            paid, trail = states.pop(owed)
+            if any(map(self.swept.__getitem__, graph.children[node])):
+                self.dropped_nodes = True
+            else:
+                options.append((self.mask(graph.children[node]), graph.cost[node], node))
+        return options
+
+    def expand(self, states: dict[int, Trail], eclass: int) -> bool:
+        bit = self.bits.get(eclass, 0)
+        owing = [owed for owed in states if owed & bit]
+        if not owing:
+            # It may yet be named by a node further on, which must then be dropped.
+            return False
+        options = self.options(eclass)
+        self.work += len(owing) * len(options)
+        for owed in owing:
+            trail = states.pop(owed)
+            rest, paid = owed ^ bit, trail[0]
             for mask, cost, node in options:
-                after = owed ^ bit | mask
-                if after not in states or paid + cost < states[after][0]:
-                    states[after] = (paid + cost, (node, trail))
-        kept: dict[int, tuple[float, Any]] = {}
-        for owed, state in sorted(states.items(), key=lambda item: (item[1][0], item[0])):
-            if len(kept) == width:
-                exact = False
+                rival = states.get(rest | mask)
+                if rival is None or paid + cost < rival[0]:
+                    states[rest | mask] = (paid + cost, node, trail)
+        return True
+
+    def expand_cycle(self, states: dict[int, Trail], block: list[int]) -> dict[int, Trail]:
+        """Shortest paths to the states that owe nothing in `block`."""
+        inside = self.mask(block)
+        options = [(self.bits[eclass], self.options(eclass)) for eclass in block]
+        heap = [(trail[0], owed) for owed, trail in states.items()]
+        heapq.heapify(heap)
+        expanded: list[int] = []
+        while heap:
+            paid, owed = heapq.heappop(heap)
+            if not owed & inside or any(other & owed == other for other in expanded):
+                continue
+            if len(expanded) == self.width * 4:
+                self.was_cut = True
+                for eclass in reversed(block):
+                    self.expand(states, eclass)
+                    self.swept[eclass] = True
                 break
-            if all(other & owed != other for other in kept):
-                kept[owed] = state
-        states = kept
-    picks, trail = {}, states[0][1]
-    while trail:
-        node, trail = trail
-        picks[graph.owner[node]] = node
-    return min(picks, start, key=graph.total), exact
+            expanded.append(owed)
+            trail = states[owed]
+            for bit, choices in options:
+                if owed & bit:
+                    self.work += len(choices)
+                    for mask, cost, node in choices:
+                        after = owed ^ bit | mask
+                        if after not in states or paid + cost < states[after][0]:
+                            states[after] = (paid + cost, node, trail)
+                            heapq.heappush(heap, (paid + cost, after))
+        return {owed: trail for owed, trail in states.items() if not owed & inside}
+
+    def pruned(self, states: dict[int, Trail]) -> dict[int, Trail]:
+        """Drop each state that owes a superset at no less cost, then cut the rest to the width."""
+        ranked = sorted([(trail[0], owed) for owed, trail in states.items()])
+        kept = _undominated(ranked, self.width + 1)
+        if len(kept) > self.width:
+            self.was_cut = True
+            kept = _undominated(self.estimated(ranked), self.width)
+        self.work += len(states)
+        return {owed: states[owed] for owed in kept}
+
+    def estimated(self, ranked: list[tuple[float, int]]) -> list[tuple[float, int]]:
+        if self.cones is None:
+            self.cones = Cones(self.graph)
+            for block in self.blocks:
+                for eclass in block:
+                    self.cones.push(self.guide[eclass])
+        cones = self.cones
+        roots = set(self.graph.roots)
+        certain = cones.union(r for r in roots if not self.swept[r])
+        cone_of = {bit: cones.union((eclass,)) for eclass, bit in self.bits.items()}
+        result = []
+        base = None
+        for paid, owed in ranked:
+            cone, rest = certain, owed
+            while rest:
+                bit = rest & -rest
+                cone |= cone_of[bit]
+                rest ^= bit
+            if base is None:
+                base = cone
+            estimate = paid + cones.weight(cone & ~base) - cones.weight(base & ~cone)
+            result.append((estimate, paid, owed))
+        result.sort()
+        return [(paid, owed) for _, paid, owed in result]
+
+
+def _cheapest(states: list[tuple[int, Trail]]) -> dict[int, Trail]:
+    return dict(sorted(states, key=lambda state: -state[1][0]))
+
+
+def _undominated(ranked: list[tuple[float, int]], limit: int) -> list[int]:
+    kept: list[int] = []
+    for _, owed in ranked:
+        for other in kept:
+            if other & owed == other:
+                break
+        else:
+            kept.append(owed)
+            if len(kept) == limit:
+                break
+    return kept

@@ -64,3 +64,55 @@ class Graph:
 
     def total(self, picks: Mapping[int, int]) -> float:
         return math.fsum(self.cost[node] for node in self.reached(picks).values())
+
+    @cached_property
+    def below(self) -> list[list[int]]:
+        """The classes that some node of each class needs."""
+        children = self.children
+        return [
+            list({child: None for node in nodes for child in children[node]})
+            for nodes in self.members
+        ]
+
+    @cached_property
+    def components(self) -> list[list[int]]:
+        """The strongly connected components that the roots reach, children first (Tarjan)."""
+        closed = self.class_count + 1
+        low = [0] * self.class_count
+        pending: list[int] = []
+        components = []
+        for root in self.roots:
+            if low[root]:
+                continue
+            pending.append(root)
+            low[root] = len(pending)
+            path = [(root, len(pending), iter(self.below[root]))]
+            while path:
+                eclass, height, rest = path[-1]
+                for child in rest:
+                    if not low[child]:
+                        pending.append(child)
+                        low[child] = len(pending)
+                        path.append((child, len(pending), iter(self.below[child])))
+                        break
+                    if low[child] < low[eclass]:
+                        low[eclass] = low[child]
+                else:
+                    path.pop()
+                    if low[eclass] < height:
+                        low[path[-1][0]] = min(low[path[-1][0]], low[eclass])
+                        continue
+                    components.append(pending[height - 1 :])
+                    del pending[height - 1 :]
+                    for member in components[-1]:
+                        low[member] = closed
+        return components
+
+    @cached_property
+    def component_of(self) -> list[int]:
+        """The index in `components` of each class, or -1 if the roots do not reach it."""
+        result = [-1] * self.class_count
+        for index, component in enumerate(self.components):
+            for eclass in component:
+                result[eclass] = index
+        return result

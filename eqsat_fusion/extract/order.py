@@ -1,0 +1,78 @@
+"""Orders of the classes in which children come before their users, as far as cycles allow."""
+
+from eqsat_fusion.extract.graph import Graph, Picks
+
+
+def sweep_order(graph: Graph, picks: Picks, small_cycle: int) -> list[list[int]]:
+    """Blocks of classes, leaves first, in an order that keeps few classes owed at once.
+
+    A block is one class, or all of a cycle of at most `small_cycle` classes. A larger cycle is
+    laid out so that `picks`, which covers every class, needs only earlier classes.
+    """
+    components = graph.components
+    component_of = graph.component_of
+    below: list[list[int]] = []
+    depth: list[int] = []
+    for index, component in enumerate(components):
+        lower = {component_of[child] for eclass in component for child in graph.below[eclass]}
+        lower.discard(index)
+        below.append(sorted(sorted(lower), key=depth.__getitem__))
+        depth.append(len(component) + (depth[below[-1][-1]] if lower else 0))
+
+    chosen = {eclass: rank for rank, eclass in enumerate(graph.reached(picks))}
+    blocks: list[list[int]] = []
+    seen = [False] * len(components)
+    stack = sorted((component_of[root] for root in graph.roots), key=depth.__getitem__)
+    while stack:
+        index = stack.pop()
+        if index >= 0:
+            if not seen[index]:
+                seen[index] = True
+                stack.append(~index)
+                stack.extend(below[index])
+        elif len(components[~index]) == 1:
+            blocks.append(components[~index])
+        else:
+            component = sorted(components[~index], key=lambda eclass: chosen.get(eclass, -1))
+            classes = _unrolled(graph, picks, component)
+            blocks += [classes] if len(classes) <= small_cycle else [[each] for each in classes]
+    return blocks
+
+
+def _unrolled(graph: Graph, picks: Picks, component: list[int]) -> list[int]:
+    """A depth-first order of a cycle that puts off a class while its pick needs an open one."""
+    inside = set(component)
+    placed: dict[int, None] = {}
+    opened: set[int] = set()
+    waits_for: dict[int, int] = {}
+
+    def picked(eclass: int) -> list[int]:
+        return [c for c in graph.children[picks[eclass]] if c in inside and c not in placed]
+
+    def must_wait(start: int) -> bool:
+        path, clear = [(start, picked(start))], {start}
+        while path:
+            if not path[-1][1]:
+                path.pop()
+            elif (child := path[-1][1].pop()) in opened or waits_for.get(child) in opened:
+                cause = child if child in opened else waits_for[child]
+                waits_for.update((eclass, cause) for eclass, _ in path)
+                return True
+            elif child not in clear:
+                clear.add(child)
+                path.append((child, picked(child)))
+        return False
+
+    # Entries are (class, whether its pick is known to need no open class).
+    stack = [(eclass, True) for eclass in component]
+    while stack:
+        eclass, is_clear = stack.pop()
+        if eclass < 0:
+            opened.remove(~eclass)
+            placed[~eclass] = None
+        elif eclass not in placed and eclass not in opened and (is_clear or not must_wait(eclass)):
+            opened.add(eclass)
+            stack.append((~eclass, True))
+            stack += [(child, False) for child in graph.below[eclass] if child in inside]
+            stack += [(child, True) for child in picked(eclass)]
+    return list(placed)

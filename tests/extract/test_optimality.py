@@ -1,0 +1,113 @@
+"""Every extractor, and each step of the search alone, against exhaustive search."""
+
+import itertools
+import math
+import time
+from functools import cache
+
+import pytest
+
+from eqsat_fusion.extract import EXTRACTORS, Infeasible, extract, frontier, ilp
+from eqsat_fusion.extract.checks import indexed
+from eqsat_fusion.extract.search import Search
+from eqsat_fusion.extract.simplify import Reduced, reachable, usable
+from tests.extract.egraphs import cost_of, cover_problem, optimum, random_problem
+
+
+@cache
+def cases():
+    problems = [random_problem(seed) for seed in range(3000)]
+    problems += [cover_problem(seed, 5, 6) for seed in range(150)]
+    return [(problem, optimum(problem)) for problem in problems]
+
+
+def feasible(step=1):
+    return [(problem, best) for problem, best in cases() if best < math.inf][::step]
+
+
+def same(cost, best):
+    return math.isclose(cost, best, rel_tol=1e-9)
+
+
+def check(problem, best, result):
+    assert result.cost == cost_of(problem, result.choices)
+    assert result.cost >= best * (1 - 1e-12)
+    assert result.lower_bound is None or result.lower_bound <= best * (1 + 1e-9)
+
+
+def unsimplified(problem):
+    return Search(reachable(usable(Reduced.whole(indexed(problem)))), math.inf)
+
+
+def test_the_cases_are_hard_enough():
+    assert len(feasible()) > 2000
+    assert len(cases()) - len(feasible()) > 100
+    assert sum(not same(extract(p, "greedy").cost, best) for p, best in feasible()) > 200
+
+
+@pytest.mark.parametrize("extractor", EXTRACTORS)
+def test_against_exhaustive_search(extractor):
+    for problem, best in cases():
+        if best == math.inf:
+            with pytest.raises(Infeasible):
+                extract(problem, extractor)
+            continue
+        result = extract(problem, extractor)
+        check(problem, best, result)
+        if extractor in ("auto", "ilp") or "exact" in result.method:
+            assert same(result.cost, best)
+            assert result.gap == 0
+
+
+@pytest.mark.parametrize("extractor", ["auto", "frontier", "ilp"])
+def test_bounds_hold_wherever_time_runs_out(extractor, monkeypatch):
+    # Each look at this clock takes a second, so the limits below stop the search at every stage.
+    monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
+    gaps = set()
+    for index, (problem, best) in enumerate(feasible(4) + feasible()[-150:]):
+        result = extract(problem, extractor, time_limit=index % 40)
+        check(problem, best, result)
+        assert result.cost <= extract(problem, "greedy").cost
+        gaps.add(result.gap == 0)
+    assert gaps == {True, False}
+
+
+def test_highs_alone_finds_the_optimum():
+    runs = 0
+    for problem, best in feasible(2):
+        search = unsimplified(problem)
+        ilp.branch(search, 0.0)
+        assert search.solved and same(search.cost, best)
+        runs += search.used_ilp
+    assert runs > 100
+
+
+def test_dropping_nodes_by_their_slack_keeps_the_optimum():
+    dropped = 0
+    for problem, best in feasible(2):
+        search = unsimplified(problem)
+        before = len(search.graph.owner)
+        ascent = search.ascend()
+        assert ascent.bound <= best * (1 + 1e-9)
+        search.shrink(ascent.bound, ascent.slacks())
+        ilp.relax(search, 0.0)
+        assert search.bound <= best * (1 + 1e-9)
+        dropped += before - len(search.graph.owner)
+        search.sweep(4096)
+        ilp.branch(search, 0.0)
+        assert same(search.cost, best)
+    assert dropped > 1000
+
+
+@pytest.mark.parametrize("small_cycle", [1, 3, 10])
+@pytest.mark.parametrize("width", [1, 3, 1000])
+def test_a_sweep_is_exact_whenever_it_says_so(small_cycle, width, monkeypatch):
+    monkeypatch.setattr(frontier, "SMALL_CYCLE", small_cycle)
+    verdicts = set()
+    for problem, best in feasible(2):
+        search = unsimplified(problem)
+        swept = frontier.sweep(search.graph, search.picks, width, math.inf)
+        assert not swept.exact or same(search.graph.total(swept.picks), best)
+        verdicts.add(swept.exact)
+    assert True in verdicts
+    assert False in verdicts or (small_cycle, width) == (10, 1000)
