@@ -119,8 +119,26 @@ def call(function: str, left: Dim, right: Dim) -> Dim:
         for small, large in ((left, right), (right, left)):
             if is_nonnegative(large - small):
                 return small if function == "min" else large
+    for one, other in ((left, right), (right, left)):
+        inner = as_call(other)
+        if inner is None or one not in (inner.left, inner.right):
+            continue
+        if inner.function == function:
+            return other
+        # A table cut to length n broadcasts against n only where the cut gives n, or 1.
+        if (function, inner.function) == ("broadcast", "min"):
+            limit = inner.right if one == inner.left else inner.left
+            if isinstance(limit, int) and limit > 0:
+                return one
     left, right = sorted((left, right), key=repr)
     return Symbolic((((Call(function, left, right),), 1),))
+
+
+def as_call(dim: Dim) -> Call | None:
+    match terms(dim):
+        case (((Call() as only,), 1),):
+            return only
+    return None
 
 
 def is_nonnegative(dim: Dim) -> bool:
@@ -162,7 +180,22 @@ def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
     quotient = exact_quotient(dividend, divisor)
     if quotient is not None:
         return quotient
-    return Symbolic((((Call("floordiv", dividend, divisor),), 1),))
+    whole: Dim = 0
+    if isinstance(divisor, int) and divisor > 0:
+        # One spelling for each value, so that the sizes on two paths of strided Convs are equal.
+        offset = sum(c for factors, c in terms(dividend) if not factors)
+        match as_call(dividend - offset):
+            case Call("floordiv", numerator, int(first)) if first > 0:
+                return (numerator + offset * first) // (first * divisor)
+        whole = _polynomial(
+            (factors, c // divisor)
+            for factors, c in terms(dividend)
+            if not factors or c % divisor == 0
+        )
+        dividend -= whole * divisor
+        if not isinstance(dividend, Symbolic):
+            return whole
+    return Symbolic((((Call("floordiv", dividend, divisor),), 1),)) + whole
 
 
 def symbols(value: Any) -> set[str]:

@@ -1,0 +1,24 @@
+"""A converter gives a node's outputs, or raises Inexpressible to keep the node as it is."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.onnx_io.scope import Site
+
+Converter: TypeAlias = Callable[[Site], Tensor | Sequence[Tensor | None]]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*ops: str, any_type: bool = False) -> Callable[[Converter], Converter]:
+    """Unless `any_type`, the converter sees only inputs of known rank and an ordinary dtype."""
+
+    def register(converter: Converter) -> Converter:
+        def on_regular_types(site: Site) -> Tensor | Sequence[Tensor | None]:
+            site.require(all(tensor.type.is_regular for tensor in site.operands))
+            return converter(site)
+
+        CONVERTERS.update(dict.fromkeys(ops, converter if any_type else on_regular_types))
+        return converter
+
+    return register

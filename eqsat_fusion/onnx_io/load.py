@@ -1,0 +1,168 @@
+"""Imports a model in one walk that infers shapes and folds constants together."""
+
+from collections.abc import Sequence
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import symbols
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.onnx_io import protos
+from eqsat_fusion.onnx_io.control import ControlFlow
+from eqsat_fusion.onnx_io.convert import CONVERTERS
+from eqsat_fusion.onnx_io.limits import MAX_NODES
+from eqsat_fusion.onnx_io.model import Dims, Model, Shapes, Source, read_model
+from eqsat_fusion.onnx_io.opaque import import_opaque
+from eqsat_fusion.onnx_io.rebuild import rebuilt
+from eqsat_fusion.onnx_io.scope import Import, Inexpressible, Scope, Site
+from eqsat_fusion.onnx_io.structure import ordered_nodes
+
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+def load_graph(
+    source: Source, dims: Dims = None, shapes: Shapes = None, nominal: bool = False
+) -> Graph:
+    """The model at these sizes. Unbound dimensions take nominal sizes, or else stay symbolic."""
+    model = read_model(source)
+    assumed = model.unbound(dims, shapes) if nominal else {}
+    sizes = model.sizes(dims, shapes) | assumed
+    try:
+        if isinstance(model.content, Graph):
+            return rebuilt(model.content, sizes)
+        return _imported(model, model.content, sizes, model.bound_types(sizes, shapes))
+    except Error as error:
+        message = f"{model.path}: {error}" if model.path else str(error)
+        if assumed:
+            listed = ", ".join(f"{name}={size}" for name, size in assumed.items())
+            message += f" (with the nominal sizes {listed}; give real ones with --dim or --shape)"
+        raise Error(message) from None
+
+
+def _imported(
+    model: Model, proto: ModelProto, sizes: dict[str, int], types: dict[str, TensorType]
+) -> Graph:
+    graph = Graph(proto.graph.name)
+    graph.source, graph.defaults = model, dict(model.defaults)
+    run = Import(model, sizes, symbols(tuple(declared.known_shape for declared in types.values())))
+    scope = Scope(run, graph)
+    for value in (value for value in proto.graph.input if value.name in types):
+        tensor = scope.tensors[value.name] = graph.add_input(value.name, types[value.name])
+        if value.type.WhichOneof("value") not in (None, "tensor_type"):
+            run.container_types[tensor] = value.type
+    for value, tensor in zip(proto.graph.output, _walk(scope, proto.graph), strict=True):
+        graph.output(value.name, tensor)
+        declared = value.type.tensor_type.elem_type
+        dtype = tensor.type.known_dtype
+        if declared and dtype is not None and protos.numpy_dtype(declared) != dtype:
+            wanted = protos.numpy_dtype(declared)
+            raise Error(f"the output {value.name!r} is declared {wanted}, but comes out {dtype}")
+    return graph
+
+
+def _walk(scope: Scope, proto: GraphProto) -> list[Tensor]:
+    """Import a graph's initializers and nodes, and give its outputs. Its inputs are in scope."""
+    entries, weights = ordered_nodes(proto), scope.run.model.weights
+    scope.run.nodes_read += len(entries) + 1
+    if scope.run.nodes_read > 4 * MAX_NODES:
+        raise Error("its nested loops change their shapes too often to follow; unroll some")
+    scope.used = {name for _, reads in entries for name in reads} | {v.name for v in proto.output}
+    scope.reserved = {name for node, _ in entries for name in node.output}
+    scope.reserved |= {*protos.given_names(proto), *scope.outer_names}
+    scope.declared = {value.name: value.type for value in (*proto.value_info, *proto.output)}
+    inputs = {value.name for value in proto.input if value.name in scope.tensors}
+    constants = [(t.name, weights.constant(t)) for t in proto.initializer if t.name not in inputs]
+    constants += [(s.values.name, weights.sparse(s)) for s in proto.sparse_initializer]
+    for name, constant in constants:
+        own = scope.fresh(name) if name in scope.outer_names else name
+        scope.tensors[name] = scope.graph.add_constant(_text(own), constant)
+    node_names = {node.name for node, _ in entries}
+    for position, (node, _) in enumerate(entries):
+        name = node.name or f"{node.op_type}_{position}"
+        while not node.name and name in node_names:
+            name += "_"
+        try:
+            _import_node(scope, node, _text(name))
+        except Error as error:
+            raise Error(f"{protos.describe(node)}: {error}") from None
+    return [scope.lookup(value.name) for value in proto.output]
+
+
+def _text(name: str | bytes) -> str:
+    if isinstance(name, bytes):
+        raise Error(f"the name {name!r} is not UTF-8 text; the file is damaged")
+    return name
+
+
+def _import_node(scope: Scope, node: NodeProto, name: str) -> None:
+    is_standard = _check_node(scope, node)
+    if not any(node.output):
+        return
+    site = Site(scope, node, name)
+    results: Tensor | Sequence[Tensor | None]
+    try:
+        results = _converted(site) if is_standard else import_opaque(site)
+    except Inexpressible as kept:
+        results = import_opaque(site, kept.types)
+    tensors = [results] if isinstance(results, Tensor) else results
+    for output, tensor in zip(node.output, tensors, strict=False):
+        if not output or tensor is None:
+            continue
+        scope.tensors[_text(output)] = tensor
+        if output in scope.graph.tensors or output in scope.outer_names:
+            continue
+        scope.graph.tensors[output] = tensor
+        if tensor in site.made:  # it has had a stand-in name so far
+            site.made.remove(tensor)
+            del scope.graph.tensors[tensor.name]
+            tensor.name = output
+
+
+def _converted(site: Site) -> Tensor | Sequence[Tensor | None]:
+    try:
+        if site.op in _CONTROL_FLOW:
+            return ControlFlow(site, _walk).convert()
+        site.require(site.op in CONVERTERS)
+        return CONVERTERS[site.op](site)
+    except (Error, ValueError, TypeError, IndexError, OverflowError) as error:
+        # Python's own errors come from operands of a rank, length or type that the op forbids.
+        if site.scope.is_speculative and site.op not in _CONTROL_FLOW:
+            raise Inexpressible from None
+        if isinstance(error, Error):
+            raise
+        listed = ", ".join(str(tensor.type) for tensor in site.operands)
+        raise Error(f"its attributes and its inputs ({listed}) do not fit: {error}") from error
+
+
+def _check_node(scope: Scope, node: NodeProto) -> bool:
+    """Check a node against its schema, and say whether it is a standard op."""
+    domain = "" if node.domain in protos.STANDARD_DOMAINS else _text(node.domain)
+    opsets = scope.run.model.opsets
+    if domain not in opsets:
+        raise Error(f"the model imports no opset for its domain {node.domain!r}")
+    if not _text(node.op_type):
+        raise Error("it has no op type")
+    schema = None if domain else protos.schema_of(node.op_type, opsets[domain])
+    if schema is None:
+        return False
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise Error(f"it has {len(node.input)} inputs, which {node.op_type} does not take")
+    if not schema.min_output <= len(node.output) <= schema.max_output:
+        raise Error(f"it has {len(node.output)} outputs, which {node.op_type} does not give")
+    if "" in node.input[: schema.min_input] and node.op_type != "Loop":
+        formal = schema.inputs[min(list(node.input).index(""), len(schema.inputs) - 1)]
+        if formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+            raise Error(f"its input {formal.name} is missing")
+    kinds, required = protos.attribute_kinds(node.op_type, opsets[domain])
+    for attribute in node.attribute:
+        if kinds.get(attribute.name) != attribute.type or attribute.ref_attr_name:
+            raise Error(
+                f"its attribute {attribute.name!r} is unknown or of the wrong type at opset "
+                f"{opsets[domain]}; it takes {', '.join(sorted(kinds)) or 'none'}"
+            )
+    if missing := required and required - {attribute.name for attribute in node.attribute}:
+        raise Error(f"its attribute {min(missing)} is missing")
+    return True

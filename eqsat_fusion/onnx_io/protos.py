@@ -1,0 +1,119 @@
+"""Between ONNX's messages and ours: types, attributes, and the names that a graph uses."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import Dim, Symbolic
+from eqsat_fusion.ir.types import TensorType
+
+UNKNOWN = TensorType(None, None)
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def numpy_dtype(code: int) -> np.dtype:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise Error(f"{code} is no element type of onnx {onnx.__version__}") from None
+
+
+def onnx_dtype(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def tensor_type(proto: TypeProto, named: Callable[[int, str], Dim]) -> TensorType:
+    """`named(axis, name)` gives each dimension that is not a number; the name may be empty."""
+    if not proto.HasField("tensor_type") or not proto.tensor_type.elem_type:
+        return UNKNOWN
+    dtype = numpy_dtype(proto.tensor_type.elem_type)
+    if not proto.tensor_type.HasField("shape"):
+        return TensorType(None, dtype)
+    shape = (
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else named(axis, dim.dim_param)
+        for axis, dim in enumerate(proto.tensor_type.shape.dim)
+    )
+    return TensorType(tuple(shape), dtype)
+
+
+def type_proto(of: TensorType, name: Callable[[Symbolic], str | None] = repr) -> TypeProto:
+    if of.known_dtype is None:
+        return TypeProto()
+    shape = None
+    if of.known_shape is not None:
+        shape = [name(dim) if isinstance(dim, Symbolic) else int(dim) for dim in of.shape]
+    return helper.make_tensor_type_proto(onnx_dtype(of.dtype), shape)
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    values = {}
+    for attribute in node.attribute:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, bytes):
+            value = value.decode(errors="replace")
+        values[attribute.name] = tuple(value) if isinstance(value, list) else value
+    return values
+
+
+@functools.lru_cache(maxsize=4096)
+def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, opset, "" if domain in STANDARD_DOMAINS else domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@functools.cache
+def attribute_kinds(op: str, opset: int) -> tuple[dict[str, int], frozenset[str]]:
+    """The type of each attribute of a standard op, and the names of the required ones."""
+    declared = onnx.defs.get_schema(op, opset).attributes
+    kinds = {name: int(attribute.type) for name, attribute in declared.items()}
+    return kinds, frozenset(name for name, attribute in declared.items() if attribute.required)
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield attribute.g
+        elif attribute.type == AttributeProto.GRAPHS:
+            yield from attribute.graphs
+
+
+def given_names(graph: GraphProto) -> list[str]:
+    """The names that a graph has before its first node."""
+    return [
+        *(value.name for value in graph.input),
+        *(tensor.name for tensor in graph.initializer),
+        *(sparse.values.name for sparse in graph.sparse_initializer),
+    ]
+
+
+def captured_names(node: NodeProto) -> list[str]:
+    """The outer names that the node's subgraphs read, in order of first use."""
+    captured: dict[str, None] = {}
+    for graph in subgraphs(node):
+        own = {"", *given_names(graph), *(name for inner in graph.node for name in inner.output)}
+        used = [name for inner in graph.node for name in (*inner.input, *captured_names(inner))]
+        used += [value.name for value in graph.output]
+        captured.update((name, None) for name in used if name not in own)
+    return list(captured)
+
+
+def describe(node: NodeProto) -> str:
+    if node.name:
+        return f"node {node.name!r} ({node.op_type})"
+    return f"the {node.op_type} node that gives {', '.join(map(repr, node.output)) or 'nothing'}"
+
+
+def first_line(error: Exception) -> str:
+    """The gist of a library's error."""
+    detail = error.args[0] if error.args else ""
+    text = detail.decode(errors="replace") if isinstance(detail, bytes) else str(error)
+    return (text.strip().splitlines() or [type(error).__name__])[0][:400]
