@@ -54,6 +54,7 @@ class Product(NamedTuple):
     rows: tuple[int, ...]
     columns: int | None
     depth: int  # the products summed into one output element
+    group: int = 0  # if only so many columns share their left operand
 
 
 class Frame(NamedTuple):

@@ -119,9 +119,10 @@ def _group_grain(attrs: Attrs, output: Sizes, *_: Sizes) -> Sizes | None:
 
 
 def _pixels_by_channels(attrs: Attrs, output: Sizes, x: Sizes, depth: int) -> Product | None:
-    if x[1] == attrs["groups"] and output[1] == attrs["groups"]:
+    groups = attrs["groups"]
+    if x[1] == groups and output[1] == groups:
         return None  # depthwise: there is nothing for the array's columns to share
-    return Product((0, *range(2, len(output))), 1, depth)
+    return Product((0, *range(2, len(output))), 1, depth, output[1] // groups * (groups > 1))
 
 
 def _conv(attrs: Attrs, frame: Frame, x: np.ndarray, w: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Tile uOps: lowering, scheduling, verifying, timing and executing them."""

@@ -1,0 +1,125 @@
+"""The accelerator's instructions, and the routine that one kernel lowers to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from eqsat_fusion.fusion.nest import Engine
+from eqsat_fusion.hardware import Hardware, rates
+from eqsat_fusion.ir.ops.spec import Product
+from eqsat_fusion.ir.strided import Box, Strided, volume
+from eqsat_fusion.ir.types import Attrs, TensorType
+
+MNEMONICS = {
+    Engine.LOAD: "LOAD",
+    Engine.MATRIX: "EXEC",
+    Engine.VECTOR: "VECTOR",
+    Engine.STORE: "STORE",
+}
+
+
+class Tile(NamedTuple):
+    """The part `box` of a buffer at `address`, which holds the box `held` of a value, densely."""
+
+    value: int
+    dtype: np.dtype
+    address: int
+    held: Box
+    box: Box
+
+    def end(self, hardware: Hardware) -> int:
+        return self.address + volume(self.held) * rates.itemsize(hardware, self.dtype)
+
+
+class Remote(NamedTuple):
+    """The far end of a transfer: a box of a strided view of one of the kernel's tensors."""
+
+    port: int
+    view: Strided
+    box: Box
+
+
+class Operation(NamedTuple):
+    op: str
+    attrs: Attrs
+    shapes: tuple[tuple[int, ...], ...]  # of the whole output, then of the whole inputs
+
+
+class Chunk(NamedTuple):
+    """One of the `of` parts of a reduced axis. All but the first merge into the target."""
+
+    number: int = 0
+    of: int = 1
+    share: float = 1.0  # of the elements seen so far
+
+
+class Uop(NamedTuple):
+    """One instruction.
+
+    A load copies `remote` to `target`, or gathers from it by the indices in `sources`. A store
+    copies its source to `remote`, through an activation if it has an operation. The array and
+    the vector unit compute `target` from `sources`, which are tiles or one-element arrays.
+    """
+
+    engine: Engine
+    position: tuple[int, ...]  # among the tiles of its tensor; for the array, then the chunk's
+    target: Tile | None
+    sources: tuple[Tile | np.ndarray, ...] = ()
+    remote: Remote | None = None
+    operation: Operation | None = None
+    chunk: Chunk = Chunk()
+    product: Product | None = None
+
+    @property
+    def tiles(self) -> list[Tile]:
+        """What it reads from SRAM."""
+        return [source for source in self.sources if isinstance(source, Tile)]
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A kernel's uOps. Equal kernels share one, and bind its ports to their own tensors."""
+
+    uops: Sequence[Uop]
+    ports: tuple[TensorType, ...]  # the inputs, then the outputs, then what it prefetches
+    outputs: range  # among the ports
+    on_chip: frozenset[int] = frozenset()  # ports whose tensor stays in SRAM between kernels
+    reserved: int = 0  # bytes at the top of SRAM that hold such tensors
+
+
+class BoundUop(NamedTuple):
+    """A uOp within a launch. `str` gives its line of the listing."""
+
+    uop: Uop
+    tensors: tuple[str, ...]
+    show_addresses: bool
+
+    @property
+    def kind(self) -> str:
+        return MNEMONICS[self.uop.engine]
+
+    def __str__(self) -> str:
+        uop = self.uop
+        op = uop.operation.op if uop.operation else ""
+        words = [self.kind]
+        if uop.engine is Engine.MATRIX:
+            words.append(f"({','.join(map(str, uop.position))})")
+        else:
+            name = printable(self.tensors[uop.remote.port]) if uop.remote else op
+            words.append(f"{name}({', '.join(map(str, uop.position))})")
+        if uop.remote and op:
+            words.append(op)
+        if self.show_addresses:
+            words += [f"{tile.address:#06x}" for tile in uop.tiles]
+            if uop.target:
+                words.append(f"-> {uop.target.address:#06x}")
+        return " ".join(words)
+
+
+def printable(name: str) -> str:
+    """A name on one line, whatever the model called it."""
+    return name if name.isprintable() else repr(name)

@@ -1,0 +1,267 @@
+"""The tilings that are tried for a nest.
+
+Loops are tied to three knobs, so that the search is a small grid whatever the kernel: the size of
+a block of rows or pixels, the columns of the last product, and the depth of a chunk.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from eqsat_fusion.fusion.nest import Loop, LoopKind, Nest
+from eqsat_fusion.fusion.spans import NO_LOOP, Span, Split, measure
+from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.hardware.rates import ceil_div, holds_outputs
+
+ROWS, COLUMNS, DEPTH = range(3)
+WHOLE = 1 << 60
+DEPTH_GRAIN = 16  # keeps the chunks of a row a whole number of bursts
+
+
+class Effort(enum.Enum):
+    COARSE = "coarse"  # blocks of columns and chunks are no smaller than the array
+    FINE = "fine"
+    NAIVE = "naive"  # nothing is larger than the array
+
+
+class Knob(NamedTuple):
+    axis: int
+    splits: tuple[Split, ...]
+
+
+@dataclass(frozen=True)
+class Choices:
+    knobs: list[Knob]  # by loop
+    orders: list[tuple[int, ...]]  # of the grid loops, outermost first
+
+
+def choices_for(nest: Nest, hardware: Hardware, effort: Effort) -> Choices:
+    column = _column_loop(nest)
+    grains = _grains(nest, hardware)
+    knobs = _row_knobs(nest, hardware, effort, column, grains)
+    knobs |= _column_knobs(nest, hardware, effort, column, grains)
+    for index, loop in enumerate(nest.loops):
+        if index not in knobs and loop.kind is LoopKind.SLIVER:
+            # Its columns are some later product's rows, and are cut small enough as those.
+            outer = knobs[loop.refines].splits
+            knobs[index] = Knob(ROWS, tuple(Split(1, loop.span.high, split) for split in outer))
+    knobs |= _depth_knobs(nest, hardware, effort, grains)
+    return Choices([knobs[loop] for loop in range(len(nest.loops))], _orders(nest, effort, column))
+
+
+def _column_loop(nest: Nest) -> int:
+    for step in reversed(nest.steps):
+        if step.product and step.product.columns is not None:
+            loop = step.access[step.product.columns].loop
+            if loop != NO_LOOP and nest.loops[loop].kind in (LoopKind.GRID, LoopKind.REDUCTION):
+                return loop
+    return NO_LOOP
+
+
+def _orders(nest: Nest, effort: Effort, column: int) -> list[tuple[int, ...]]:
+    """Columns innermost, which holds the left operand; or before the rows, to hold the right."""
+    if column not in nest.grid:
+        return [tuple(nest.grid)]
+    rows = {
+        step.access[axis].loop for step in nest.steps if step.product for axis in step.product.rows
+    }
+    others = [loop for loop in nest.grid if loop != column]
+    batch = [loop for loop in others if loop not in rows]
+    inner = [loop for loop in others if loop in rows]
+    orders = [(*batch, *inner, column), (*batch, column, *inner)]
+    return orders[: 2 if inner and effort is not Effort.NAIVE else 1]
+
+
+def _grains(nest: Nest, hardware: Hardware) -> list[int]:
+    """For each loop, the multiple in which its tiles waste nothing of the array or of a group."""
+    grains = [1] * len(nest.loops)
+
+    def align(span: Span, unit: int) -> None:
+        if span.loop != NO_LOOP:
+            if span.slope >= 1:
+                unit //= math.gcd(unit, int(span.slope))
+            else:
+                unit = round(unit / span.slope)
+            grains[span.loop] = max(grains[span.loop], unit)
+
+    for step in nest.steps:
+        for span in step.access:
+            if span.reach is not None and span.reach.width == span.reach.scale > span.slope == 1:
+                align(span, span.reach.scale)
+        if step.product is None:
+            continue
+        if step.product.columns is not None:
+            align(step.access[step.product.columns], hardware.array.cols)
+        rows = [step.access[axis] for axis in step.product.rows if step.access[axis].high > 1]
+        if len(rows) == 1:
+            align(rows[0], hardware.array.rows)
+        for loop in step.own_loops:
+            if nest.loops[loop].kind is LoopKind.DEPTH:
+                unit = DEPTH_GRAIN if holds_outputs(hardware) else hardware.array.rows
+                align(nest.loops[loop].span, unit)
+    return grains
+
+
+def _split(extent: int, grain: int, tile: int) -> Split:
+    """The fewest pieces of at most `tile`."""
+    if tile >= extent:
+        return Split()
+    if tile < grain:
+        grain = 1
+    return Split(ceil_div(ceil_div(extent, grain), tile // grain), grain)
+
+
+def _tile_sizes(extent: int, grain: int, smallest: int, ratio: float) -> list[int]:
+    """From the whole extent downward: the first few equal shares, then a geometric series."""
+    units = ceil_div(extent, grain)
+    sizes = [ceil_div(units, pieces) * grain for pieces in range(1, 7)]
+    while sizes[-1] > grain:
+        sizes.append(max(1, int(sizes[-1] // grain / ratio)) * grain)
+    while sizes[-1] > 1:
+        sizes.append(sizes[-1] // 2)
+    return [size for size in dict.fromkeys(sizes) if size >= min(smallest, extent)]
+
+
+def _smallest_tile(extent: int, hardware: Hardware) -> int:
+    """Tiles far below the SRAM's size only slow the search of a huge axis."""
+    return max(1, min(extent // 4096, hardware.sram.bytes // 1024))
+
+
+def _row_knobs(
+    nest: Nest, hardware: Hardware, effort: Effort, column: int, grains: list[int]
+) -> dict[int, Knob]:
+    loops = [
+        index
+        for index, loop in enumerate(nest.loops)
+        if loop.kind in (LoopKind.GRID, LoopKind.REDUCTION) and index != column
+    ]
+    families = dict.fromkeys(
+        tuple(loops.index(span.loop) for span in step.access if span.loop in loops)
+        for step in nest.steps
+    )
+    has_product = any(step.product for step in nest.steps)
+    largest = WHOLE
+    if effort is Effort.NAIVE:
+        largest = hardware.array.rows * (1 if has_product else hardware.array.cols)
+    extents = tuple(nest.loops[loop].span.high for loop in loops)
+    by_loop = _row_splits(
+        extents,
+        tuple(grains[loop] for loop in loops),
+        tuple(sorted(families)),
+        _smallest_tile(max(extents, default=1), hardware),
+        largest,
+        _wants_square_tiles(nest, loops) and not (has_product and effort is Effort.COARSE),
+    )
+    return {loop: Knob(ROWS, splits) for loop, splits in zip(loops, by_loop, strict=True)}
+
+
+def _wants_square_tiles(nest: Nest, loops: list[int]) -> bool:
+    """Long thin tiles waste a halo, and the bursts of a transposed transfer."""
+    for step in nest.steps:
+        moving = [axis for axis, span in enumerate(step.access) if span.loop in loops]
+        if len(moving) > 1:
+            if step.access[moving[-2]].sources:
+                return True
+            if step.view is not None and step.node is None:
+                strides = [abs(step.view.strides[axis]) or WHOLE for axis in moving]
+                if min(strides) < strides[-1] < WHOLE:
+                    return True
+    return False
+
+
+@functools.lru_cache(1 << 12)
+def _row_splits(
+    extents: tuple[int, ...],
+    grains: tuple[int, ...],
+    families: tuple[tuple[int, ...], ...],
+    smallest: int,
+    largest: int,
+    square: bool,
+) -> list[tuple[Split, ...]]:
+    """Each choice is a budget of elements, which every tile fills from its innermost axis."""
+    widest = max(families, key=lambda family: math.prod(extents[loop] for loop in family))
+    total = math.prod(extents[loop] for loop in widest)
+    grain = grains[widest[-1]] if widest else 1
+    budgets = _tile_sizes(total, grain, min(smallest, largest), 1.3)
+    # Whole numbers of the inner axes, which the series may step over.
+    budgets += [math.prod(extents[loop] for loop in widest[first:]) for first in range(len(widest))]
+    found: dict[tuple[Split, ...], None] = {}
+    for budget in sorted({min(budget, largest) for budget in budgets}, reverse=True):
+        for innermost in (WHOLE, 1 << math.isqrt(budget).bit_length())[: 1 + square]:
+            tiles = list(extents)
+            for family in families:
+                left = budget
+                for loop in reversed(family):
+                    limit = innermost if loop == family[-1] and len(family) > 1 else WHOLE
+                    tile = min(left, extents[loop], limit)
+                    tiles[loop] = min(tiles[loop], tile)
+                    left //= tile
+            found[tuple(map(_split, extents, grains, tiles))] = None
+    return list(zip(*found, strict=True))
+
+
+def _column_knobs(
+    nest: Nest, hardware: Hardware, effort: Effort, column: int, grains: list[int]
+) -> dict[int, Knob]:
+    cols = hardware.array.cols
+    slivers = {
+        index: loop
+        for index, loop in enumerate(nest.loops)
+        if loop.kind is LoopKind.SLIVER and loop.refines in (column, NO_LOOP)
+    }
+    extent, grain = (1, 1) if column == NO_LOOP else (nest.loops[column].span.high, grains[column])
+    smallest = grain if effort is Effort.COARSE else _smallest_tile(extent, hardware)
+    tiles = _tile_sizes(extent, grain, smallest, 1.3)
+    if effort is Effort.NAIVE:
+        tiles = [min(tile, grain) for tile in tiles]
+    has_wide_product = any(loop.refines == NO_LOOP for loop in slivers.values())
+    settings: dict[tuple[Split, int], None] = {}
+    for tile in tiles:
+        widths = [WHOLE, cols] if slivers and 3 * cols <= tile <= 64 * cols else [WHOLE]
+        if has_wide_product:
+            widths = [WHOLE, 4 * cols, cols] + [ceil_div(cols, 4), 1] * (effort is not Effort.COARSE)
+        for width in widths:
+            limit = cols if effort is Effort.NAIVE else WHOLE
+            settings[_split(extent, grain, tile), min(width, limit)] = None
+    knobs = {column: Knob(COLUMNS, tuple(split for split, _ in settings))}
+    for index, loop in slivers.items():
+        knobs[index] = Knob(COLUMNS, tuple(_sliver_splits(loop, column, settings)))
+    return knobs
+
+
+def _sliver_splits(loop: Loop, column: int, settings: Iterable[tuple[Split, int]]) -> Iterator[Split]:
+    for split, width in settings:
+        outer = split if loop.refines == column else Split()
+        longest = max(1, measure(loop.span.sources[0], outer)[1])
+        yield Split(ceil_div(longest, width), min(width, longest), outer)
+
+
+def _depth_knobs(
+    nest: Nest, hardware: Hardware, effort: Effort, grains: list[int]
+) -> dict[int, Knob]:
+    loops = [index for index, loop in enumerate(nest.loops) if loop.kind is LoopKind.DEPTH]
+    if not loops:
+        return {}
+    extents = [nest.loops[loop].span.high for loop in loops]
+    longest, grain = max(extents), grains[loops[0]]
+    smallest = grain if effort is Effort.COARSE else _smallest_tile(longest, hardware)
+    chunks = _tile_sizes(longest, grain, smallest, 1.5)
+    # (the last product's chunk, the others'): one may be held whole while the other streams.
+    settings = [(chunk, chunk) for chunk in chunks]
+    if effort is Effort.NAIVE:
+        settings = [(min(chunk, hardware.array.rows),) * 2 for chunk in chunks]
+    elif len(loops) > 1:
+        settings += [pair for chunk in chunks for pair in ((chunk, WHOLE), (WHOLE, chunk))]
+    found = dict.fromkeys(
+        tuple(
+            _split(extent, grains[loop], last if loop == loops[0] else others)
+            for loop, extent in zip(loops, extents, strict=True)
+        )
+        for last, others in settings
+    )
+    return {loop: Knob(DEPTH, s) for loop, s in zip(loops, zip(*found, strict=True), strict=True)}

@@ -1,0 +1,277 @@
+"""A kernel as a loop nest, before tile sizes are chosen.
+
+Walking back from the output tile through each op's regions gives every step its access: what is
+loaded, what is recomputed (halos, pre-ops) and what must sit in SRAM. A step runs again only when
+a loop that it depends on moves, so a tile that is still resident is never reloaded.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from eqsat_fusion.fusion import spans
+from eqsat_fusion.fusion.spans import NO_LOOP, Access, Span
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops.spec import Kind, Product, Reach
+from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import widened
+
+
+class Unschedulable(Exception):
+    """These ops cannot share a loop nest, whatever the tile sizes."""
+
+
+class Engine(enum.Enum):
+    LOAD = "load"
+    MATRIX = "matrix"
+    VECTOR = "vector"
+    STORE = "store"
+
+
+class LoopKind(enum.Enum):
+    GRID = "grid"  # over the output's tiles
+    REDUCTION = "reduction"  # over the chunks of a reduced axis
+    DEPTH = "depth"  # over the chunks of a contraction's summed axis
+    SLIVER = "sliver"  # over a product's columns, inside its depth loop
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    kind: LoopKind
+    span: Span
+    owner: Step | None = None  # the step whose own loop this is
+    refines: int = NO_LOOP  # for a sliver loop: the loop of the columns that it cuts
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    """What one op reads of another's tile. A one-element constant has no step."""
+
+    tensor: Tensor
+    access: Access
+    step: Step | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One access of one tensor: loaded, computed, or stored."""
+
+    engine: Engine
+    tensor: Tensor
+    access: Access
+    loops: frozenset[int]
+    dtype: np.dtype
+    node: Node | None = None  # what it computes; on a store, the activation
+    operands: list[Operand] = field(default_factory=list)
+    own_loops: list[int] = field(default_factory=list)  # outermost first
+    written: Access = ()  # the part of `access` that one iteration of its own loops updates
+    product: Product | None = None
+    port: int = -1  # a transfer's tensor: the kernel's inputs, then its outputs
+    view: Strided | None = None  # of that tensor's storage
+    store: Step | None = None  # where an inner value is an output too
+
+    @property
+    def sources(self) -> list[Step]:
+        return [operand.step for operand in self.operands if operand.step is not None]
+
+
+@dataclass(eq=False)
+class Nest:
+    loops: list[Loop]
+    steps: list[Step]  # in the order in which they first run; the last is the output's store
+
+    @property
+    def grid(self) -> list[int]:
+        return [index for index, loop in enumerate(self.loops) if loop.kind is LoopKind.GRID]
+
+
+def build_nest(graph: Graph, frugal: bool = False) -> Nest:
+    """The nest of a graph of primitives.
+
+    A `frugal` nest holds as little as it can: it streams every reduction, and loads a tensor
+    once for each of its readers.
+    """
+    return _Builder(graph, frugal).build()
+
+
+class _Builder:
+    def __init__(self, graph: Graph, frugal: bool) -> None:
+        self.graph = graph
+        self.frugal = frugal
+        self.loops: list[Loop] = []
+        self.requests: dict[Tensor, list[Operand]] = defaultdict(list)
+        self.steps: dict[Tensor, list[Step]] = {}
+        # Views of an input become the strides of a load.
+        self.stored = {
+            tensor: (port, Strided.dense(tensor.type.sizes))
+            for port, tensor in enumerate(graph.inputs)
+        }
+        readers = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
+        self.reread = {tensor for tensor, count in readers.items() if count > 1}
+        for node in graph.nodes:
+            if node.spec.restride and node.inputs[0] in self.stored:
+                port, view = self.stored[node.inputs[0]]
+                if restrided := node.spec.restride(node.attrs, view):
+                    self.stored[node.output] = (port, restrided)
+            if not self.reread.isdisjoint(node.inputs):
+                self.reread.add(node.output)
+
+    def build(self) -> Nest:
+        root = self._root_store()
+        for tensor in [node.output for node in reversed(self.graph.nodes)] + self.graph.inputs:
+            self.steps[tensor] = self._steps_for(tensor, root)
+        for port, (_, tensor) in enumerate(self.graph.outputs[:-1], len(self.graph.inputs)):
+            self._store_inner(tensor, port)
+        order: dict[Step, None] = {}
+        _visit(root, order)
+        return Nest(self.loops, list(order))
+
+    def _root_store(self) -> Step:
+        """Trailing views become the store's strides, and a cheap activation rides on it."""
+        output = tensor = self.graph.outputs[-1][1]
+        view = Strided.dense(tensor.type.sizes)
+        while tensor not in self.stored and (undone := _undo(tensor.producer, view)):
+            tensor, view = tensor.producer.inputs[0], undone
+        activation = None
+        if tensor.producer and tensor.producer.spec.on_store:
+            activation, tensor = tensor.producer, tensor.producer.inputs[0]
+        access = tuple(self._loop(LoopKind.GRID, size) for size in view.shape)
+        port = len(self.graph.inputs) + len(self.graph.outputs) - 1
+        step = Step(Engine.STORE, output, access, self._loops_of(access), output.dtype, activation)
+        step.port, step.view, step.operands = port, view, [self._request(tensor, access)]
+        return step
+
+    def _store_inner(self, tensor: Tensor, port: int) -> None:
+        sizes = tensor.type.sizes
+        for step in self.steps.get(tensor, ()):
+            if all(map(spans.covers, step.access, sizes)):
+                step.store = Step(Engine.STORE, tensor, step.access, step.loops, tensor.dtype)
+                step.store.port, step.store.view = port, Strided.dense(sizes)
+                step.store.operands = [Operand(tensor, step.access, step)]
+                return
+        raise Unschedulable(f"the kernel does not compute all of {tensor.name}")
+
+    def _loop(self, kind: LoopKind, size: int, owner: Step | None = None) -> Span:
+        if size == 1:
+            return spans.fixed(0, 1)
+        return self._add_loop(Loop(kind, Span(len(self.loops), 0, size), owner))
+
+    def _add_loop(self, loop: Loop) -> Span:
+        if loop.owner is not None:
+            loop.owner.own_loops.append(len(self.loops))
+        self.loops.append(loop)
+        return loop.span
+
+    def _loops_of(self, access: Access) -> frozenset[int]:
+        direct = {span.loop for span in access} - {NO_LOOP}
+        return frozenset((direct | {self.loops[loop].refines for loop in direct}) - {NO_LOOP})
+
+    def _request(self, tensor: Tensor, access: Access) -> Operand:
+        operand = Operand(tensor, access)
+        if tensor.constant is None:
+            self.requests[tensor].append(operand)
+        return operand
+
+    def _steps_for(self, tensor: Tensor, root: Step) -> list[Step]:
+        """One step for each group of readers that can share a tile."""
+        node = None if tensor in self.stored else tensor.producer
+        sizes = tensor.type.sizes
+        grain = node and node.spec.grain(node.attrs, sizes, *(x.type.sizes for x in node.inputs))
+        groups: list[tuple[Access, list[Operand]]] = []
+        for operand in sorted(self.requests[tensor], key=_moving_axes):
+            access = operand.access
+            if grain:
+                access = tuple(map(spans.widened, access, grain, sizes))
+            for index, (held, readers) in enumerate(groups):
+                shared: Access | None = held
+                if not spans.contains(held, access):
+                    shared = None if self.frugal or grain else spans.joined(held, access)
+                if shared is not None:
+                    groups[index] = (shared, [*readers, operand])
+                    break
+            else:
+                groups.append((access, [operand]))
+        steps = []
+        for access, readers in groups:
+            step = Step(Engine.LOAD, tensor, access, self._loops_of(access), tensor.dtype, node)
+            step.written = access
+            if node is None:
+                step.port, step.view = self.stored[tensor]
+            else:
+                self._compute(step, node, is_root=tensor is root.operands[0].tensor)
+            for operand in readers:
+                operand.step = step
+            steps.append(step)
+        return steps
+
+    def _compute(self, step: Step, node: Node, is_root: bool) -> None:
+        spec, shapes = node.spec, [x.type.sizes for x in (node.output, *node.inputs)]
+        assert spec.regions is not None
+        regions = spec.regions(node.attrs, *shapes)
+        step.product = spec.product(node.attrs, *shapes)
+        step.engine = Engine.MATRIX if step.product else Engine.VECTOR
+        kind = LoopKind.REDUCTION
+        if spec.kind is Kind.CONTRACTION:
+            kind, step.dtype = LoopKind.DEPTH, widened(step.dtype)
+        # A reduction of values that the kernel needs again takes whole rows, to read them once.
+        streams = kind is LoopKind.DEPTH or self.frugal or is_root or node.output not in self.reread
+        chunks: dict[int, Span] = {}
+        for reaches, shape in zip(regions, shapes[1:], strict=True):
+            for reach, size in zip(reaches, shape, strict=True):
+                if streams and reach.reduced is not None and reach.reduced not in chunks:
+                    chunks[reach.reduced] = self._loop(kind, size, step)
+        if step.product and step.own_loops and step.product.columns is not None:
+            self._cut_into_slivers(step, step.product.columns)
+
+        def needed(reach: Reach, size: int) -> Span:
+            if reach.axis is not None:
+                return spans.through(step.written[reach.axis], reach, size)
+            return chunks.get(-1 if reach.reduced is None else reach.reduced, spans.fixed(0, size))
+
+        accesses = [tuple(map(needed, *pair)) for pair in zip(regions, shapes[1:], strict=True)]
+        if spec.kind is Kind.GATHER:
+            if node.inputs[0] not in self.stored:
+                raise Unschedulable("a gather reads its data from DRAM")
+            step.engine, (step.port, step.view) = Engine.LOAD, self.stored[node.inputs[0]]
+            step.operands.append(Operand(node.inputs[0], accesses[0]))
+        first = len(step.operands)
+        step.operands += map(self._request, node.inputs[first:], accesses[first:])
+
+    def _cut_into_slivers(self, step: Step, axis: int) -> None:
+        """Let the right operand stream a few columns at a time past a held left operand."""
+        columns = step.access[axis]
+        outer = None if columns.loop == NO_LOOP else self.loops[columns.loop].kind
+        if columns.high - columns.low > 1 and outer not in (LoopKind.DEPTH, LoopKind.SLIVER):
+            span = spans.slivers(columns, len(self.loops))
+            self._add_loop(Loop(LoopKind.SLIVER, span, step, columns.loop))
+            step.written = (*step.access[:axis], span, *step.access[axis + 1 :])
+
+
+def _moving_axes(operand: Operand) -> tuple[int, int]:
+    """Sorts the larger tiles first, so that the smaller can be found inside them."""
+    moving = sum(span.loop != NO_LOOP for span in operand.access)
+    return moving, -math.prod(span.high - span.low for span in operand.access)
+
+
+def _undo(node: Node | None, view: Strided) -> Strided | None:
+    """Where the input of a Reshape or Transpose goes, when its output goes to `view`."""
+    if node is not None and node.op == "Reshape":
+        return view.reshape(node.inputs[0].type.sizes)
+    if node is not None and node.op == "Transpose":
+        return view.transpose(np.argsort(node.attrs["perm"]).tolist())
+    return None
+
+
+def _visit(step: Step, order: dict[Step, None]) -> None:
+    if step not in order:
+        for source in step.sources:
+            _visit(source, order)
+        order[step] = None
+        if step.store is not None:
+            order[step.store] = None

@@ -1,0 +1,152 @@
+"""Spans: which range of a tensor's axis each iteration of a loop needs."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from eqsat_fusion.hardware.rates import ceil_div
+from eqsat_fusion.ir.ops.spec import Reach
+
+NO_LOOP = -1
+
+
+class Split(NamedTuple):
+    """A loop's range in `pieces` nearly equal parts, each a multiple of `grain` but the last.
+
+    A sliver loop instead cuts each part of `outer` into `pieces` parts of `grain`.
+    """
+
+    pieces: int = 1
+    grain: int = 1
+    outer: Split | None = None
+
+
+class Span(NamedTuple):
+    """A fixed range, a loop's own range, or a range derived from `sources`.
+
+    With a `reach` it is what an op needs for its source. Without one, it is the hull of several
+    sources, or the slivers of one.
+    """
+
+    loop: int
+    low: int  # over all iterations
+    high: int
+    slope: float = 1  # how far it moves when the loop's range moves by one
+    sources: tuple[Span, ...] = ()
+    reach: Reach | None = None
+    size: int = 0  # of the axis that a reach is cut to
+
+
+Access: TypeAlias = tuple[Span, ...]
+
+
+def fixed(low: int, high: int) -> Span:
+    return Span(NO_LOOP, low, high)
+
+
+def _reached(low: Any, high: Any, reach: Reach, size: int) -> tuple[Any, Any]:
+    first = (low * reach.scale + reach.start) // reach.divisor
+    last = ((high - 1) * reach.scale + reach.start + reach.width - 1) // reach.divisor + 1
+    first = np.minimum(np.maximum(first, 0), size - reach.clamp)
+    last = np.minimum(np.maximum(last, first + reach.clamp), size)
+    return first, first + (last - first) * (high > low)
+
+
+@functools.lru_cache(1 << 14)
+def through(span: Span, reach: Reach, size: int) -> Span:
+    """What `reach` needs of an axis of `size`, when its output axis has `span`."""
+    reach = reach._replace(axis=0)
+    if reach == Reach(0, clamp=reach.clamp) and span.high <= size:
+        return span
+    low, high = map(int, _reached(span.low, span.high, reach, size))
+    if span.loop == NO_LOOP:
+        return fixed(low, high)
+    slope = span.slope * reach.scale / reach.divisor
+    return Span(span.loop, low, high, slope, (span,), reach, size)
+
+
+def widened(span: Span, grain: int, size: int) -> Span:
+    """`span` rounded outward to multiples of `grain`."""
+    if grain >= size:
+        return fixed(0, size)
+    if grain == 1:
+        return span
+    blocks = through(span, Reach(divisor=grain), ceil_div(size, grain))
+    return through(blocks, Reach(scale=grain, width=grain), size)
+
+
+def slivers(span: Span, loop: int) -> Span:
+    return Span(loop, span.low, span.high, 1, (span,))
+
+
+def contains(outer: Access, inner: Access) -> bool:
+    """Whether a tile of `outer` always holds the tile of `inner`."""
+    return all(
+        a == b or (a.loop == NO_LOOP and a.low <= b.low and b.high <= a.high)
+        for a, b in zip(outer, inner, strict=True)
+    )
+
+
+def joined(first: Access, second: Access) -> Access | None:
+    """One access for two that move together and mostly overlap, as a stencil's taps do."""
+    result = []
+    for a, b in zip(first, second, strict=True):
+        low, high = min(a.low, b.low), max(a.high, b.high)
+        if a == b:
+            result.append(a)
+        elif (a.loop, a.slope) != (b.loop, b.slope):
+            return None
+        elif high - low > 0.8 * (a.high - a.low + b.high - b.low):
+            return None
+        elif a.loop == NO_LOOP:
+            result.append(fixed(low, high))
+        else:
+            parts = dict.fromkeys([*_hull_parts(a), *_hull_parts(b)])
+            result.append(Span(a.loop, low, high, a.slope, tuple(parts)))
+    return tuple(result)
+
+
+def _hull_parts(span: Span) -> tuple[Span, ...]:
+    return span.sources if len(span.sources) > 1 else (span,)
+
+
+@functools.lru_cache(1 << 12)
+def ranges(span: Span, split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """The low and the high end in each iteration of the span's loop."""
+    if span.loop == NO_LOOP:
+        return np.array([span.low]), np.array([span.high])
+    if not span.sources:
+        units = ceil_div(span.high, split.grain)
+        cuts = ceil_div(np.arange(split.pieces + 1) * units, split.pieces) * split.grain
+        cuts[-1] = span.high
+        return cuts[:-1], cuts[1:]
+    if span.reach is not None:
+        return _reached(*ranges(span.sources[0], split), span.reach, span.size)
+    if len(span.sources) > 1:
+        lows, highs = zip(*(ranges(source, split) for source in span.sources), strict=True)
+        return np.min(lows, axis=0), np.max(highs, axis=0)
+    low, high = ranges(span.sources[0], split.outer or Split())
+    cuts = np.minimum(low[:, None] + np.arange(split.pieces + 1) * split.grain, high[:, None])
+    return cuts[:, :-1].ravel(), cuts[:, 1:].ravel()
+
+
+@functools.lru_cache(1 << 16)
+def measure(span: Span, split: Split, unit: int = 1) -> tuple[int, int, int]:
+    """The lengths of its ranges, in whole `unit`s: their sum, the longest, and how many."""
+    low, high = ranges(span, split)
+    lengths = high - low if unit == 1 else ceil_div(high - low, unit)
+    return int(lengths.sum()), int(lengths.max()), len(lengths)
+
+
+def covers(span: Span, size: int) -> bool:
+    """Whether its ranges cover an axis of `size` without a gap, however the loop is split."""
+    return (span.low, span.high) == (0, size) and _is_gapless(span)
+
+
+def _is_gapless(span: Span) -> bool:
+    if span.reach is not None and span.reach.width < span.reach.scale:
+        return False
+    return all(map(_is_gapless, span.sources))
