@@ -8,8 +8,8 @@ import numpy as np
 from eqsat_fusion.extract.graph import Graph
 
 # Sharing is tracked among this many of the latest classes, which keeps the work linear.
-WINDOW = 8192
-_WINDOW_MASK = (1 << WINDOW) - 1
+WINDOW = 4096
+WINDOW_MASK = (1 << WINDOW) - 1
 # From this many bits on, numpy sums a mask faster than a loop.
 _DENSE = 48
 
@@ -28,7 +28,7 @@ class Cones:
         cone = self.union(graph.children[node]) << 1 | (graph.cost[node] > 0)
         self._costs.append(graph.cost[node])
         self._heights[graph.owner[node]] = len(self._costs)
-        self._cones[graph.owner[node]] = cone & _WINDOW_MASK
+        self._cones[graph.owner[node]] = cone & WINDOW_MASK
 
     def pop(self) -> None:
         self._costs.pop()

@@ -13,7 +13,7 @@ from eqsat_fusion.extract.greedy import greedy, tree
 from eqsat_fusion.extract.parts import independent_parts
 from eqsat_fusion.extract.problem import Extraction, Problem
 from eqsat_fusion.extract.search import Search
-from eqsat_fusion.extract.simplify import Reduced, simplified
+from eqsat_fusion.extract.simplify import simplified
 
 EXTRACTORS = ("auto", "tree", "greedy", "frontier", "ilp")
 
@@ -59,23 +59,24 @@ def _searched(
     graph: Graph, start: Picks, name: str, deadline: float
 ) -> tuple[Picks, float | None, str]:
     """The best picks, a lower bound (infinite if they are optimal), and how they were found."""
-    if time.monotonic() >= deadline:
+    reduced = simplified(graph, deadline)
+    if reduced is None:
         return start, None if name == "frontier" else 0.0, f"{name} (greedy; out of time)"
-    reduced = simplified(Reduced.whole(graph))
     searches = [Search(part, deadline) for part in independent_parts(reduced)]
     _STRATEGIES[name](searches)
     nodes = reduced.fixed + [node for search in searches for node in search.chosen()]
     picks = min({graph.owner[node]: node for node in nodes}, start, key=graph.total)
     is_exact = all(search.solved for search in searches)
     bound = math.inf if is_exact else math.fsum(search.bound for search in searches)
-    width = max((search.width for search in searches if not search.solved), default=0)
-    notes = ["exact" if is_exact else f"beam of {width}" if width else "greedy"]
-    if name == "auto" and any(search.used_ilp for search in searches):
+    method = f"{name} ({_notes(searches)})"
+    return picks, None if name == "frontier" and not is_exact else bound, method
+
+
+def _notes(searches: list[Search]) -> str:
+    widths = [search.width for search in searches if not search.solved]
+    notes = ["exact" if not widths else f"beam of {max(widths)}" if any(widths) else "greedy"]
+    if any(search.used_ilp for search in searches):
         notes.append("with HiGHS")
-    if not is_exact and time.monotonic() >= deadline:
+    if widths and any(search.timed_out for search in searches):
         notes.append("out of time")
-    return (
-        picks,
-        None if name == "frontier" and not is_exact else bound,
-        f"{name} ({'; '.join(notes)})",
-    )
+    return "; ".join(notes)

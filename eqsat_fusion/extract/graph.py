@@ -116,3 +116,26 @@ class Graph:
             for eclass in component:
                 result[eclass] = index
         return result
+
+    @cached_property
+    def obtainable(self) -> list[int]:
+        """The classes that have an acyclic choice, each after the children of one of its nodes."""
+        owner, users = self.owner, self.users
+        waiting = [len(children) for children in self.children]
+        order = list({owner[node]: None for node, count in enumerate(waiting) if not count})
+        found = set(order)
+        for eclass in order:
+            for user in users[eclass]:
+                waiting[user] -= 1
+                if not waiting[user] and owner[user] not in found:
+                    found.add(owner[user])
+                    order.append(owner[user])
+        return order
+
+    @cached_property
+    def bottom_up(self) -> list[int]:
+        """The obtainable classes that the roots reach; children first, except in cycles."""
+        return sorted(
+            (eclass for eclass in self.obtainable if self.component_of[eclass] >= 0),
+            key=self.component_of.__getitem__,
+        )

@@ -1,42 +1,64 @@
 """Improving a search's choice and bound with HiGHS."""
 
+import random
+import time
 from collections.abc import Sequence
 
+from eqsat_fusion.extract.covers import covering_landmarks
 from eqsat_fusion.extract.graph import Graph
+from eqsat_fusion.extract.landmarks import Ascent, unmet
 from eqsat_fusion.extract.program import Program
 from eqsat_fusion.extract.search import Search
 from eqsat_fusion.extract.simplify import Reduced
 
-CUT_ROUNDS = 8
-# The beam that turns HiGHS's values into an acyclic choice.
-ROUNDING_WIDTH = 32
+# Adding rows ends when this many rounds leave more than this share of the gap.
+PATIENCE = 3
+STALLED = 0.85
+SEPARATING_PASSES = 6
+# Rounding considers an unused node if its slack is below this share of its cost.
+NEAR = 0.05
+RESERVE_PER_NODE = 3e-5
 USED = 1e-6
 
 
-def relax(search: Search, allowance: float) -> None:
+def relax(search: Search) -> None:
     """Bound by the linear relaxation, round it to choices, and drop the nodes it rules out."""
     program = _program(search)
+    graph, noise = search.graph, random.Random(0)
+    gaps: list[float] = []
     proof = None
-    for _ in range(CUT_ROUNDS):
-        if program is None or not _is_open(search, allowance):
-            break
+    while program and _is_open(search):
         solution = program.relax(_seconds(search))
+        search.timed_out |= program.timed_out
         if solution is None:
             break
         search.prove(solution.bound)
         proof = solution.bound, program.slacks()
-        _round(search, solution.values)
-        if not program.forbid(_cycles(search.graph, solution.values), solution.values):
+        if _is_open(search):
+            _round(search, solution.values, proof[1])
+        gaps.append(search.cost - search.bound)
+        has_stalled = len(gaps) > PATIENCE and gaps[-1] > STALLED * gaps[-1 - PATIENCE]
+        if has_stalled or not _is_open(search):
             break
-    if proof and _is_open(search, allowance):
+        program.forbid(_cycles(graph, solution.values), solution.values)
+        # An ascent finds unmet landmarks soonest when the nodes in use are the cheap ones.
+        ascent = Ascent(
+            graph, [cost * noise.uniform(0.3, 1) for cost in _unpaid(graph, solution.values)]
+        )
+        for _ in range(SEPARATING_PASSES):
+            if _is_open(search):
+                ascent.climb()
+        program.require(unmet(ascent.chains, solution.values))
+    if proof and _is_open(search):
         search.shrink(*proof)
 
 
-def branch(search: Search, allowance: float, branches: int | None = None) -> None:
-    """Branch and bound until the gap is within `allowance`, forbidding each cycle that is met."""
+def branch(search: Search, branches: int | None = None) -> None:
+    """Branch and bound until the gap is within the target, forbidding each cycle that is met."""
     program = _program(search)
-    while program and _is_open(search, allowance):
-        solution = program.branch(search.picks, allowance, branches, _seconds(search))
+    while program and _is_open(search):
+        solution = program.branch(search.picks, search.target, branches, _seconds(search))
+        search.timed_out |= program.timed_out
         if solution is None:
             return
         search.prove(solution.bound)
@@ -47,34 +69,49 @@ def branch(search: Search, allowance: float, branches: int | None = None) -> Non
             _round(search, values)
         else:
             search.offer({graph.owner[node]: node for node, value in enumerate(values) if value})
-            if solution.optimal and not allowance:
+            if solution.optimal and not search.target:
                 search.prove(search.cost)
         if not cycles or not solution.optimal:
             return
 
 
+def _reserve(search: Search) -> float:
+    """HiGHS reads its clock seldom on a large model, so it is told to stop this much early."""
+    return RESERVE_PER_NODE * len(search.graph.owner)
+
+
 def _seconds(search: Search) -> float:
-    """HiGHS reads its clock seldom on large models, so it is told to stop early."""
-    return max(0.0, 0.92 * search.seconds_left - 3e-5 * len(search.graph.owner))
+    return max(0.0, 0.95 * (search.deadline - time.monotonic() - _reserve(search)))
 
 
-def _is_open(search: Search, allowance: float) -> bool:
-    return search.cost - search.bound > allowance and _seconds(search) > 0
+def _is_open(search: Search) -> bool:
+    return search.is_open(_reserve(search))
 
 
 def _program(search: Search) -> Program | None:
     ascent = search.ascend()
-    if not _is_open(search, 0.0):
+    if not _is_open(search):
         return None
     search.used_ilp = True
-    return Program(search.graph, ascent.chains, search.cost)
+    program = Program(search.graph, ascent.chains, search.cost)
+    program.require(covering_landmarks(search.graph))
+    return program
 
 
-def _round(search: Search, values: Sequence[float]) -> None:
+def _unpaid(graph: Graph, values: Sequence[float]) -> list[float]:
+    return [cost * max(0.0, 1 - value) for cost, value in zip(graph.cost, values, strict=True)]
+
+
+def _round(search: Search, values: Sequence[float], slacks: Sequence[float] = ()) -> None:
+    """Look for a choice among the nodes in use, and those that the relaxation almost took."""
     graph = search.graph
-    costs = [cost * max(0.0, 1 - value) for cost, value in zip(graph.cost, values, strict=True)]
-    used = [node for node, value in enumerate(values) if value > USED]
-    search.follow(costs, used, ROUNDING_WIDTH)
+    nodes = [node for node, value in enumerate(values) if value > USED]
+    usage = [0.0] * graph.class_count
+    for node in nodes:
+        usage[graph.owner[node]] += values[node]
+    nodes += [node for node, slack in enumerate(slacks) if slack <= NEAR * graph.cost[node]]
+    assumed = [eclass for eclass, used in enumerate(usage) if used > 0.99]
+    search.sweep_core(nodes, assumed, _unpaid(graph, values))
 
 
 def _cycles(graph: Graph, values: Sequence[float]) -> list[list[int]]:

@@ -8,12 +8,14 @@ share to the bound.
 
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from eqsat_fusion.extract.graph import Graph
 
 # A run of landmarks, each given by the nodes that join and leave the one before it.
 Chain = list[tuple[list[int], list[int]]]
+SHORTFALL = 1e-3
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Ascent:
     graph: Graph
     residual: list[float]
     bound: float = 0.0
+    passes: int = 0
     chains: list[Chain] = field(default_factory=list)
 
     def slacks(self) -> list[float]:
@@ -54,6 +57,7 @@ class Ascent:
             if heights[root] > 0 and root not in visited:
                 gain += self._grow(root, heights, visited)
         self.bound += gain
+        self.passes += 1
         return gain
 
     def _heights(self) -> list[float]:
@@ -118,3 +122,21 @@ class Ascent:
         if chain:
             self.chains.append(chain)
         return now
+
+
+def unmet(chains: list[Chain], values: Sequence[float]) -> list[list[int]]:
+    """The landmarks whose nodes' `values` add up to less than one; of a level run, the first."""
+    landmarks = []
+    for chain in chains:
+        nodes: dict[int, None] = {}
+        total = 0.0
+        for joined, left in chain:
+            change = sum(map(values.__getitem__, joined)) - sum(map(values.__getitem__, left))
+            total += change
+            is_first = not nodes
+            nodes.update(dict.fromkeys(joined))
+            for node in left:
+                del nodes[node]
+            if total < 1 - SHORTFALL and (is_first or abs(change) > SHORTFALL):
+                landmarks.append(list(nodes))
+    return landmarks

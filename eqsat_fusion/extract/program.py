@@ -17,6 +17,7 @@ from eqsat_fusion.extract.landmarks import Chain
 SCALED_COST = 1e6
 # Its bounds are trusted to this much, in scaled cost.
 TOLERANCE = 1e-5
+DEVEX = 1
 
 # The columns to add, the columns to subtract, and the least and greatest value of the result.
 Row = tuple[Sequence[int], Sequence[int], float, float]
@@ -47,10 +48,16 @@ class Program:
         self._highs.setOptionValue("output_flag", False)
         self._highs.addVars(len(lower), lower, upper)
         self._highs.changeColsCost(self._nodes, np.arange(self._nodes, dtype=np.int32), costs)
-        self._add([*self._class_rows(), *self._landmark_rows()])
+        self._add([*self._class_rows(), *self._chain_rows()])
+
+    def require(self, landmarks: Iterable[Sequence[int]]) -> None:
+        self._add([(landmark, (), 1.0, np.inf) for landmark in landmarks])
 
     def relax(self, seconds: float) -> Solution | None:
         """Solve the linear relaxation, or return None if that takes too long."""
+        # On long networks these two settings halve the time.
+        self._highs.setOptionValue("presolve", "off")
+        self._highs.setOptionValue("simplex_dual_edge_weight_strategy", DEVEX)
         # For a linear program the limit counts the earlier runs too.
         self._highs.setOptionValue("time_limit", self._highs.getRunTime() + seconds)
         self._highs.run()
@@ -59,20 +66,24 @@ class Program:
         objective = self._highs.getInfo().objective_function_value
         return Solution(self._values(), objective * self._unit, True)
 
+    @property
+    def timed_out(self) -> bool:
+        return bool(self._highs.getModelStatus() == self._highspy.HighsModelStatus.kTimeLimit)
+
     def slacks(self) -> list[float]:
         """After `relax`: how far above its bound a choice that includes each node must cost."""
         duals = np.array(self._highs.getSolution().col_dual[: self._nodes])
-        return list(np.maximum(duals - TOLERANCE, 0.0) * self._unit)
+        return list((np.maximum(duals - TOLERANCE, 0.0) * self._unit).tolist())
 
     def branch(
-        self, start: Picks, allowance: float, branches: int | None, seconds: float
+        self, start: Picks, gap: float, branches: int | None, seconds: float
     ) -> Solution | None:
-        """Solve in integers from `start`, to within `allowance`. The answer may hold a cycle."""
+        """Solve in integers from `start`, to within `gap`. The answer may hold a cycle."""
         highs, columns = self._highs, np.arange(self._nodes, dtype=np.int32)
         highs.changeColsIntegrality(self._nodes, columns, np.ones(self._nodes, np.uint8))
         highs.setOptionValue("time_limit", seconds)
-        highs.setOptionValue("mip_rel_gap", 0.0)
-        highs.setOptionValue("mip_abs_gap", allowance / self._unit)
+        highs.setOptionValue("mip_rel_gap", gap)
+        highs.setOptionValue("mip_abs_gap", 0.0)
         if branches is not None:
             highs.setOptionValue("mip_max_nodes", branches)
         warm = self._highspy.HighsSolution()
@@ -129,7 +140,7 @@ class Program:
             for child, nodes in needing.items():
                 yield [self._nodes + child], nodes, 0.0, np.inf
 
-    def _landmark_rows(self) -> Iterable[Row]:
+    def _chain_rows(self) -> Iterable[Row]:
         """Each landmark's column counts its chosen nodes, as a change to the one before it."""
         column = self._nodes + self.graph.class_count
         for landmarks in self._chains:

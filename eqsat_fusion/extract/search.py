@@ -1,20 +1,21 @@
 """The state of the search in one independent part: the best choice and the best bound so far."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from eqsat_fusion.extract.frontier import sweep
 from eqsat_fusion.extract.graph import Picks
 from eqsat_fusion.extract.greedy import greedy
 from eqsat_fusion.extract.landmarks import Ascent
-from eqsat_fusion.extract.simplify import Reduced, reachable, usable
+from eqsat_fusion.extract.simplify import Reduced, reachable, undominated, usable, without_roots
 
 # Sums that differ by less than this share are equal but for rounding.
 ROUNDING = 1e-12
-MAX_PASSES = 64
-# The ascent ends with a pass that closes less than this share of the gap.
-LEAST_GAIN = 0.002
+MAX_PASSES = 10
+CORE_WIDTH = 32
+# Shrinking rebuilds the graph, which is not worth it if more than this share of the nodes stays.
+MOST_KEPT = 0.8
 
 
 class Search:
@@ -24,20 +25,30 @@ class Search:
         self.picks = greedy(self.graph)
         self.cost = self.graph.total(self.picks)
         self.bound = 0.0
+        # The gap at which this part needs no more work.
+        self.target = 0.0
         self.ascent: Ascent | None = None
-        # The widest beam tried, whether a wider one could differ, and the last sweep's effort.
+        # The widest beam tried, and whether another could differ.
         self.width = 0
         self.can_widen = True
-        self.sweep_work = 0
-        self.used_ilp = False
+        self.used_ilp = self.timed_out = False
 
     @property
     def solved(self) -> bool:
         return self.bound >= self.cost
 
     @property
-    def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
+    def gap(self) -> float:
+        return 0.0 if self.solved else (self.cost - self.bound) / self.cost
+
+    def is_open(self, reserve: float = 0.0) -> bool:
+        """Whether the gap is above the target, with more than `reserve` seconds left."""
+        if self.gap <= self.target:
+            return False
+        if time.monotonic() + reserve >= self.deadline:
+            self.timed_out = True
+            return False
+        return True
 
     def chosen(self) -> list[int]:
         """The best choice, as indices of the problem's nodes."""
@@ -56,39 +67,48 @@ class Search:
     def prove(self, bound: float) -> None:
         self.bound = self.cost if bound >= self.cost * (1 - ROUNDING) else max(self.bound, bound)
 
-    def sweep(self, width: int) -> bool:
+    def sweep(self, width: int, cut_width: int | None = None) -> bool:
         """Run the frontier with at most `width` states, and say whether it found better."""
-        swept = sweep(self.graph, self.picks, width, self.deadline)
+        swept = sweep(self.graph, self.picks, width, self.deadline, cut_width)
         if swept is None:
+            self.timed_out = True
             return False
         improved = self.offer(swept.picks)
-        self.width, self.sweep_work = width, swept.work
+        self.width = cut_width or width
         self.can_widen = swept.was_cut or improved
         if swept.exact:
             self.prove(self.cost)
         return improved
 
-    def follow(self, costs: list[float], nodes: Sequence[int], width: int) -> bool:
-        """Sweep only `nodes` and the best choice, guided by the greedy choice under `costs`."""
-        kept = sorted({*nodes, *self.graph.reached(self.picks).values()})
-        core = reachable(usable(Reduced.whole(self.graph).keeping(kept)))
-        guide = greedy(replace(core.graph, cost=[costs[node] for node in core.origin]))
-        swept = sweep(core.graph, guide, width, self.deadline)
-        picks = swept.picks if swept else guide
-        return self.offer({eclass: core.origin[node] for eclass, node in picks.items()})
+    def sweep_core(self, nodes: Iterable[int], assumed: Iterable[int], hints: list[float]) -> None:
+        """Sweep only `nodes` and the best choice, as if the `assumed` classes were needed anyway.
 
-    def ascend(self, allowance: float = 0.0) -> Ascent:
-        """Raise the bound by dual ascent, until it is within `allowance` of the cost or stalls."""
+        The guide is the greedy choice when the nodes cost `hints`.
+        """
+        found = self.graph.reached(self._core_picks(nodes, assumed, hints))
+        # Either choice may be the better one in each stretch of a long network, so cross them.
+        crossed = self._core_picks(found.values(), (), hints)
+        self.offer(found)
+        self.offer(crossed)
+
+    def _core_picks(
+        self, nodes: Iterable[int], assumed: Iterable[int], hints: list[float]
+    ) -> Picks:
+        core = self._with_best(nodes)
+        roots = [eclass for eclass in assumed if core.graph.members[eclass]]
+        core = undominated(without_roots(core, [*core.graph.roots, *roots]))
+        guide = greedy(replace(core.graph, cost=[hints[node] for node in core.origin]))
+        swept = sweep(core.graph, guide, CORE_WIDTH, self.deadline)
+        self.timed_out |= swept is None
+        picks = swept.picks if swept else guide
+        return {eclass: core.origin[node] for eclass, node in picks.items()}
+
+    def ascend(self) -> Ascent:
+        """Raise the bound by dual ascent."""
         if self.ascent is None:
             self.ascent = Ascent(self.graph, list(self.graph.cost))
-        for _ in range(MAX_PASSES):
-            gap = self.cost - self.ascent.bound
-            if self.solved or gap <= allowance or self.seconds_left <= 0:
-                break
-            gain = self.ascent.climb()
+        while self.ascent.passes < MAX_PASSES and self.is_open() and self.ascent.climb():
             self.prove(self.ascent.bound)
-            if gain <= gap * LEAST_GAIN:
-                break
         return self.ascent
 
     def shrink(self, bound: float, slacks: Sequence[float]) -> None:
@@ -96,10 +116,10 @@ class Search:
         least `bound` plus that node's slack."""
         best = set(self.graph.reached(self.picks).values())
         limit = self.cost - bound + self.cost * ROUNDING
-        kept = [node for node, slack in enumerate(slacks) if slack <= limit or node in best]
-        if len(kept) == len(slacks):
+        kept = [node for node, slack in enumerate(slacks) if slack <= limit]
+        if len(kept) > MOST_KEPT * len(slacks):
             return
-        smaller = reachable(usable(Reduced.whole(self.graph).keeping(kept)))
+        smaller = self._with_best(kept)
         self.graph = smaller.graph
         self.part = Reduced(self.graph, [self.part.origin[node] for node in smaller.origin], [])
         self.picks = greedy(self.graph)
@@ -107,3 +127,7 @@ class Search:
             if old in best:
                 self.picks[self.graph.owner[node]] = node
         self.ascent, self.can_widen = None, True
+
+    def _with_best(self, nodes: Iterable[int]) -> Reduced:
+        kept = sorted({*nodes, *self.graph.reached(self.picks).values()})
+        return reachable(usable(Reduced.whole(self.graph).keeping(kept)))

@@ -1,7 +1,8 @@
 """Reductions that keep the optimum. Each maps a `Reduced` to a smaller one."""
 
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eqsat_fusion.extract.graph import Graph, Picks
 from eqsat_fusion.extract.greedy import settle
@@ -11,11 +12,8 @@ RIVALS = 64
 # Which class needs which is a square table; it is made for this many classes at a time.
 NEEDS_BLOCK = 16384
 NEEDS_ROUNDS = 20
-# A zero-cost class is replaced by its children only if they are this few.
+# A class is folded into its users only if it has this few children.
 INLINE_CHILDREN = 8
-
-# A node as a reduction rewrites it: its position in the graph, its cost and its children.
-Rewritten = tuple[int, float, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -31,26 +29,29 @@ class Reduced:
         return Reduced(graph, list(range(len(graph.owner))), [])
 
     def keeping(self, nodes: Iterable[int]) -> "Reduced":
-        cost, children = self.graph.cost, self.graph.children
-        return self.rewritten([(node, cost[node], children[node]) for node in nodes])
-
-    def rewritten(
-        self, nodes: list[Rewritten], fixed: Picks | None = None, roots: Iterable[int] | None = None
-    ) -> "Reduced":
-        old = self.graph
-        graph = Graph(
-            old.class_count,
-            [old.owner[node[0]] for node in nodes],
-            [node[1] for node in nodes],
-            [node[2] for node in nodes],
-            old.roots if roots is None else tuple(dict.fromkeys(roots)),
+        kept, old = list(nodes), self.graph
+        if len(kept) == len(old.owner):
+            return self
+        graph = replace(
+            old,
+            owner=[old.owner[node] for node in kept],
+            cost=[old.cost[node] for node in kept],
+            children=[old.children[node] for node in kept],
         )
-        decided = [self.origin[node] for node in (fixed or {}).values()]
-        return Reduced(graph, [self.origin[node[0]] for node in nodes], self.fixed + decided)
+        return Reduced(graph, [self.origin[node] for node in kept], self.fixed)
+
+    def deciding(self, picks: Picks, graph: Graph) -> "Reduced":
+        """Fix `picks` and go on with `graph`, which has the same nodes but needs none of them."""
+        fixed = self.fixed + [self.origin[node] for node in picks.values()]
+        return Reduced(graph, self.origin, fixed).keeping(
+            node for node, eclass in enumerate(graph.owner) if eclass not in picks
+        )
 
 
-def simplified(reduced: Reduced) -> Reduced:
-    for reduction in (
+def simplified(graph: Graph, deadline: float) -> Reduced | None:
+    """The graph after every reduction, or None at the deadline."""
+    reduced = Reduced.whole(graph)
+    reductions = (
         usable,
         without_free,
         undominated,
@@ -58,7 +59,10 @@ def simplified(reduced: Reduced) -> Reduced:
         inlined,
         with_forced,
         undominated,
-    ):
+    )
+    for reduction in reductions:
+        if time.monotonic() >= deadline:
+            return None
         reduced = reduction(reduced)
     return reduced
 
@@ -66,7 +70,7 @@ def simplified(reduced: Reduced) -> Reduced:
 def usable(reduced: Reduced) -> Reduced:
     """Drop the nodes that need their own class, or one that cannot be had."""
     graph = reduced.graph
-    obtainable = {eclass for eclass, _, _ in settle(graph, lambda _: 0.0)}
+    obtainable = set(graph.obtainable)
     return reduced.keeping(
         node
         for node, children in enumerate(graph.children)
@@ -89,24 +93,22 @@ def without_free(reduced: Reduced) -> Reduced:
         if price:
             break
         free[eclass] = node
-    nodes = [
-        (node, graph.cost[node], tuple([child for child in children if child not in free]))
-        for node, children in enumerate(graph.children)
-        if graph.owner[node] not in free
-    ]
-    return reduced.rewritten(nodes, free, (root for root in graph.roots if root not in free))
+    children = [tuple([c for c in needs if c not in free]) for needs in graph.children]
+    roots = tuple(root for root in graph.roots if root not in free)
+    return reduced.deciding(free, replace(graph, children=children, roots=roots))
 
 
 def undominated(reduced: Reduced) -> Reduced:
     """Drop a node if a sibling costs no more and needs no more, or if the roots cannot reach it."""
     graph = reduced.graph
     cost, children = graph.cost, graph.children
+    merit = list(zip(cost, map(len, children), strict=True))
     kept = []
     seen = set(graph.roots)
     queue = list(graph.roots)
     for eclass in queue:
         rivals: list[set[int]] = []
-        for node in sorted(graph.members[eclass], key=lambda n: (cost[n], len(children[n]))):
+        for node in sorted(graph.members[eclass], key=merit.__getitem__):
             needs = set(children[node])
             if any(map(needs.issuperset, rivals)):
                 continue
@@ -146,15 +148,10 @@ def _needs(graph: Graph, classes: list[int]) -> dict[int, int]:
     return bits
 
 
-def _bottom_up(graph: Graph) -> list[int]:
-    rank = {eclass: index for index, (eclass, _, _) in enumerate(settle(graph, lambda _: 0.0))}
-    return [c for component in graph.components for c in sorted(component, key=rank.__getitem__)]
-
-
 def without_detours(reduced: Reduced) -> Reduced:
     """Drop a node if one of its children cannot be had without the node's own class."""
     graph = reduced.graph
-    cyclic = [c for c in _bottom_up(graph) if len(graph.components[graph.component_of[c]]) > 1]
+    cyclic = [c for c in graph.bottom_up if len(graph.components[graph.component_of[c]]) > 1]
     dropped = set()
     for start in range(0, len(cyclic), NEEDS_BLOCK):
         classes = cyclic[start : start + NEEDS_BLOCK]
@@ -169,49 +166,43 @@ def without_detours(reduced: Reduced) -> Reduced:
 
 
 def inlined(reduced: Reduced) -> Reduced:
-    """Fold a class with one node into its users, if it costs nothing or has a single user."""
+    """Fold a class with one node into its users, if it costs nothing or one class uses it."""
     graph = reduced.graph
     cost, children = list(graph.cost), list(graph.children)
     roots = set(graph.roots)
-    fixed: Picks = {}
+    folded: Picks = {}
 
-    def fold(node: int) -> None:
-        if not any(child in fixed for child in children[node]):
+    def absorb(node: int) -> None:
+        if folded.keys().isdisjoint(children[node]):
             return
         needs: list[int] = []
         for child in children[node]:
-            if child in fixed:
-                cost[node] += cost[fixed[child]]
-                needs += children[fixed[child]]
+            if child in folded:
+                cost[node] += cost[folded[child]]
+                needs += children[folded[child]]
             else:
                 needs.append(child)
         children[node] = tuple(dict.fromkeys(needs))
 
-    singles = {c: nodes[0] for c, nodes in enumerate(graph.members) if len(nodes) == 1}
-    user_classes = [len({graph.owner[n] for n in nodes}) for nodes in graph.users]
-    for eclass in _bottom_up(graph):
-        if eclass not in singles:
-            continue
-        node = singles[eclass]
-        fold(node)
-        private = user_classes[eclass] == 1
-        if (
-            eclass not in roots
-            and len(children[node]) <= INLINE_CHILDREN
-            and (private or not cost[node])
-        ):
-            fixed[eclass] = node
-    kept = [node for node, eclass in enumerate(graph.owner) if eclass not in fixed]
-    for node in kept:
-        fold(node)
-    return reduced.rewritten([(node, cost[node], children[node]) for node in kept], fixed)
+    for eclass in graph.bottom_up:
+        if len(graph.members[eclass]) == 1 and eclass not in roots:
+            node = graph.members[eclass][0]
+            absorb(node)
+            is_private = len({graph.owner[user] for user in graph.users[eclass]}) == 1
+            if len(children[node]) <= INLINE_CHILDREN and (is_private or not cost[node]):
+                folded[eclass] = node
+    if not folded:
+        return reduced
+    for node, eclass in enumerate(graph.owner):
+        if eclass not in folded:
+            absorb(node)
+    return reduced.deciding(folded, replace(graph, cost=cost, children=children))
 
 
 def with_forced(reduced: Reduced) -> Reduced:
-    """Make a root of each class that every choice includes. Its users then need not mention it,
-    unless they share a cycle with it."""
+    """Make a root of each class that every choice includes."""
     graph = reduced.graph
-    order = _bottom_up(graph)
+    order = graph.bottom_up
     forced = set(graph.roots)
     for end in range(len(order), 0, -NEEDS_BLOCK // 2):
         classes = order[max(0, end - NEEDS_BLOCK) : end]
@@ -220,10 +211,20 @@ def with_forced(reduced: Reduced) -> Reduced:
         for eclass in forced.intersection(classes):
             mask |= needs[eclass]
         forced.update(c for index, c in enumerate(classes) if mask >> index & 1)
-    component_of = graph.component_of
-    nodes = []
-    for node, children in enumerate(graph.children):
-        home = component_of[graph.owner[node]]
-        kept = [child for child in children if child not in forced or component_of[child] == home]
-        nodes.append((node, graph.cost[node], tuple(kept)))
-    return reduced.rewritten(nodes, roots=(eclass for eclass in order if eclass in forced))
+    return without_roots(reduced, [eclass for eclass in order if eclass in forced])
+
+
+def without_roots(reduced: Reduced, roots: list[int]) -> Reduced:
+    """Set the roots. As they are had anyway, only nodes in a cycle with one need to mention it."""
+    graph, component_of = reduced.graph, reduced.graph.component_of
+    certain = set(roots)
+    children = list(graph.children)
+    for node, needs in enumerate(graph.children):
+        if not certain.isdisjoint(needs):
+            home = component_of[graph.owner[node]]
+            children[node] = tuple(
+                [c for c in needs if c not in certain or component_of[c] == home]
+            )
+    return replace(
+        reduced, graph=replace(graph, children=children, roots=tuple(dict.fromkeys(roots)))
+    )

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from eqsat_fusion.extract import EXTRACTORS, Infeasible, extract, frontier, ilp
+from eqsat_fusion.extract import EXTRACTORS, Infeasible, covers, extract, frontier, ilp, simplify
 from eqsat_fusion.extract.checks import indexed
 from eqsat_fusion.extract.search import Search
 from eqsat_fusion.extract.simplify import Reduced, reachable, usable
@@ -76,7 +76,7 @@ def test_highs_alone_finds_the_optimum():
     runs = 0
     for problem, best in feasible(2):
         search = unsimplified(problem)
-        ilp.branch(search, 0.0)
+        ilp.branch(search)
         assert search.solved and same(search.cost, best)
         runs += search.used_ilp
     assert runs > 100
@@ -90,11 +90,11 @@ def test_dropping_nodes_by_their_slack_keeps_the_optimum():
         ascent = search.ascend()
         assert ascent.bound <= best * (1 + 1e-9)
         search.shrink(ascent.bound, ascent.slacks())
-        ilp.relax(search, 0.0)
+        ilp.relax(search)
         assert search.bound <= best * (1 + 1e-9)
         dropped += before - len(search.graph.owner)
         search.sweep(4096)
-        ilp.branch(search, 0.0)
+        ilp.branch(search)
         assert same(search.cost, best)
     assert dropped > 1000
 
@@ -111,3 +111,24 @@ def test_a_sweep_is_exact_whenever_it_says_so(small_cycle, width, monkeypatch):
         verdicts.add(swept.exact)
     assert True in verdicts
     assert False in verdicts or (small_cycle, width) == (10, 1000)
+
+
+@pytest.mark.parametrize("block", [1, 2, 4096])
+def test_every_covering_landmark_is_needed(block, monkeypatch):
+    monkeypatch.setattr(covers, "BLOCK", block)
+    count = 0
+    for problem, _ in feasible(2):
+        graph = unsimplified(problem).graph
+        for landmark in covers.covering_landmarks(graph):
+            others = [node for node in range(len(graph.owner)) if node not in landmark]
+            without = Reduced.whole(graph).keeping(others).graph
+            assert not set(without.obtainable).issuperset(graph.roots)
+            count += 1
+    assert count > 1000
+
+
+def test_reductions_keep_the_optimum_when_their_tables_are_split(monkeypatch):
+    monkeypatch.setattr(simplify, "NEEDS_BLOCK", 4)
+    monkeypatch.setattr(simplify, "NEEDS_ROUNDS", 2)
+    for problem, best in feasible(2):
+        assert same(extract(problem).cost, best)
