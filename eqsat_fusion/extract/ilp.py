@@ -12,7 +12,7 @@ from eqsat_fusion.extract.search import Search
 from eqsat_fusion.extract.simplify import Reduced
 
 # Adding rows ends when this many rounds leave more than this share of the gap.
-PATIENCE = 3
+PATIENCE = 15
 STALLED = 0.85
 SEPARATING_PASSES = 6
 # Rounding considers an unused node if its slack is below this share of its cost.
