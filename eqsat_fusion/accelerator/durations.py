@@ -62,7 +62,9 @@ def _folds(uop: Uop, hardware: Hardware) -> tuple[int, int, int]:
     spec, (_, attrs, shapes) = OPS[uop.operation.op], uop.operation
     assert spec.regions is not None
     depth = product.depth
-    for reach, length, size in zip(spec.regions(attrs, *shapes)[0], inputs[0], shapes[1], strict=True):
+    for reach, length, size in zip(
+        spec.regions(attrs, *shapes)[0], inputs[0], shapes[1], strict=True
+    ):
         if reach.reduced is not None:
             depth = depth // size * length
     rows = math.prod(output[axis] for axis in product.rows)

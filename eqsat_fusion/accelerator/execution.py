@@ -1,4 +1,4 @@
-"""Executes a routine's uOps on a byte array of SRAM, so that a wrong address gives a wrong value."""
+"""Executes a routine's uOps on a byte array of SRAM, so a wrong address gives a wrong value."""
 
 from collections.abc import Iterable, Sequence
 

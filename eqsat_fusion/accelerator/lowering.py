@@ -18,7 +18,7 @@ from eqsat_fusion.fusion.spans import NO_LOOP, Access, Span, Split, measure, ran
 from eqsat_fusion.fusion.tiling import Tiling
 from eqsat_fusion.hardware import Hardware, rates
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.ir.strided import Box, volume
+from eqsat_fusion.ir.strided import Box, box_shape, volume
 
 MAX_ITERATIONS = 5_000_000
 
@@ -50,16 +50,16 @@ def lower_kernel(
     on_chip: frozenset[int] = frozenset(),
 ) -> Routine:
     validate_tiling(tiling)
-    unroller = _Unroller(tiling, hardware, hardware.sram.bytes - reserved)
+    unroller = _Unroller(tiling, hardware, reserved)
     uops = unroller.unroll()
     if tiling.buffering is not Buffering.SINGLE:
-        uops = spread_transfers(uops, unroller.held, hardware)
+        uops = spread_transfers(uops, unroller.held)
     ports = tuple(tensor.type for tensor in (*graph.inputs, *(t for _, t in graph.outputs)))
     return Routine(uops, ports, range(len(graph.inputs), len(ports)), on_chip, reserved)
 
 
 class _Unroller:
-    def __init__(self, tiling: Tiling, hardware: Hardware, capacity: int) -> None:
+    def __init__(self, tiling: Tiling, hardware: Hardware, reserved: int) -> None:
         self.tiling = tiling
         self.nest = nest = tiling.nest
         self.trips = [split.pieces for split in tiling.splits]
@@ -76,7 +76,7 @@ class _Unroller:
         self.held = {i for s, i in self.values.items() if not self.tree.is_streamed(s.loops)}
         self.addresses: dict[Step, Iterator[int]] = {}
         self.first_in_slot: dict[Step, Step] = {}
-        self._allocate(hardware, capacity)
+        self._allocate(hardware, reserved)
         self.piece = [0] * len(nest.loops)
         self.moved_at = [0] * len(nest.loops)
         self.clock = itertools.count(1)
@@ -85,8 +85,8 @@ class _Unroller:
         self.uops: list[Uop] = []
         self._ranges: dict[int, list[tuple[int, int]]] = {}
 
-    def _allocate(self, hardware: Hardware, capacity: int) -> None:
-        early, top = feeds_a_product(self.nest), 0
+    def _allocate(self, hardware: Hardware, reserved: int) -> None:
+        early, top = feeds_a_product(self.nest), reserved
         for slot in assign_slots(self.nest):
             first = slot.steps[0]
             longest = (measure(span, self._split(span))[1] for span in first.access)
@@ -98,7 +98,7 @@ class _Unroller:
             self.addresses[first] = itertools.cycle([top + size * i for i in range(copies)])
             self.first_in_slot |= dict.fromkeys(slot.steps[1:], first)
             top += size * copies
-        if top > capacity:
+        if top > (capacity := hardware.sram.bytes):
             raise Error(f"bad tiling: its buffers take {top:,} bytes of SRAM, of {capacity:,}")
 
     def _split(self, span: Span) -> Split:
@@ -118,7 +118,8 @@ class _Unroller:
             return
         loop, refines = loops[0], self.nest.loops[loops[0]].refines
         first = 0 if refines == NO_LOOP else self.piece[refines] * self.trips[loop]
-        for self.piece[loop] in range(first, first + self.trips[loop]):
+        for piece in range(first, first + self.trips[loop]):
+            self.piece[loop] = piece
             self.moved_at[loop] = next(self.clock)
             yield from self._iterate(loops[1:])
 
@@ -139,7 +140,7 @@ class _Unroller:
         if operand.step is not None:
             return Tile(*self.tiles[operand.step][:-1], box)
         assert operand.tensor.constant is not None
-        return operand.tensor.constant.value()[(..., *(slice(*pair) for pair in box))]
+        return np.broadcast_to(operand.tensor.constant.value(), box_shape(box))
 
     def _demand(self, step: Step) -> None:
         """Bring the step's tile up to date, unless it is still resident."""

@@ -8,14 +8,13 @@ from collections import defaultdict
 
 from eqsat_fusion.accelerator.uops import Tile, Uop
 from eqsat_fusion.fusion.nest import Engine
-from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.strided import Box, volume
 
 SMALLEST_PIECE = 256  # elements
 MOST_PIECES = 32
 
 
-def spread_transfers(uops: list[Uop], held: set[int], hardware: Hardware) -> list[Uop]:
+def spread_transfers(uops: list[Uop], held: set[int]) -> list[Uop]:
     """`held` are the values that are transferred outside an innermost loop."""
     streamed = [
         index

@@ -22,7 +22,8 @@ LOAD, MATRIX, VECTOR, STORE = range(4)
 class Timeline:
     """Cycles count from the kernel's launch."""
 
-    starts: np.ndarray  # by uOp
+    engines: np.ndarray  # by uOp, its place in ENGINES
+    starts: np.ndarray
     ends: np.ndarray  # when its engine is free again; a transfer completes a latency later
     cycles: int
     busy: dict[str, int]  # by engine
@@ -43,13 +44,14 @@ def time_routine(routine: Routine, hardware: Hardware) -> Timeline:
         busy[uop.engine.value] += duration.cycles
     top = max((uop.target.end(hardware) for uop in uops if uop.target), default=0)
     return Timeline(
+        np.array(engines),
         np.array(starts),
         np.add(starts, [duration.cycles for duration in work]),
         cycles,
         dict(busy),
         _stalls(engines, work, waits_for, starts, done, hardware.launch_cycles),
         Duration(*map(sum, zip(*work, strict=True))),
-        min(top + routine.reserved, hardware.sram.bytes),
+        max(top, routine.reserved),
     )
 
 

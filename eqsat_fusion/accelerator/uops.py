@@ -88,7 +88,7 @@ class Routine:
     ports: tuple[TensorType, ...]  # the inputs, then the outputs, then what it prefetches
     outputs: range  # among the ports
     on_chip: frozenset[int] = frozenset()  # ports whose tensor stays in SRAM between kernels
-    reserved: int = 0  # bytes at the top of SRAM that hold such tensors
+    reserved: int = 0  # bytes at the bottom of SRAM that hold such tensors
 
 
 class BoundUop(NamedTuple):
@@ -103,21 +103,32 @@ class BoundUop(NamedTuple):
         return MNEMONICS[self.uop.engine]
 
     def __str__(self) -> str:
-        uop = self.uop
-        op = uop.operation.op if uop.operation else ""
-        words = [self.kind]
-        if uop.engine is Engine.MATRIX:
-            words.append(f"({','.join(map(str, uop.position))})")
-        else:
-            name = printable(self.tensors[uop.remote.port]) if uop.remote else op
-            words.append(f"{name}({', '.join(map(str, uop.position))})")
-        if uop.remote and op:
-            words.append(op)
-        if self.show_addresses:
-            words += [f"{tile.address:#06x}" for tile in uop.tiles]
-            if uop.target:
-                words.append(f"-> {uop.target.address:#06x}")
-        return " ".join(words)
+        return line_start(self.uop, self.tensors) + line_end(self.uop, self.show_addresses)
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+def line_start(uop: Uop, tensors: Sequence[str]) -> str:
+    """Up to its position: the tensor that it moves, or the op that the vector unit applies."""
+    name = ""
+    if uop.remote is not None:
+        name = printable(tensors[uop.remote.port])
+    elif uop.operation is not None and uop.engine is Engine.VECTOR:
+        name = uop.operation.op
+    return f"{MNEMONICS[uop.engine]} {name}("
+
+
+def line_end(uop: Uop, show_addresses: bool) -> str:
+    separator = "," if uop.engine is Engine.MATRIX else ", "
+    words = [f"{separator.join(map(str, uop.position))})"]
+    if uop.remote and uop.operation:
+        words.append(uop.operation.op)
+    if show_addresses:
+        words += [f"{tile.address:#06x}" for tile in uop.tiles]
+        if uop.target:
+            words.append(f"-> {uop.target.address:#06x}")
+    return " ".join(words)
 
 
 def printable(name: str) -> str:

@@ -224,7 +224,9 @@ def _column_knobs(
     for tile in tiles:
         widths = [WHOLE, cols] if slivers and 3 * cols <= tile <= 64 * cols else [WHOLE]
         if has_wide_product:
-            widths = [WHOLE, 4 * cols, cols] + [ceil_div(cols, 4), 1] * (effort is not Effort.COARSE)
+            widths = [WHOLE, 4 * cols, cols] + [ceil_div(cols, 4), 1] * (
+                effort is not Effort.COARSE
+            )
         for width in widths:
             limit = cols if effort is Effort.NAIVE else WHOLE
             settings[_split(extent, grain, tile), min(width, limit)] = None
@@ -234,7 +236,9 @@ def _column_knobs(
     return knobs
 
 
-def _sliver_splits(loop: Loop, column: int, settings: Iterable[tuple[Split, int]]) -> Iterator[Split]:
+def _sliver_splits(
+    loop: Loop, column: int, settings: Iterable[tuple[Split, int]]
+) -> Iterator[Split]:
     for split, width in settings:
         outer = split if loop.refines == column else Split()
         longest = max(1, measure(loop.span.sources[0], outer)[1])

@@ -229,7 +229,9 @@ class Pipeline:
         steady = maximum(maximum(channel, computing), held / minimum(buffering + 1, 2))
         return steady, (serial - steady) / runs
 
-    def _outer(self, own: Busy, runs: Any, buffering: Any, inner: Any, ramp: Any) -> tuple[Any, Any]:
+    def _outer(
+        self, own: Busy, runs: Any, buffering: Any, inner: Any, ramp: Any
+    ) -> tuple[Any, Any]:
         wait = self.latency * runs
         draining = own.late_vector + own.store + wait * (own.store > 0)
         prefetched, deferred = buffering >= Buffering.OPERANDS, buffering >= Buffering.RESULTS

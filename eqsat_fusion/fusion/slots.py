@@ -50,7 +50,9 @@ def assign_slots(nest: Nest) -> list[Slot]:
         slot.engines |= engines
         slot_of[step] = slot
         released = (slot_of[source] for source in dying)
-        free += [spare for spare in released if spare is not slot and not spare.is_shared_by_engines]
+        free += [
+            spare for spare in released if spare is not slot and not spare.is_shared_by_engines
+        ]
     return slots
 
 

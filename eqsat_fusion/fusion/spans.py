@@ -56,12 +56,18 @@ def _reached(low: Any, high: Any, reach: Reach, size: int) -> tuple[Any, Any]:
 
 
 @functools.lru_cache(1 << 14)
+def needed_range(output: tuple[int, int], reach: Reach, size: int) -> tuple[int, int]:
+    low, high = _reached(*output, reach, size)
+    return int(low), int(high)
+
+
+@functools.lru_cache(1 << 14)
 def through(span: Span, reach: Reach, size: int) -> Span:
     """What `reach` needs of an axis of `size`, when its output axis has `span`."""
     reach = reach._replace(axis=0)
     if reach == Reach(0, clamp=reach.clamp) and span.high <= size:
         return span
-    low, high = map(int, _reached(span.low, span.high, reach, size))
+    low, high = needed_range((span.low, span.high), reach, size)
     if span.loop == NO_LOOP:
         return fixed(low, high)
     slope = span.slope * reach.scale / reach.divisor
@@ -95,11 +101,10 @@ def joined(first: Access, second: Access) -> Access | None:
     result = []
     for a, b in zip(first, second, strict=True):
         low, high = min(a.low, b.low), max(a.high, b.high)
+        apart = a.high - a.low + b.high - b.low
         if a == b:
             result.append(a)
-        elif (a.loop, a.slope) != (b.loop, b.slope):
-            return None
-        elif high - low > 0.8 * (a.high - a.low + b.high - b.low):
+        elif (a.loop, a.slope) != (b.loop, b.slope) or high - low > 0.8 * apart:
             return None
         elif a.loop == NO_LOOP:
             result.append(fixed(low, high))

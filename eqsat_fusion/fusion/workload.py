@@ -108,7 +108,7 @@ class Workload:
         return self._mean(tuple(span for span, stride in axes if not stride), 1 << 60)
 
     def _array_cycles(self, step: Step) -> Any:
-        product, array = step.product, self.hardware.array
+        product = step.product
         assert product is not None
         rows = tuple(step.access[axis] for axis in product.rows)
         others = [a for a in range(len(step.access)) if a not in (*product.rows, product.columns)]

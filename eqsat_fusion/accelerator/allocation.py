@@ -1,0 +1,59 @@
+"""Places tensors in a memory, so that two share bytes only if their live ranges do not meet."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from eqsat_fusion.accelerator.code import Code, Launch
+from eqsat_fusion.hardware import Hardware, rates
+from eqsat_fusion.ir.types import TensorType
+
+ALIGNMENT = 64
+
+
+class Extent(NamedTuple):
+    start: int
+    end: int
+
+
+def tensor_bytes(tensor_type: TensorType, hardware: Hardware) -> int:
+    return tensor_type.size * rates.itemsize(hardware, tensor_type.dtype)
+
+
+def first_fit(size: int, taken: Iterable[Extent]) -> Extent:
+    address = 0
+    for start, end in sorted(taken):
+        if address + size <= start:
+            break
+        address = max(address, rates.ceil_div(end, ALIGNMENT) * ALIGNMENT)
+    return Extent(address, address + size)
+
+
+def moved_through_dram(code: Code) -> set[str]:
+    """The owners of what launches load or store there, constants apart."""
+    owners = code.storage()
+    return {
+        owners[name]
+        for step in code.steps
+        if isinstance(step, Launch)
+        for port, name in enumerate(step.tensors)
+        if port not in step.resident
+    } - set(code.constants)
+
+
+def allocate_dram(code: Code, hardware: Hardware) -> dict[str, int]:
+    needed = moved_through_dram(code)
+    addresses = {}
+    live: list[tuple[int, Extent]] = []
+    for name, (first, last) in code.live_ranges().items():
+        if name in needed:
+            live = [entry for entry in live if entry[0] >= first]
+            size = tensor_bytes(code.types[name], hardware)
+            extent = first_fit(size, (taken for _, taken in live))
+            live.append((last, extent))
+            addresses[name] = extent.start
+    return addresses
+
+
+def dram_top(code: Code, hardware: Hardware) -> int:
+    sizes = {name: tensor_bytes(code.types[name], hardware) for name in code.addresses}
+    return max((code.addresses[name] + size for name, size in sizes.items()), default=0)
