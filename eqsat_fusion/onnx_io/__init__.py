@@ -1,7 +1,26 @@
 """Reads ONNX models into graphs, and writes graphs as ONNX."""
 
+from eqsat_fusion.onnx_io.checking import check_export, reference_outputs
+from eqsat_fusion.onnx_io.comparison import Comparison, coarsest_float, compare
+from eqsat_fusion.onnx_io.export import to_model
 from eqsat_fusion.onnx_io.foreign import dump_foreign, restore_foreign
 from eqsat_fusion.onnx_io.load import load_graph
 from eqsat_fusion.onnx_io.model import Model, read_model
+from eqsat_fusion.onnx_io.samples import sample_inputs
+from eqsat_fusion.onnx_io.saving import save_model
 
-__all__ = ["Model", "dump_foreign", "load_graph", "read_model", "restore_foreign"]
+__all__ = [
+    "Comparison",
+    "Model",
+    "check_export",
+    "coarsest_float",
+    "compare",
+    "dump_foreign",
+    "load_graph",
+    "read_model",
+    "reference_outputs",
+    "restore_foreign",
+    "sample_inputs",
+    "save_model",
+    "to_model",
+]

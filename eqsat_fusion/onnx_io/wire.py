@@ -12,17 +12,17 @@ _FIXED_BYTES = {1: 8, 5: 4}
 _DETACHED_BYTES = 1 << 12
 
 
-def _varint(value: int) -> bytes:
+def _varint(value: int, width: int = 1) -> bytes:
     encoded = bytearray()
-    while value >= 0x80:
+    while value >= 0x80 or len(encoded) + 1 < width:
         encoded.append(value & 0x7F | 0x80)
         value >>= 7
     return bytes([*encoded, value])
 
 
-def header(field: int, length: int) -> bytes:
-    """What precedes the `length` bytes of a nested message or a string."""
-    return _varint(field << 3 | _SIZED) + _varint(length)
+def header(field: int, length: int, width: int = 1) -> bytes:
+    """What precedes the bytes of a nested message or a string; `length` is padded to `width`."""
+    return _varint(field << 3 | _SIZED) + _varint(length, width)
 
 
 def _read_varint(file: BinaryIO) -> int:

@@ -1,0 +1,148 @@
+"""Turns a graph into an ONNX model, keeping all that its source file said about itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Symbolic, symbols
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.onnx_io import protos
+from eqsat_fusion.onnx_io.model import Model
+from eqsat_fusion.onnx_io.weights import Stored
+from eqsat_fusion.onnx_io.write import opsets
+from eqsat_fusion.onnx_io.write.emitter import Emitter
+from eqsat_fusion.onnx_io.write.graphs import GraphWriter
+from eqsat_fusion.onnx_io.write.pool import Names
+from eqsat_fusion.onnx_io.write.spellings import is_ort_op
+
+_MODEL_FIELDS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model that lacks only its initializers, which are not read until they are written."""
+
+    proto: ModelProto
+    constants: dict[str, Constant]
+
+
+def to_model(graph: Graph, opset: int | None = None, dialect: str = "standard") -> ModelProto:
+    """The graph, node for node, at `opset` or at the lowest from its own that holds its ops."""
+    result = draft(graph, opset, dialect)
+    for name, constant in result.constants.items():
+        header, data = serialized(name, constant)
+        tensor = result.proto.graph.initializer.add()
+        tensor.CopyFrom(header)
+        if data is not None:
+            tensor.raw_data = bytes(data)
+    return result.proto
+
+
+def serialized(name: str, constant: Constant) -> tuple[TensorProto, Any]:
+    """An initializer without its raw data, and a buffer of that data if it has any."""
+    stored, dtype = constant.source, constant.type.dtype
+    header = TensorProto(name=name, dims=constant.type.sizes, data_type=protos.onnx_dtype(dtype))
+    if isinstance(stored, Stored):
+        header.metadata_props.extend(stored.proto.metadata_props)
+        if stored.proto.doc_string:
+            header.doc_string = stored.proto.doc_string
+        if stored.raw is not None:
+            return header, stored.raw()
+    if constant.type.is_regular:
+        return header, np.ascontiguousarray(constant.value()).reshape(-1).view(np.uint8).data
+    is_stored = isinstance(stored, Stored)
+    header.CopyFrom(stored.proto if is_stored else numpy_helper.from_array(constant.value()))
+    header.name = name
+    return header, None
+
+
+def lowest_opset(graph: Graph, dialect: str = "standard") -> int:
+    opset, highest = opsets.imported_opsets(graph)[""], opsets.highest_opset(graph)
+    for node in opsets.all_nodes(graph):
+        if node.foreign is None and not is_ort_op(node, dialect):
+            opset = next((v for v in range(opset, highest + 1) if opsets.is_native(node, v)), opset)
+    return opset
+
+
+def draft(graph: Graph, opset: int | None, dialect: str) -> Draft:
+    opsets.check_options(opset, dialect)
+    if not graph.outputs:
+        raise Error("the graph has no outputs; name one with graph.output(name, tensor)")
+    target = opsets.Target(lowest_opset(graph, dialect) if opset is None else int(opset), dialect)
+    content = graph.source.content if isinstance(graph.source, Model) else None
+    source = content if isinstance(content, ModelProto) else ModelProto()
+    proto = _header(source, graph)
+    outputs = [name for name, _ in graph.outputs]
+    out = Emitter(target, Names([*(tensor.name for tensor in graph.inputs), *outputs]))
+    named = {
+        dim.dim_param for value in source.graph.input for dim in value.type.tensor_type.shape.dim
+    }
+    named = named or symbols(tuple(tensor.type.known_shape for tensor in graph.inputs))
+    writer = GraphWriter(out, Names(), lambda dim: dim.name if dim.name in named else None)
+    for tensor in graph.inputs:
+        out.bind(tensor, tensor.name)
+    try:
+        writer.write(graph, outputs)
+    except Error as error:
+        raise Error(f"{error}; {'choose another' if opset else 'name one with'} --opset") from None
+    writer.write_recipes(outputs)
+    needed = writer.needed(outputs)
+    _declare(proto.graph, source.graph, graph, named)
+    writer.finish(proto.graph)
+    versions = opsets.imported_opsets(graph) | {"": target.opset}
+    if any(is_ort_op(node, dialect) for node in opsets.all_nodes(graph)):
+        versions.setdefault(opsets.ORT_DOMAIN, 1)
+    proto.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())
+    oldest = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    proto.ir_version = max(source.ir_version, oldest, 4)  # from 4, an initializer is no input
+    constants = {name: value for name, value in out.pool.constants.items() if name in needed}
+    return Draft(proto, graph.defaults | constants)
+
+
+def _header(source: ModelProto, graph: Graph) -> ModelProto:
+    proto = ModelProto()
+    for field in _MODEL_FIELDS:
+        if source.HasField(field):  # type: ignore[arg-type]
+            setattr(proto, field, getattr(source, field))
+    proto.producer_name = proto.producer_name or "eqsat-fusion"
+    proto.metadata_props.extend(source.metadata_props)
+    proto.functions.extend(source.functions)  # those that could not be inlined
+    proto.graph.name = graph.name or "graph"
+    if source.graph.doc_string:
+        proto.graph.doc_string = source.graph.doc_string
+    proto.graph.metadata_props.extend(source.graph.metadata_props)
+    proto.graph.quantization_annotation.extend(source.graph.quantization_annotation)
+    return proto
+
+
+def _declare(proto: GraphProto, source: GraphProto, graph: Graph, named: set[str]) -> None:
+    """The inputs and outputs as the file declared them, with the sizes that have been bound."""
+    declared = {value.name: value for value in (*source.output, *source.input)}
+    given = graph.source.input_types if isinstance(graph.source, Model) else {}
+    is_resized = any(tensor.type != given.get(tensor.name) for tensor in graph.inputs)
+
+    def described(name: str, tensor: Tensor) -> ValueInfoProto:
+        value = ValueInfoProto()
+        value.CopyFrom(declared.get(name, ValueInfoProto(name=name)))
+        old = value.type.tensor_type.shape.dim
+        is_complete = value.type.tensor_type.elem_type and value.type.tensor_type.HasField("shape")
+        if tensor.type.known_dtype is None or (is_complete and not is_resized):
+            return value
+        if is_complete and tensor.type.known_shape is None:
+            return value
+        if is_complete and len(old) == tensor.ndim:
+            for dim, size in zip(old, tensor.shape, strict=True):
+                if not isinstance(size, Symbolic):
+                    dim.dim_value = size
+        else:
+            known = protos.type_proto(tensor.type, lambda d: d.name if d.name in named else None)
+            value.type.CopyFrom(known)
+        return value
+
+    proto.input.extend(described(tensor.name, tensor) for tensor in graph.inputs)
+    proto.output.extend(described(name, tensor) for name, tensor in graph.outputs)

@@ -1,0 +1,152 @@
+"""Seeded inputs that are valid for a model."""
+
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TypeProto
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import BOOL, FLOATS, INTEGERS, TensorType
+from eqsat_fusion.onnx_io import protos
+from eqsat_fusion.onnx_io.foreign import OnnxOp
+from eqsat_fusion.onnx_io.load import load_graph
+from eqsat_fusion.onnx_io.model import Dims, Shapes, Source, read_model
+
+_INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+_SHORT = 8  # an integer input of up to so many elements may hold sizes, counts or axes
+
+
+def sample_inputs(
+    model: Source, dims: Dims = None, shapes: Shapes = None, seed: int = 0
+) -> dict[str, Any]:
+    """Random inputs: indices stay inside what they index, and masks hold ones and then zeros."""
+    return inputs_for(load_graph(read_model(model), dims, shapes, nominal=True), seed)
+
+
+def inputs_for(graph: Graph, seed: int) -> dict[str, Any]:
+    """As `sample_inputs`, for a graph whose inputs have static shapes."""
+    random = np.random.default_rng(seed)
+    readers = _readers(graph)
+    inputs = {}
+    for tensor in graph.inputs:
+        uses = _Uses()
+        uses.follow(tensor, readers)
+        if tensor.name in graph.defaults:
+            value = graph.defaults[tensor.name].value()
+            if value.dtype in FLOATS and not uses.is_opaque and value.shape == tensor.shape:
+                value = (value * random.uniform(0.5, 1.5, value.shape)).astype(value.dtype)
+            if value.shape == tensor.type.known_shape:
+                inputs[tensor.name] = np.asarray(value)
+                continue
+        if tensor.type.known_dtype is None:
+            inputs[tensor.name] = _container(tensor.name, _declared(graph, tensor.name), random)
+        elif tensor.type.known_shape is None:
+            raise Error(f"the input {tensor.name!r} has no shape; give one with --shape")
+        else:
+            inputs[tensor.name] = _sample(tensor.name, tensor.type, uses, random, seed)
+    return inputs
+
+
+def _readers(graph: Graph) -> dict[Tensor, list[Node]]:
+    readers: dict[Tensor, list[Node]] = {}
+    for node in graph.live_nodes():
+        for tensor in dict.fromkeys(node.inputs):
+            readers.setdefault(tensor, []).append(node)
+    return readers
+
+
+class _Uses:
+    """What an input's values meet before arithmetic in floating point hides them."""
+
+    def __init__(self) -> None:
+        self.limit: int | None = None  # indices must stay below it
+        self.is_opaque = False  # an op outside the table reads them, and may want anything
+
+    def follow(self, start: Tensor, readers: dict[Tensor, list[Node]]) -> None:
+        pending, seen = [(start, 0)], {start}
+        while pending:
+            tensor, offset = pending.pop()
+            for node in readers.get(tensor, ()):
+                if node.op in _INDEXED and node.inputs[1] is tensor:
+                    self._index(node, offset)
+                elif node.foreign is not None:
+                    self._enter(node, tensor)
+                elif _passes_on(node) and node.output not in seen:
+                    seen.add(node.output)
+                    pending.append((node.output, offset + _shift(node)))
+
+    def _index(self, node: Node, offset: int) -> None:
+        data, indices = node.inputs[:2]
+        attrs = node.foreign.attributes if isinstance(node.foreign, OnnxOp) else node.attrs
+        shape = data.type.known_shape or (1,)
+        sizes = [shape[attrs.get("axis", 0) % len(shape)]]
+        if node.op.endswith("ND") and indices.type.is_static:
+            sizes = list(shape[attrs.get("batch_dims", 0) :][: indices.type.sizes[-1]])
+        limit = max(1, min(size if isinstance(size, int) else 1 for size in sizes) - offset)
+        self.limit = min(limit, self.limit or limit)
+
+    def _enter(self, node: Node, tensor: Tensor) -> None:
+        assert isinstance(node.foreign, OnnxOp)
+        own, captured = node.foreign.by_slot(node.inputs)
+        self.is_opaque |= any(operand is tensor for operand in own) or not node.bodies
+        for body in node.bodies:
+            for outer, inner in zip(captured[::-1], body.inputs[::-1], strict=False):
+                if outer is tensor:
+                    self.follow(inner, _readers(body))
+
+
+def _passes_on(node: Node) -> bool:
+    is_move = node.spec.kind in (Kind.VIEW, Kind.MOVE, Kind.GATHER)
+    return is_move or node.op == "Cast" or node.output.dtype in INTEGERS
+
+
+def _shift(node: Node) -> int:
+    added = [t.constant for t in node.inputs if t.constant is not None and node.op == "Add"]
+    return int(added[0].value().max(initial=0)) if added else 0
+
+
+def _sample(name: str, of: TensorType, uses: _Uses, random: Any, seed: int) -> np.ndarray:
+    shape, dtype = of.sizes, of.dtype
+    values: Any
+    if "mask" in name.lower() and shape:
+        lengths = random.integers(shape[-1] // 2, max(shape[-1] - 1, 1), (*shape[:-1], 1))
+        values = np.arange(shape[-1]) <= lengths
+    elif dtype == BOOL:
+        values = random.random(shape) < 0.5 if of.size > 1 else np.full(shape, seed % 2 == 0)
+    elif uses.limit is not None:
+        largest = np.iinfo(dtype).max if dtype in INTEGERS else uses.limit
+        values = random.integers(0, min(uses.limit, largest), shape)
+    elif dtype.kind == "O":
+        values = random.choice(["a", "few", "short", "words"], shape)
+    elif dtype not in INTEGERS:
+        values = random.standard_normal(shape, np.float32 if dtype.itemsize <= 4 else np.float64)
+    elif dtype.itemsize == 1 and of.size > _SHORT and not uses.is_opaque:
+        values = random.integers(1, np.iinfo(dtype).max, shape)
+    elif uses.is_opaque:
+        values = np.ones(shape) if of.size <= _SHORT else random.integers(0, 2, shape)
+    else:  # never zero, which may be a divisor
+        signs = random.choice([-1, 1], shape) if dtype.kind == "i" else 1
+        values = random.integers(1, 10, shape) * signs
+    return np.asarray(values).astype(dtype)
+
+
+def _declared(graph: Graph, name: str) -> TypeProto:
+    content = graph.source.content
+    assert isinstance(content, ModelProto)
+    return next(value.type for value in content.graph.input if value.name == name)
+
+
+def _container(name: str, declared: TypeProto, random: Any) -> Any:
+    kind = declared.WhichOneof("value")
+    if kind == "optional_type":
+        return _container(name, declared.optional_type.elem_type, random)
+    if kind == "sequence_type":
+        return [_container(name, declared.sequence_type.elem_type, random) for _ in range(3)]
+    element = protos.tensor_type(declared, lambda axis, dim: 2)
+    if element.known_dtype is None:
+        raise Error(f"no sample can be made for the input {name!r}, whose type is {kind}")
+    shape = (2,) if element.known_shape is None else element.shape
+    return _sample(name, TensorType(shape, element.dtype), _Uses(), random, 0)

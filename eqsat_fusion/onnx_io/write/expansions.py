@@ -1,0 +1,147 @@
+"""Ops in terms of simpler ones, where ONNX or the chosen opset has no node for them."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.ir.dims import product
+from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops.norms import per_channel
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import HALVES, Attrs, widened
+
+
+def _unary(op: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: x.apply(op)
+
+
+# The primitives that the table's formulas are written in, as ops on tensors.
+_MATH = SimpleNamespace(
+    **{op.lower(): _unary(op) for op in ("Erf", "Exp", "Log", "Sqrt", "Tanh")},
+    maximum=lambda x, y: x.apply("Max", y),
+    minimum=lambda x, y: x.apply("Min", y),
+    where=lambda condition, x, y: condition.apply("Where", x, y),
+)
+
+
+def _formula(op: str) -> Callable[..., Tensor]:
+    formula: Any = OPS[op].formula
+    return lambda attrs, *operands: formula(_MATH, attrs, *operands)
+
+
+def _second_half(op: str) -> Callable[..., Tensor]:
+    return lambda attrs, x, pair: _formula(op)(
+        attrs, x.astype(pair.dtype), pair[0], pair[1]
+    ).astype(x.dtype)
+
+
+def _stacked(first: Tensor, second: Tensor) -> Tensor:
+    return first[None].apply("Concat", second[None], axis=0)
+
+
+def _moments(attrs: Attrs, x: Tensor) -> Tensor:
+    x = x.astype(widened(x.dtype))
+    mean = x.apply("ReduceMean", axes=attrs["axes"])
+    if attrs["centred"]:
+        x = x - mean
+    else:
+        mean = x.lift(0).apply("Expand", shape=mean.shape)
+    return _stacked(mean, (x * x).apply("ReduceMean", axes=attrs["axes"]))
+
+
+def _softmax_statistics(attrs: Attrs, x: Tensor) -> Tensor:
+    x = x.astype(widened(x.dtype))
+    top = x.apply("ReduceMax", axes=attrs["axes"])
+    shift = top.apply("Equal", -np.inf).apply("Where", x.lift(0), top)
+    return _stacked(top, (x - shift).apply("Exp").apply("ReduceSum", axes=attrs["axes"]))
+
+
+def affine(x: Tensor, *parameters: Tensor) -> Tensor:
+    for op, parameter in zip(("Mul", "Add"), parameters, strict=False):
+        x = x.apply(op, parameter)
+    return x
+
+
+def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float, centred: bool) -> Tensor:
+    y = x.astype(widened(x.dtype))
+    y = y - y.apply("ReduceMean", axes=axes) if centred else y
+    spread = (y.apply("Pow", 2).apply("ReduceMean", axes=axes) + epsilon).apply("Sqrt")
+    return (y / spread).astype(x.dtype)
+
+
+def _norm(centred: bool) -> Callable[..., Tensor]:
+    return lambda attrs, x, *parameters: affine(
+        _standardized(x, attrs["axes"], attrs["epsilon"], centred), *parameters
+    )
+
+
+def _group_norm(attrs: Attrs, x: Tensor, *parameters: Tensor) -> Tensor:
+    groups = attrs["groups"]
+    rows = x.reshape(x.shape[0], groups, product(x.shape[1:]) // groups)
+    plain = (np.ones(groups), np.zeros(groups))
+    y = rows.apply("InstanceNormalization", *plain, epsilon=attrs["epsilon"])
+    return affine(y.reshape(x.shape), *per_channel(x, *parameters))
+
+
+def _batch_norm(attrs: Attrs, x: Tensor, *parameters: Tensor) -> Tensor:
+    if len(parameters) > 2:
+        return OPS["BatchNormalization"].expand(attrs, x, *parameters)
+    y = _standardized(x, (0, *range(2, x.ndim)), attrs["epsilon"], centred=True)
+    return affine(y, *per_channel(x, *parameters))
+
+
+def moved_last(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The order that puts `axes` at the end."""
+    return (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+
+
+def transposed(x: Tensor, order: Any) -> Tensor:
+    return x if list(order) == sorted(order) else x.transpose(*order)
+
+
+def softmax_of_rows(op: str) -> Callable[..., Tensor]:
+    def expand(attrs: Attrs, x: Tensor) -> Tensor:
+        order, kept = moved_last(x, attrs["axes"]), x.ndim - len(attrs["axes"])
+        y = transposed(x, order)
+        rows = y.reshape(*y.shape[:kept], product(y.shape[kept:]))
+        return transposed(rows.apply(op, axes=(kept,)).reshape(y.shape), np.argsort(order))
+
+    return expand
+
+
+def in_wider_type(op: str) -> Callable[..., Tensor]:
+    """For an element type that ONNX's op does not take."""
+
+    def expand(attrs: Attrs, *operands: Tensor) -> Tensor:
+        result = OPS[op].result_type(attrs, [operand.type for operand in operands])
+        x, *others = (operand.astype(wider(operand.dtype)) for operand in operands)
+        if op == "Where":
+            x = operands[0]
+        return x.apply(op, *others, **attrs).astype(result.dtype)
+
+    return expand
+
+
+def wider(dtype: Any) -> np.dtype:
+    return widened(dtype) if dtype in HALVES or dtype.kind == "f" else np.dtype("int64")
+
+
+EXPANSIONS: dict[str, Callable[..., Tensor]] = {
+    **{op: _formula(op) for op in ("Gelu", "Dropout", "Clip", "Relu")},
+    **{op: _second_half(op) for op in ("Normalize", "SoftmaxScale")},
+    **{op: softmax_of_rows(op) for op in ("Softmax", "LogSoftmax")},
+    "Moments": _moments,
+    "SoftmaxStatistics": _softmax_statistics,
+    "LayerNormalization": _norm(centred=True),
+    "RMSNormalization": _norm(centred=False),
+    "GroupNormalization": _group_norm,
+    "BatchNormalization": _batch_norm,
+    "Gemm": OPS["Gemm"].expand,
+    "Swish": lambda a, x: x * (x if a["alpha"] == 1 else x * a["alpha"]).apply("Sigmoid"),
+    "Mish": lambda _, x: x * x.apply("Softplus").apply("Tanh"),
+    "HardSwish": lambda _, x: x * x.apply("HardSigmoid", alpha=1 / 6, beta=0.5),
+    "LessOrEqual": lambda _, x, y: x.apply("Less", y).apply("Or", x.apply("Equal", y)),
+    "GreaterOrEqual": lambda _, x, y: x.apply("Greater", y).apply("Or", x.apply("Equal", y)),
+}
