@@ -1,0 +1,69 @@
+"""The top of the pipeline."""
+
+from collections.abc import Iterable
+
+from eqsat_fusion.api.arguments import checked_seconds, names
+from eqsat_fusion.api.result import Result
+from eqsat_fusion.api.saturated import Saturated, Settings
+from eqsat_fusion.files import PathLike
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
+from eqsat_fusion.fusion.planner import CostFunction, Extractor
+from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.onnx_io.model import Dims, Shapes, Source
+
+__all__ = ["Result", "Saturated", "optimize", "saturate"]
+
+SATURATION_SHARE = 0.6  # of `optimize`'s time limit, so that some is always left to choose kernels
+
+
+def saturate(
+    graph: Source,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    math: str = "reassociate",
+    rules: Iterable[PathLike] = (),
+    without: Iterable[str] = (),
+    time_limit: float = 10.0,
+    *,
+    node_limit: int | None = None,
+    iteration_limit: int | None = None,
+) -> Saturated:
+    """Fill an e-graph with the equal forms of `graph`. This half does not depend on hardware."""
+    settings = Settings(
+        math,
+        names("rules", rules),
+        names("without", without),
+        checked_seconds(time_limit),
+        node_limit,
+        iteration_limit,
+    )
+    return Saturated(graph, dims, shapes, settings)
+
+
+def optimize(
+    graph: Source,
+    hardware: PathLike | Hardware = "npu",
+    dims: Dims = None,
+    shapes: Shapes = None,
+    math: str = "reassociate",
+    extractor: Extractor = "auto",
+    rules: Iterable[PathLike] = (),
+    without: Iterable[str] = (),
+    keep: Iterable[str] = (),
+    inline: Iterable[str] = (),
+    time_limit: float = 10.0,
+    *,
+    cost: CostFunction | None = None,
+    cuts: int = DEFAULT_CUTS,
+) -> Result:
+    """The cheapest fused program for `graph`: an ef.Graph, an onnx.ModelProto or a model's path.
+
+    `dims` and `shapes` bind symbolic sizes. `rules` adds rule files and `without` leaves rules
+    out. Tensors in `keep` are stored, and those in `inline` never are. `cost` prices a kernel in
+    place of its cycles, and `cuts` is how many fused kernels are tried for each tensor.
+    """
+    machine = Hardware.load(hardware)
+    share = SATURATION_SHARE * checked_seconds(time_limit)
+    saturated = saturate(graph, dims, shapes, math, rules, without, share)
+    left = max(0.0, time_limit - saturated.seconds["saturate"])
+    return saturated.extract(machine, extractor, keep, inline, left, cost=cost, cuts=cuts)

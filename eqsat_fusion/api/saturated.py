@@ -1,0 +1,200 @@
+"""A model in a saturated e-graph, from which plans are extracted and which can be asked."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from eqsat_fusion.api.arguments import checked_count, checked_seconds, names
+from eqsat_fusion.api.result import Result
+from eqsat_fusion.egraph import Limits, saturate_graph
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.files import PathLike
+from eqsat_fusion.fusion.assembly import class_names, kernel_of
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
+from eqsat_fusion.fusion.names import locate, tensor_named
+from eqsat_fusion.fusion.plan import Kernel
+from eqsat_fusion.fusion.planner import CostFunction, Extractor, Planner, Request
+from eqsat_fusion.fusion.pricing import Tilings
+from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.onnx_io import load_graph, read_model
+from eqsat_fusion.onnx_io.model import Dims, Shapes, Source
+
+log = logging.getLogger("eqsat_fusion")
+
+
+@dataclass(frozen=True)
+class Settings:
+    math: str
+    rules: tuple[str, ...]
+    without: tuple[str, ...]
+    time_limit: float
+    node_limit: int | None
+    iteration_limit: int | None
+
+    def saturate(self, graph: Graph, fusion: bool = True) -> Snapshot:
+        limits = Limits(seconds=self.time_limit)
+        if self.node_limit is not None:
+            limits = replace(limits, nodes=checked_count("node_limit", self.node_limit))
+        if self.iteration_limit is not None:
+            iterations = checked_count("iteration_limit", self.iteration_limit)
+            limits = replace(limits, iterations=iterations)
+        return saturate_graph(
+            graph,
+            math=self.math,
+            rules=self.rules,
+            without=self.without,
+            limits=limits,
+            fusion=fusion,
+        )
+
+
+class Saturated:
+    """Made by `ef.saturate`."""
+
+    def __init__(self, source: Source, dims: Dims, shapes: Shapes, settings: Settings) -> None:
+        log.info("reading the model")
+        started = time.perf_counter()
+        model = read_model(source)
+        if isinstance(source, Graph):  # the user may go on building it
+            model = read_model(load_graph(model))
+        self.model, self.settings = model, settings
+        self.nominal_sizes = model.unbound(dims, shapes)
+        self.dims, self.shapes = dict(dims or {}), dict(shapes or {})
+        self.graph = load_graph(model, dims, shapes, nominal=True)
+        imported = time.perf_counter()
+        log.info("saturating %s ops", f"{len(self.graph.nodes):,}")
+        self.snapshot = settings.saturate(self.graph)
+        self.seconds = {"import": imported - started, "saturate": time.perf_counter() - imported}
+        self._tilings: tuple[Hardware, Tilings] | None = None
+
+    @property
+    def stop_reason(self) -> str:
+        """One of "saturated", "node_limit", "iteration_limit" and "time_limit"."""
+        return self.snapshot.stop_reason
+
+    @property
+    def node_count(self) -> int:
+        return sum(max(1, len(eclass.nodes)) for eclass in self.snapshot.classes)
+
+    @property
+    def rule_matches(self) -> dict[str, int]:
+        """How often each rule fired, most first."""
+        return dict(
+            sum((Counter(i.matches) for i in self.snapshot.iterations), Counter()).most_common()
+        )
+
+    @property
+    def rule_times(self) -> dict[str, float]:
+        """The seconds that each rule took, most first."""
+        return dict(
+            sum((Counter(i.seconds) for i in self.snapshot.iterations), Counter()).most_common()
+        )
+
+    def extract(
+        self,
+        hardware: PathLike | Hardware = "npu",
+        extractor: Extractor = "auto",
+        keep: Iterable[str] = (),
+        inline: Iterable[str] = (),
+        time_limit: float = 10.0,
+        *,
+        cost: CostFunction | None = None,
+        cuts: int = DEFAULT_CUTS,
+    ) -> Result:
+        """The cheapest plan for one machine. The arguments are those of `ef.optimize`."""
+        if cost is not None and not callable(cost):
+            raise Error(f"cost is {cost!r}; give a function from a kernel to a number")
+        request = Request(
+            Hardware.load(hardware),
+            extractor,
+            names("keep", keep),
+            names("inline", inline),
+            cost,
+            checked_count("cuts", cuts),
+            checked_seconds(time_limit),
+        )
+        log.info("choosing kernels among %s e-nodes", f"{self.node_count:,}")
+        return Result(self, request, self._tilings_for(request.hardware))
+
+    def tensor(self, name: str) -> Tensor:
+        """A tensor of the model, from which to build expressions for `equal`."""
+        return _tensor_in(self.graph, name)
+
+    def forms(self, name: str) -> list[str]:
+        """The equal ways to compute a tensor, each as one op on other tensors."""
+        snapshot, eclass = locate(self.snapshot, name)
+        labels = class_names(snapshot)
+
+        def operand(child: int) -> str:
+            constant = snapshot.classes[child].constant
+            is_number = constant is not None and constant.type.size == 1
+            return str(constant.value().reshape(())) if constant and is_number else labels[child]
+
+        def written(node: ENode) -> str:
+            arguments = [*map(operand, node.children), *[repr(node.attrs)] * bool(node.attrs)]
+            return f"{node.op}({', '.join(arguments)})"
+
+        return [written(node) for node in snapshot.classes[eclass].nodes] or [operand(eclass)]
+
+    def candidates(self, name: str, hardware: PathLike | Hardware = "npu") -> list[Kernel]:
+        """The kernels that could store a tensor, cheapest first."""
+        snapshot, eclass = locate(self.snapshot, name)
+        request = Request(Hardware.load(hardware))
+        planner = Planner(self.snapshot, request, self._tilings_for(request.hardware))
+        found = planner.enumerate(snapshot, also=(eclass,)).candidates.get(eclass, [])
+        labels = class_names(snapshot, [name])
+        return sorted((kernel_of(each, labels) for each in found), key=lambda k: k.cost.cycles)
+
+    def equal(self, one: str | Tensor, other: str | Tensor) -> bool:
+        """Whether the rules prove two tensors equal. Each is a name, or an expression."""
+        graphs = {side.graph for side in (one, other) if isinstance(side, Tensor)} or {self.graph}
+        if len(graphs) > 1:
+            raise Error("the two expressions belong to different graphs; build both in one")
+        question = copy.copy(graphs.pop())
+        sides = [s if isinstance(s, Tensor) else _tensor_in(question, s) for s in (one, other)]
+        known = [self.snapshot.class_of.get(side) for side in sides]
+        if None not in known:
+            return known[0] == known[1]
+        question.outputs = [(side.name, side) for side in sides]
+        answer = self.settings.saturate(load_graph(question), fusion=False)
+        return len({answer.class_of[tensor] for _, tensor in answer.graph.outputs}) == 1
+
+    @cached_property
+    def symbolic_snapshot(self) -> Snapshot:
+        """The e-graph with unbound dimensions left symbolic, so that it is right at every size."""
+        if not self.nominal_sizes:
+            return self.snapshot
+        log.info("saturating with symbolic sizes")
+        return self.settings.saturate(load_graph(self.model, self.dims, self.shapes), fusion=False)
+
+    def resized(self, dims: dict[str, int]) -> Saturated:
+        """The same model with unbound dimensions at other sizes."""
+        return Saturated(self.model, self.dims | dims, self.shapes, self.settings)
+
+    def _tilings_for(self, hardware: Hardware) -> Tilings:
+        """Only the last machine's are kept: a sweep visits hundreds."""
+        if self._tilings is None or self._tilings[0] != hardware:
+            self._tilings = hardware, {}
+        return self._tilings[1]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Saturated: {len(self.snapshot.classes):,} e-classes, {self.node_count:,} e-nodes, "
+            f"{len(self.snapshot.iterations)} iterations, stop reason {self.stop_reason}>"
+        )
+
+
+def _tensor_in(graph: Graph, name: str) -> Tensor:
+    tensor = tensor_named(graph, name) if isinstance(name, str) else None
+    if tensor is None:
+        raise unknown("tensor or node", name, graph.tensors)
+    return tensor

@@ -1,0 +1,116 @@
+"""What the commands that take a model share: their arguments, and running the optimizer."""
+
+import argparse
+import json
+import math
+import os
+from typing import Any
+
+from eqsat_fusion import api, examples
+from eqsat_fusion.api import summary
+from eqsat_fusion.errors import Error
+from eqsat_fusion.extract import EXTRACTORS
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
+from eqsat_fusion.onnx_io import Comparison
+from eqsat_fusion.onnx_io.model import Source
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help=f"a .onnx or .onnxtxt file, or an example: {', '.join(examples.NAMES)}",
+    )
+    add("--hardware", default=hardware, help=f"a preset or a TOML file; default: {hardware}")
+    add(
+        "--math",
+        choices=("exact", "reassociate", "approximate"),
+        default="reassociate",
+        help="the rules that may be used; default: reassociate",
+    )
+    add("--extractor", choices=EXTRACTORS, default="auto", help="default: auto")
+    for flag, metavar, text in (
+        ("--dim", "NAME=N", "bind a symbolic dimension"),
+        ("--shape", "NAME=1,3,224,224", "bind a whole input"),
+        ("--rules", "FILE", "load an .egg file, or a shipped one that is off by default"),
+        ("--without", "NAME", "leave out a rule or a rule file"),
+        ("--keep", "TENSOR", "store this tensor, whatever it costs"),
+        ("--inline", "TENSOR", "never store this tensor"),
+        ("--explain", "NAME", "say why this node or tensor was fused or stored"),
+    ):
+        add(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
+    add(
+        "--time-limit", type=float, default=10.0, metavar="S", help="seconds of search; default: 10"
+    )
+    add(
+        "--cuts",
+        type=int,
+        default=DEFAULT_CUTS,
+        metavar="N",
+        help=f"fused kernels tried for each tensor; default: {DEFAULT_CUTS}",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def model_source(model: str) -> Source:
+    """A file, or else the example of that name."""
+    if model in examples.NAMES and not os.path.isfile(model):
+        return examples.load(model)
+    if not os.path.exists(model):
+        listed = "" if "." in model else f"; the examples are {', '.join(examples.NAMES)}"
+        raise Error(f"{model}: no such file; check the path{listed}")
+    return model
+
+
+def _sizes(flag: str, example: str, given: list[str]) -> dict[str, tuple[int, ...]]:
+    sizes = {}
+    for text in given:
+        name, _, listed = text.rpartition("=")
+        try:
+            sizes[name] = tuple(map(int, listed.split(","))) if listed else ()
+        except ValueError:
+            name = ""
+        if not name or (flag == "--dim" and len(sizes[name]) != 1):
+            raise Error(f"{flag} {text}: expected a name and whole numbers, as in {flag} {example}")
+    return sizes
+
+
+def optimized(arguments: argparse.Namespace) -> api.Result:
+    """`result.saturated` has the `model`, `dims` and `shapes` that a check needs."""
+    return api.optimize(
+        model_source(arguments.model),
+        arguments.hardware,
+        {name: size for name, (size,) in _sizes("--dim", "batch=1", arguments.dim).items()},
+        _sizes("--shape", "pixels=1,3,224,224", arguments.shape),
+        arguments.math,
+        arguments.extractor,
+        arguments.rules,
+        arguments.without,
+        arguments.keep,
+        arguments.inline,
+        arguments.time_limit,
+        cuts=arguments.cuts,
+    )
+
+
+def print_result(
+    arguments: argparse.Namespace, result: api.Result, data: dict[str, Any], *paragraphs: str
+) -> None:
+    """The table and a command's own `paragraphs`; with --json, one object that includes `data`."""
+    reasons = {name: result.explain(name) for name in arguments.explain}
+    if arguments.json:
+        print(
+            json.dumps(summary.as_data(result) | ({"explain": reasons} if reasons else {}) | data)
+        )
+    else:
+        print("\n\n".join([str(result), *reasons.values(), *filter(None, paragraphs)]))
+
+
+def check_data(comparison: Comparison) -> dict[str, Any]:
+    error = comparison.max_error if math.isfinite(comparison.max_error) else None
+    return {"ok": comparison.ok, "max_error": error, "message": comparison.message}
+
+
+def check_line(comparison: Comparison) -> str:
+    return f"check {'passed' if comparison.ok else 'FAILED'}: {comparison.message}"

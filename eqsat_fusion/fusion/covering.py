@@ -1,0 +1,50 @@
+"""States the choice of kernels as a plain e-graph, and reads an extractor's answer back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from eqsat_fusion.extract import Choice, Problem
+from eqsat_fusion.fusion.candidates import Enumeration
+from eqsat_fusion.fusion.pricing import Candidate
+
+
+@dataclass(frozen=True)
+class Covering:
+    """A kernel with several outputs is a node of a class of its own, with a free node for each."""
+
+    problem: Problem
+    candidates: list[Candidate | None]  # by node; None for such a free one
+
+    def chosen(self, choices: Mapping[int, int]) -> list[tuple[Candidate, set[int]]]:
+        """The kernels in launch order, each with the classes that others take from it."""
+        steps: dict[int, tuple[Candidate, set[int]]] = {}
+        for eclass, index in choices.items():
+            if candidate := self.candidates[index]:
+                steps[eclass] = candidate, {eclass} & set(candidate.outputs)
+            else:
+                steps[self.problem.nodes[index].children[0]][1].add(eclass)
+        return list(steps.values())
+
+
+def covering(
+    enumeration: Enumeration, objective: Callable[[Candidate], float], names: list[str]
+) -> Covering:
+    forms, names = enumeration.forms, list(names)
+    nodes: list[Choice] = []
+    candidates: list[Candidate | None] = []
+    for eclass, options in enumeration.candidates.items():
+        for candidate in options:
+            if (cost := objective(candidate)) == math.inf:
+                continue
+            children = tuple(dict.fromkeys(c for c in candidate.inputs if c in forms.nodes))
+            owner = eclass if len(candidate.outputs) == 1 else len(names)
+            nodes.append(Choice(owner, cost, children, "+".join(n.op for n in candidate.nodes)))
+            candidates.append(candidate)
+            if owner != eclass:
+                names.append(f"{names[eclass]}:kernel.{owner}")
+                nodes += [Choice(output, 0.0, (owner,), "output") for output in candidate.outputs]
+                candidates += [None] * len(candidate.outputs)
+    return Covering(Problem(nodes, forms.roots, names), candidates)

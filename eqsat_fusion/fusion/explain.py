@@ -1,0 +1,154 @@
+"""Says why a node joined its kernel, or why a tensor is stored."""
+
+from collections.abc import Iterator
+
+from eqsat_fusion.egraph.snapshot import ENode
+from eqsat_fusion.fusion.assembly import kernel_of
+from eqsat_fusion.fusion.candidates import MAX_OPS
+from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined
+from eqsat_fusion.fusion.names import locate, tensor_named
+from eqsat_fusion.fusion.nest import Unschedulable
+from eqsat_fusion.fusion.plan import Role
+from eqsat_fusion.fusion.planner import Selection, joins
+from eqsat_fusion.fusion.pricing import Candidate
+from eqsat_fusion.fusion.tiling import TooLarge
+
+
+def explain(selection: Selection, name: str) -> str:
+    snapshot, eclass = locate(selection.snapshot, name)
+    for scope in selection.with_inner():
+        if scope.snapshot is snapshot:
+            return "\n".join(_Explanation(scope, name, eclass).lines())
+    return f"{name} is in a body that the plan never runs."
+
+
+class _Explanation:
+    def __init__(self, selection: Selection, name: str, eclass: int) -> None:
+        self.selection, self.name, self.eclass = selection, name, eclass
+        self.snapshot, self.enumeration = selection.snapshot, selection.enumeration
+        self.steps = [candidate for candidate, _ in selection.steps]
+
+    def lines(self) -> Iterator[str]:
+        eclass = self.snapshot.classes[self.eclass]
+        if not eclass.nodes:
+            what = "an input of the graph" if eclass.input else "a constant, or folded into one"
+            yield f"{self.name} is {what}: it starts in DRAM."
+            return
+        holders = [step for step in self.steps if self.eclass in step.cut.nodes]
+        writers = [step for step, used in self.selection.steps if self.eclass in used]
+        if not holders:
+            yield from self._rewritten()
+        elif not writers:
+            times = f", and is recomputed in {len(holders)} kernels" if len(holders) > 1 else ""
+            yield f"{self.name} is fused: it stays on chip{times}."
+        elif writers[0].role is Role.ALIAS:
+            source = self.selection.names[writers[0].inputs[0]]
+            yield f"{self.name} is a free view of {source}, which is stored."
+        else:
+            yield f"{self.name} is stored."
+            yield from (f"  {reason}" for reason in dict.fromkeys(self._reasons(writers[0])))
+        for step in holders:
+            yield from self._membership(step, self.eclass)
+
+    def _label(self, step: Candidate) -> str:
+        kernel = kernel_of(step, self.selection.names)
+        return f"{'+'.join(kernel.ops)} (which stores {', '.join(kernel.outputs)})"
+
+    def _rule(self, rule: str) -> str:
+        return f"{rule} ({self.snapshot.labels.get(rule, 'exact')})"
+
+    def _membership(self, step: Candidate, eclass: int) -> Iterator[str]:
+        node = step.cut.nodes[eclass]
+        if step.role is Role.TILED:
+            yield f"It is the {node.op} of the kernel {self._label(step)}."
+        if node.rules:
+            yield f"  That form comes from the rules {', '.join(map(self._rule, node.rules))}."
+        for first, second, rule in joins(self.snapshot, step.cut):
+            if node in (first, second):
+                yield f"  The rule {self._rule(rule)} joins {first.op} to {second.op}."
+
+    def _rewritten(self) -> Iterator[str]:
+        """Follows the input graph's readers to the first value that the plan does compute."""
+        yield f"{self.name} is fused away: rewriting left nothing that needs it."
+        chosen = self.selection.chosen
+        reached = {tensor_named(self.snapshot.graph, self.name)}
+        for node in self.snapshot.graph.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+                eclass = self.snapshot.class_of.get(node.outputs[0], -1)
+                if eclass in chosen:
+                    step = next(step for step in self.steps if eclass in step.cut.nodes)
+                    yield f"It became part of {self.selection.names[eclass]}."
+                    yield from self._membership(step, eclass)
+                    return
+
+    def _reasons(self, writer: Candidate) -> Iterator[str]:
+        if self.eclass in self.enumeration.keep:
+            yield "It is in keep."
+        elif self.eclass in self.enumeration.forms.roots:
+            yield "It is a graph output."
+        elif writer.role is Role.HOST:
+            yield "No rule fuses the op that makes it: that op is opaque, and runs on the host."
+        else:
+            yield from self._obstacles(writer)
+
+    def _readers(self, eclass: int, path: list[ENode]) -> Iterator[tuple[Candidate, list[ENode]]]:
+        """The kernels that load a class, each with the free views that it is read through."""
+        for step in self.steps:
+            if eclass in step.inputs and step.role is Role.ALIAS:
+                yield from self._readers(step.outputs[0], [step.cut.root, *path])
+            elif eclass in step.inputs:
+                yield step, path
+
+    def _obstacles(self, writer: Candidate) -> Iterator[str]:
+        """Builds the plan that never stores it, and reports what stands in the way."""
+        producer = _cone(writer.cut, self.eclass)
+        readers = list(self._readers(self.eclass, []))
+        fused = [self._fused(reader, [*map(Cut.of, path), producer]) for reader, path in readers]
+        if obstacles := [outcome for outcome in fused if isinstance(outcome, str)]:
+            yield from obstacles
+        elif not readers:
+            yield "It is a graph output, under another shape."
+        else:
+            together = sum(each.cost.cycles for each in fused if isinstance(each, Candidate))
+            apart = sum(reader.cost.cycles for reader, _ in readers)
+            apart += writer.cost.cycles * (len(writer.outputs) == 1)
+            labels = " and ".join(self._label(reader) for reader, _ in readers)
+            verb = "Recomputing it in" if len(readers) > 1 else "Fusing it into"
+            if together >= apart:
+                difference = f"{together - apart:,} cycles ({together:,} against {apart:,})"
+                yield f"{verb} {labels} is dearer by {difference}."
+            else:
+                yield (
+                    f"{verb} {labels} would save {apart - together:,} cycles, but the search did "
+                    "not choose it; raise cuts or time_limit, or name it in inline."
+                )
+
+    def _fused(self, reader: Candidate, producers: list[Cut]) -> Candidate | str:
+        label, pricer = self._label(reader), self.enumeration.pricer
+        if reader.role is Role.HOST:
+            return f"No rule joins it to {label}: that op is opaque, and runs on the host."
+        cut = reader.cut
+        for producer in producers:
+            result = joined(self.snapshot, self.enumeration.forms.position, cut, producer)
+            if isinstance(result, Obstacle):
+                first, second = result.first.op, result.second.op
+                return f"No rule lets its {first} share a kernel with the {second} of {label}."
+            cut = result
+        if len(cut.nodes) > MAX_OPS:
+            return f"With {label} it would pass the limit of {MAX_OPS} ops in a kernel."
+        try:
+            return pricer.tiled(cut, reader.outputs[:-1])
+        except TooLarge as failure:
+            short = failure.needed - pricer.hardware.sram.bytes
+            return f"The SRAM is too small to fuse it into {label}, by {short:,} bytes."
+        except Unschedulable as failure:
+            return f"It cannot share a loop nest with {label}: {failure}."
+
+
+def _cone(cut: Cut, eclass: int) -> Cut:
+    """The part of a cut that computes one of its classes."""
+    nodes = Cut(cut.nodes[eclass], cut.nodes, set(), ()).in_order()
+    inner = {node.eclass: node for node in nodes}
+    leaves = {child for node in nodes for child in node.children} - inner.keys()
+    return Cut(nodes[-1], inner, leaves, tuple(node for node in nodes if node in cut.anchors))

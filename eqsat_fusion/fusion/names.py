@@ -1,0 +1,45 @@
+"""Finds the tensors and nodes that users name, in a graph and in its bodies."""
+
+from collections.abc import Iterator
+
+from eqsat_fusion.egraph.snapshot import Snapshot
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.tensor import Tensor
+
+
+def with_inner(snapshot: Snapshot) -> Iterator[Snapshot]:
+    """The snapshot and those of its bodies, at any depth."""
+    yield snapshot
+    for node in (node for eclass in snapshot.classes for node in eclass.nodes):
+        for body in node.bodies:
+            yield from with_inner(body)
+
+
+def tensor_named(graph: Graph, name: str) -> Tensor | None:
+    """The tensor of that name, or else the output of the node of that name."""
+    if name in graph.tensors:
+        return graph.tensors[name]
+    nodes = [node for node in graph.nodes if node.name == name or name in node.origins]
+    return nodes[-1].outputs[0] if nodes else None
+
+
+def locate(snapshot: Snapshot, name: str) -> tuple[Snapshot, int]:
+    """The outermost e-graph that computes a tensor or node, and its class there."""
+    if not isinstance(name, str):
+        raise Error(f"{name!r} is no name; name a tensor or a node by a string")
+    is_dead = False
+    for scope in with_inner(snapshot):
+        tensor = tensor_named(scope.graph, name)
+        if tensor in scope.class_of:
+            return scope, scope.class_of[tensor]
+        is_dead |= tensor is not None
+    if is_dead:
+        raise Error(f"{name!r} was folded away, or no output depends on it; name another tensor")
+    known = (
+        name
+        for scope in with_inner(snapshot)
+        for name, tensor in scope.graph.tensors.items()
+        if tensor in scope.class_of and tensor.constant is None
+    )
+    raise unknown("tensor or node", name, known)

@@ -1,0 +1,200 @@
+"""From a saturated e-graph to the cheapest plan: enumerate kernels, extract, assemble."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
+
+from eqsat_fusion.egraph import origins, rules_used
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.errors import Error
+from eqsat_fusion.extract import Extraction, Infeasible, Problem, extract
+from eqsat_fusion.fusion.assembly import Steps, assemble, class_names, kernel_of
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS, Enumeration
+from eqsat_fusion.fusion.covering import covering
+from eqsat_fusion.fusion.cuts import Cut, pairing
+from eqsat_fusion.fusion.forms import Forms
+from eqsat_fusion.fusion.names import locate
+from eqsat_fusion.fusion.plan import Kernel, Plan
+from eqsat_fusion.fusion.pricing import Candidate, Pricer, Tilings
+from eqsat_fusion.hardware import Hardware
+
+Extractor = str | Callable[[Problem], Mapping[int, int]]
+CostFunction = Callable[[Kernel], float]
+# Between plans of equal cycles, take fewer ops, and then the input's own. Both are exact in binary.
+OP_COST = 2**-6
+REWRITE_COST = 2**-10
+
+
+@dataclass(frozen=True)
+class Request:
+    hardware: Hardware
+    extractor: Extractor = "auto"
+    keep: tuple[str, ...] = ()
+    inline: tuple[str, ...] = ()
+    cost: CostFunction | None = None
+    cuts: int = DEFAULT_CUTS
+    time_limit: float = math.inf
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the user leaves the choice to us, so that the baseline would do as an answer."""
+        return not self.inline and self.cost is None and not callable(self.extractor)
+
+
+@dataclass(eq=False)
+class Selection:
+    """The plan for one graph, with how it came about."""
+
+    plan: Plan
+    enumeration: Enumeration
+    problem: Problem
+    extraction: Extraction
+    steps: Steps
+    names: list[str]  # by class
+    bodies: list[tuple[Selection, int]]  # each with how often it is taken to run
+    seconds: dict[str, float]  # by stage
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.enumeration.forms.snapshot
+
+    @property
+    def chosen(self) -> dict[int, ENode]:
+        return _chosen(self.steps)
+
+    @property
+    def objective(self) -> float:
+        return self.extraction.cost + sum(body.objective * trips for body, trips in self.bodies)
+
+    @property
+    def lower_bound(self) -> float | None:
+        total = self.extraction.lower_bound
+        for body, trips in self.bodies:
+            bound = body.lower_bound
+            total = None if total is None or bound is None else total + bound * trips
+        return total
+
+    def with_inner(self) -> Iterator[Selection]:
+        """This selection and those of its bodies, at any depth."""
+        yield self
+        for body, _ in self.bodies:
+            yield from body.with_inner()
+
+    def rules(self) -> set[str]:
+        """The rules that the plan relies on, outside its bodies."""
+        used = set(rules_used(self.snapshot, self.chosen))
+        for candidate, _ in self.steps:
+            used |= {rule for _, _, rule in joins(self.snapshot, candidate.cut)}
+            used |= {rule for node in candidate.nodes for rule in node.rules}
+        return used
+
+
+def _chosen(steps: Steps) -> dict[int, ENode]:
+    return {node.eclass: node for candidate, _ in steps for node in candidate.nodes}
+
+
+def joins(snapshot: Snapshot, cut: Cut) -> list[tuple[ENode, ENode, str]]:
+    """Each edge and each pair of anchors in a kernel, with the rule that allows it."""
+    nodes = cut.in_order()
+    edges = [(cut.nodes[c], node) for node in nodes for c in node.children if c in cut.nodes]
+    found = [(*edge, snapshot.fusible[edge]) for edge in edges]
+    anchors = [node for node in nodes if node in cut.anchors]
+    for index, later in enumerate(anchors):
+        found += [(one, later, pairing(snapshot, one, later) or "") for one in anchors[:index]]
+    return list(dict.fromkeys(found))
+
+
+class Planner:
+    def __init__(self, snapshot: Snapshot, request: Request, tilings: Tilings) -> None:
+        self.request, self.tilings = request, tilings
+        self.deadline = time.monotonic() + request.time_limit
+        self.kept = {locate(snapshot, name): name for name in request.keep}
+        self.inlined = {locate(snapshot, name): name for name in request.inline}
+        for (scope, eclass), name in self.inlined.items():
+            outputs = {scope.class_of[tensor] for _, tensor in scope.graph.outputs}
+            for is_stored, reason in (
+                ((scope, eclass) in self.kept, "it is also in keep"),
+                (eclass in outputs, "it is an output of its graph"),
+                (not scope.classes[eclass].nodes, "it is an input or a constant"),
+            ):
+                if is_stored:
+                    raise Error(f"{name!r} cannot be inlined: {reason}; take it out of inline")
+
+    def enumerate(self, snapshot: Snapshot, also: tuple[int, ...] = ()) -> Enumeration:
+        keep = [eclass for scope, eclass in self.kept if scope is snapshot]
+        inline = [eclass for scope, eclass in self.inlined if scope is snapshot]
+        outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
+        forms = Forms(snapshot, [*outputs, *keep, *also])
+        pricer = Pricer(snapshot, self.request.hardware, self.tilings)
+        return Enumeration(forms, pricer, keep, inline, self.request.cuts, self.deadline)
+
+    def select(self, snapshot: Snapshot) -> Selection:
+        started = time.perf_counter()
+        enumeration = self.enumerate(snapshot)
+        names = class_names(snapshot, self.request.keep)
+        cover = covering(enumeration, lambda candidate: self._objective(candidate, names), names)
+        seconds = {"candidates": time.perf_counter() - started}
+        inner = {
+            node: [self.select(body) for body in node.bodies]
+            for nodes in enumeration.forms.nodes.values()
+            for node in nodes
+            if node.bodies
+        }
+        started = time.perf_counter()
+        left = max(0.0, self.deadline - time.monotonic())
+        try:
+            extraction = extract(cover.problem, self.request.extractor, left)
+        except Infeasible as failure:
+            raise self._impossible(enumeration, names[failure.eclass]) from None
+        steps = cover.chosen(extraction.choices)
+        chosen = _chosen(steps)
+        covered = {node.eclass: found for node, found in origins(snapshot, chosen).items()}
+        plans = {node: [body.plan for body in bodies] for node, bodies in inner.items()}
+        plan = assemble(snapshot, steps, names, covered, plans)
+        seconds["extract"] = time.perf_counter() - started
+        bodies = [
+            pair
+            for node in chosen.values()
+            if node.bodies and node.source and node.source.foreign
+            for pair in zip(inner[node], node.source.foreign.trips(), strict=True)
+        ]
+        for body, _ in bodies:
+            seconds = {stage: seconds[stage] + body.seconds[stage] for stage in seconds}
+        return Selection(
+            plan, enumeration, cover.problem, extraction, steps, names, bodies, seconds
+        )
+
+    def _objective(self, candidate: Candidate, names: list[str]) -> float:
+        rewritten = sum(node.source is None for node in candidate.nodes)
+        tie_break = OP_COST * len(candidate.nodes) + REWRITE_COST * rewritten
+        if self.request.cost is None:
+            return candidate.cost.cycles + tie_break
+        if not candidate.cost.launches:
+            return 0.0
+        kernel = kernel_of(candidate, names)
+        cost = self.request.cost(kernel)
+        if not isinstance(cost, Real) or not float(cost) >= 0:
+            raise Error(
+                f"the cost function gave {cost!r} for the kernel {'+'.join(kernel.ops)}; "
+                "it must give a number, 0 or more, or infinity to forbid the kernel"
+            )
+        return float(cost)
+
+    def _impossible(self, enumeration: Enumeration, root: str) -> Error:
+        snapshot = enumeration.forms.snapshot
+        inlined = [name for (scope, _), name in self.inlined.items() if scope is snapshot]
+        if inlined:
+            return Error(
+                f"no plan for {root!r} keeps {', '.join(map(repr, inlined))} on chip: no rule joins "
+                "it to every reader, or that kernel does not fit the SRAM; take it out of inline, "
+                "and ask explain why it is stored"
+            )
+        for node, failure in enumeration.failures.items():
+            return Error(
+                f"too little SRAM for any tiling of {node.op}: {failure}; raise [sram] bytes"
+            )
+        return Error(f"the cost function forbids every way to compute {root!r}; allow one")
