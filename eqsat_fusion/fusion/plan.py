@@ -37,7 +37,7 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Ops that share one launch. `inputs` are loaded and `outputs` stored; the rest stay on chip."""
+    """Ops that share a launch. `inputs` are loaded and `outputs` stored; the rest stay on chip."""
 
     ops: tuple[str, ...]
     origins: tuple[str, ...]

@@ -189,9 +189,9 @@ class Planner:
         inlined = [name for (scope, _), name in self.inlined.items() if scope is snapshot]
         if inlined:
             return Error(
-                f"no plan for {root!r} keeps {', '.join(map(repr, inlined))} on chip: no rule joins "
-                "it to every reader, or that kernel does not fit the SRAM; take it out of inline, "
-                "and ask explain why it is stored"
+                f"no plan for {root!r} keeps {', '.join(map(repr, inlined))} on chip: no rule "
+                "joins it to every reader, or that kernel does not fit the SRAM; take it out of "
+                "inline, and ask explain why it is stored"
             )
         for node, failure in enumeration.failures.items():
             return Error(
