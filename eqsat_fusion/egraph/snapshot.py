@@ -23,6 +23,8 @@ class ENode:
     source: Node | None = None  # the input graph's node, unless a rule made this one
     rules: tuple[str, ...] = ()  # the rules that its place in this class relies on
     bodies: tuple[Snapshot, ...] = ()  # of a foreign node, each saturated by itself
+    born: int = 0  # the iteration that made it; 0 for the input graph's
+    terms: tuple[int, ...] = ()  # its own term and its operands', as `Snapshot.unions` names them
 
     @property
     def is_foreign(self) -> bool:
@@ -38,6 +40,7 @@ class EClass:
     tensors: list[Tensor] = field(default_factory=list)  # of the input graph, in its order
     constant: Constant | None = None
     input: Tensor | None = None
+    term: int | None = None  # of that input or constant
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,6 @@ class Snapshot:
     fusible: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
     # (earlier, later): the rule that lets two contractions, windows or reductions share a kernel.
     paired: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
+    # Why terms are equal, for `rules_used`: two terms, and the rules that joined their classes.
+    unions: list[tuple[int, int, tuple[str, ...]]] = field(default_factory=list)
+    output_terms: list[int] = field(default_factory=list)

@@ -1,0 +1,65 @@
+"""Carries out the actions of the matches that egglog found."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from eqsat_fusion.egraph import schema
+from eqsat_fusion.egraph.clauses import Clause, Effect, signature
+from eqsat_fusion.egraph.functions import FUNCTIONS
+from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms
+from eqsat_fusion.ir.types import TensorType
+
+
+def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]) -> None:
+    """Make the two sides equal, or raise Refused and leave nothing behind."""
+    cells = zip(row, effect.output.sorts, strict=True)
+    tensors = [cell for cell, sort in cells if sort == schema.TENSOR and cell != ABSENT]
+    if not tensors or not terms[tensors[0]].type.is_regular:
+        raise Refused("the match names no tensor of a known type")
+    terms.rules = _relied_on(terms, clause, tensors)
+    length = len(terms)
+    try:
+        left, right = (build(terms, side, row, terms[tensors[0]].type) for side in effect.templates)
+        terms.union(left, right, terms.rules)
+    except Refused:
+        terms.truncate(length)
+        raise
+
+
+def build(terms: Terms, template: Any, row: Sequence[Any], like: TensorType) -> Any:
+    """The template's value. A scalar takes the dtype of the operand beside it, else of `like`."""
+    if isinstance(template, int):
+        return row[template]
+    name, *arguments = template
+    if name == "Absent":
+        return ABSENT
+    if name == "Scalar":
+        return terms.scalar(build(terms, arguments[0], row, like), like.dtype)
+    values: list[Any] = [None] * len(arguments)
+    sorts = signature(name) or ()
+    for place in sorted(range(len(arguments)), key=lambda place: _is_scalar(arguments[place])):
+        beside = [terms[value].type for value in values[: sorts.count(schema.TENSOR)] if value]
+        is_led = _is_scalar(arguments[place]) and beside and name != "Where"
+        values[place] = build(terms, arguments[place], row, beside[0] if is_led else like)
+    if name in FUNCTIONS:
+        return FUNCTIONS[name].call(terms, *values)
+    operands, first = values[: schema.slots(name)], terms[values[0]].type
+    if not first.is_regular:
+        raise Refused(f"the first operand of {name} is absent")
+    return terms.add(name, schema.attributes(name, values[len(operands) :], first.dtype), operands)
+
+
+def _is_scalar(template: Any) -> bool:
+    return isinstance(template, tuple) and template[0] == "Scalar"
+
+
+def _relied_on(terms: Terms, clause: Clause, tensors: Sequence[int]) -> tuple[str, ...]:
+    """This rule, after those that made the e-nodes which its premises matched."""
+    rules: list[str] = []
+    leaves = set(map(terms.find, tensors[1:]))
+    level = [tensors[0]]
+    for _ in range(3):
+        matched = [node for term in level if (node := next(terms.nodes(term, *clause.reads), None))]
+        rules += [rule for node in matched for rule in node.rules]
+        level = [c for node in matched for c in node.children if terms.find(c) not in leaves]
+    return tuple(dict.fromkeys([*rules, clause.name]))

@@ -1,0 +1,64 @@
+"""When an op on constants may become a constant."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import symbols
+from eqsat_fusion.ir.evaluate import fold
+from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.types import FLOATS, HALVES, Attrs, TensorType
+
+SMALL_ELEMENTS = 4096  # constants up to this size are read freely, and may be made from less
+
+
+def folded(
+    op: str, attrs: Attrs, inputs: Sequence[Constant], result: TensorType
+) -> Constant | None:
+    """The lazy constant, unless it would be larger than what it is made from."""
+    if not result.is_static or symbols(tuple(attrs.values())):
+        return None
+    if result.size > max(SMALL_ELEMENTS, sum(constant.type.size for constant in inputs)):
+        return None
+    return fold(op, attrs, inputs)
+
+
+def uniform_value(constant: Constant) -> float | None:
+    """The number in every element, if there is one and a float64 holds it exactly."""
+    if not 0 < constant.type.size <= SMALL_ELEMENTS:
+        return None
+    array = constant.value()
+    first = array.flat[0].item()
+    if first != array.flat[-1] or float(first) != first:
+        return None
+    return float(first) if array.tobytes() == array.flat[0].tobytes() * array.size else None
+
+
+def is_faithful(constant: Constant) -> bool:
+    """Whether a fold that a rule asks for neither overflows nor loses its values to underflow."""
+    recipe, dtype = constant.recipe, constant.type.dtype
+    assert recipe is not None
+    if dtype not in FLOATS or OPS[recipe.op].kind in (Kind.VIEW, Kind.MOVE):
+        return True
+    if recipe.op == "Mul" and dtype not in HALVES and constant.type.size > SMALL_ELEMENTS:
+        # Shrinking a little is safe without reading the weights.
+        factor = min(recipe.inputs, key=lambda operand: operand.type.size)
+        if factor.type.size <= SMALL_ELEMENTS:
+            sizes = np.abs(factor.value())
+            if ((sizes <= 1) & (sizes >= 1e-6)).all():
+                return True
+    result = constant.value()
+    if not np.isfinite(result).all():
+        return False
+    if recipe.op not in ("Mul", "Div", "MatMul"):
+        return True
+    smallest = ml_dtypes.finfo(dtype).smallest_normal
+    before = min(_share_below(operand.value(), smallest) for operand in recipe.inputs)
+    allowed = max(_share_below(operand.value(), smallest) for operand in recipe.inputs) + before
+    return _share_below(result, smallest) <= allowed + 0.02
+
+
+def _share_below(array: np.ndarray, limit: float) -> float:
+    return np.count_nonzero(np.abs(array) < limit) / max(array.size, 1)

@@ -1,0 +1,189 @@
+"""Finds rule files, reads them, and selects the rules of one run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from eqsat_fusion.egraph import schema
+from eqsat_fusion.egraph.clauses import EQUATING, Clause, signature, translate
+from eqsat_fusion.egraph.sexpr import Expr, Form, calls, head, parse
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.files import PathLike, read_text
+
+LABELS = ("exact", "reassociate", "approximate")
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package when it is installed, and beside it in a checkout.
+SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
+OPTIONAL = SHIPPED / "optional"
+
+_DECLARING = ("relation", "function", "constructor", "sort", "datatype")
+_RULES = ("rule", "rewrite", "birewrite")
+_ARITIES = {"near": 3, **dict.fromkeys((*EQUATING, *schema.FUSION_RESULTS), 2)}
+
+
+class Declaration(NamedTuple):
+    form: Form
+    where: str
+    names: tuple[str, ...]
+    needs: tuple[str, ...]  # the words in it, among them any sorts that must come first
+
+
+class RuleFile(NamedTuple):
+    path: str
+    text: str
+    is_shipped: bool
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).stem
+
+
+@dataclass(frozen=True)
+class Rulebook:
+    declarations: dict[str, Declaration]
+    clauses: tuple[Clause, ...]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {clause.name: clause.label for clause in self.clauses}
+
+    @property
+    def is_shipped(self) -> bool:
+        return all(clause.is_shipped for clause in self.clauses)
+
+
+def optional_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(OPTIONAL.glob("*.egg"))}
+
+
+def rule_files(rules: Iterable[PathLike] = ()) -> tuple[RuleFile, ...]:
+    """The default files, then those that are named: by a path, or as a shipped optional one."""
+    paths = dict.fromkeys(sorted(SHIPPED.glob("*.egg")))
+    optional = optional_files()
+    for rule in as_list(rules):
+        name = os.fspath(rule)
+        if not os.path.isfile(name) and name.removesuffix(".egg") in optional:
+            rule = optional[name.removesuffix(".egg")]
+        elif not os.path.exists(name) and not Path(name).suffix:
+            raise Error(f"{unknown('rule file', name, optional)}, or the path of an .egg file")
+        if not any(path.resolve() == Path(rule).resolve() for path in paths):
+            paths[Path(rule)] = None
+    return tuple(RuleFile(str(path), read_text(path), SHIPPED in path.parents) for path in paths)
+
+
+def as_list(names: Iterable[PathLike] | PathLike) -> list[PathLike]:
+    return [names] if isinstance(names, str | os.PathLike) else list(names)
+
+
+def select(book: Rulebook, math: str, without: Iterable[str]) -> Rulebook:
+    """The rules that the level allows, less the rules and files that are named."""
+    if math not in LABELS:
+        raise unknown("math level", math, LABELS)
+    left_out = {os.fspath(name) for name in as_list(without)}
+
+    def names(clause: Clause) -> tuple[str, ...]:
+        return clause.name, Path(clause.path).stem, Path(clause.path).name, clause.path
+
+    if left_out:
+        known = {name for clause in book.clauses for name in names(clause)}
+        for name in sorted(left_out - known):
+            choices = {name for clause in book.clauses for name in names(clause)[:2]}
+            raise unknown("rule or rule file", name, sorted(choices))
+    allowed = LABELS[: LABELS.index(math) + 1]
+    kept = (
+        clause
+        for clause in book.clauses
+        if clause.label in allowed and not (left_out and left_out.intersection(names(clause)))
+    )
+    return Rulebook(book.declarations, tuple(kept))
+
+
+@lru_cache(maxsize=8)
+def read_book(files: tuple[RuleFile, ...]) -> Rulebook:
+    forms = [(file, form) for file in files for form in parse(file.text, file.path)]
+    declarations: dict[str, Declaration] = {}
+    for file, form in forms:
+        where = f"{file.path}:{form.line}"
+        if head(form) in _DECLARING:
+            _declare(form, where, declarations)
+        elif head(form) not in _RULES:
+            raise Error(f"{where}: {unknown('form', head(form), (*_RULES, *_DECLARING))}")
+    tables = set(declarations)
+    clauses: list[Clause] = []
+    first: dict[str, Clause] = {}
+    for file, form in forms:
+        for clause in _clauses(file, form, tables) if head(form) in _RULES else ():
+            earlier = first.setdefault(clause.name, clause)
+            if (earlier.path, earlier.label) != (clause.path, clause.label):
+                raise Error(
+                    f"{clause.where}: {clause.name!r} already names a rule at {earlier.where}; "
+                    "rules may share a name only within one file and one label"
+                )
+            clauses.append(clause)
+    return Rulebook(declarations, tuple(clauses))
+
+
+def _declare(form: Form, where: str, declarations: dict[str, Declaration]) -> None:
+    if len(form) < 2 or not isinstance(form[1], str):
+        raise Error(f"{where}: this {form[0]} has no name; give one")
+    variants = [head(item) or "" for item in form[2:]] if form[0] == "datatype" else []
+    words = [word for call in calls(form) for word in call if isinstance(word, str)]
+    declaration = Declaration(form, where, (form[1], *variants), tuple(words))
+    for name in declaration.names:
+        if name in declarations or schema.table(name) or signature(name) or name in _ARITIES:
+            raise Error(f"{where}: the name {name!r} is taken; choose another")
+        declarations[name] = declaration
+
+
+def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
+    where = f"{file.path}:{form.line}"
+    keys, values = form[3::2], form[4::2]
+    legal = (":name", ":ruleset") if form[0] == "rule" else (":name", ":ruleset", ":when")
+    if len(form) < 3 or len(keys) != len(values) or any(key not in legal for key in keys):
+        parts = "(premises…) (actions…)" if form[0] == "rule" else "left right [:when (premises…)]"
+        raise Error(f'{where}: expected ({form[0]} {parts} :name "a-name" :ruleset a-label)')
+    options = dict(zip(keys, values, strict=True))
+    name, label = options.get(":name"), options.get(":ruleset")
+    if not isinstance(name, str) or len(name) < 3 or not name.startswith('"'):
+        raise Error(f'{where}: this rule has no name; add :name "a-name"')
+    if label not in LABELS:
+        raise Error(f"{where}: rule {name} needs a label; add :ruleset with {' or '.join(LABELS)}")
+    if form[0] == "rule":
+        parts_of_each = [(form[1], form[2])]
+    else:
+        sides = [form[1:3], form[2:0:-1]][: 1 + (form[0] == "birewrite")]
+        guards = options.get(":when", [])
+        parts_of_each = [
+            (
+                [["=", "matched-root", left], *guards] if isinstance(guards, list) else guards,
+                [["union", "matched-root", right]],
+            )
+            for left, right in sides
+        ]
+    clauses = []
+    for premises, actions in parts_of_each:
+        _check_calls((premises, actions), file.path, form.line)
+        clauses.append(Clause(name[1:-1], label, file.path, form.line, file.is_shipped))
+        translate(clauses[-1], premises, actions, tables)
+    return clauses
+
+
+def _check_calls(groups: Sequence[Expr], path: str, line: int) -> None:
+    for group in groups:
+        if not isinstance(group, list) or not all(map(head, group)):
+            raise Error(f"{path}:{line}: premises and actions are lists of forms: ((…) (…))")
+    for call in calls(list(groups)):
+        name, sorts = call[0], signature(call[0])
+        wanted = _ARITIES.get(name) if sorts is None else len(sorts)
+        if wanted is not None and len(call) - 1 != wanted:
+            spelled = ""
+            if name in schema.OPS:
+                words = [*["tensor"] * schema.slots(name), *schema.attribute_sorts(name)]
+                spelled = f": ({name} {' '.join(words)}), with (Absent) for an omitted operand"
+            where = f"{path}:{getattr(call, 'line', line)}"
+            raise Error(f"{where}: {name} takes {wanted} arguments, not {len(call) - 1}{spelled}")

@@ -1,0 +1,200 @@
+"""The saturation loop: egglog matches, Python builds the right-hand sides, until nothing is new."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from eqsat_fusion.egraph.apply import apply_match
+from eqsat_fusion.egraph.clauses import EQUATIONS, FACTS, Clause, Output
+from eqsat_fusion.egraph.decode import snapshot_of
+from eqsat_fusion.egraph.encode import Encoder, add_graph
+from eqsat_fusion.egraph.engine import FEED, Engine, engine_for
+from eqsat_fusion.egraph.fuse import add_fusion_facts
+from eqsat_fusion.egraph.rulebook import Rulebook, read_book, rule_files, select
+from eqsat_fusion.egraph.snapshot import Iteration, Snapshot
+from eqsat_fusion.egraph.terms import Refused, Terms
+from eqsat_fusion.errors import Error
+from eqsat_fusion.files import PathLike
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.ops import OPS
+
+FACTS_A_NODE = 200  # rows of all tables that the limit on e-nodes allows for each
+
+# How terms and their unions get in, and how the unions that congruence adds get out.
+_PLUMBING = f"""
+(relation feed-term (i64)) (relation feed-union (i64 i64)) (relation congruent (i64 i64))
+(rule ((feed-term i)) ((set (term-id (term i)) i)) :ruleset {FEED})
+(rule ((feed-union i j)) ((union (term i) (term j))) :ruleset {FEED})
+(ruleset congruence-rules)
+(rule ((= j (term-id (term i))) (!= i j)) ((congruent i j)) :ruleset congruence-rules)
+"""
+_CONGRUENT = Output("congruent", ("i64", "i64"))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Saturation stops at the first of these that it reaches, with what it has found."""
+
+    nodes: int | None = None  # e-nodes; by default 2,000 and 20 for each op of the graph
+    iterations: int = 60
+    seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            is_number = isinstance(value, int | float) and not math.isnan(value)
+            if not (is_number and value >= 0) and (name, value) != ("nodes", None):
+                raise Error(f"the limit on {name} is {value!r}; give a number, 0 or more")
+
+
+def saturate_graph(
+    graph: Graph,
+    *,
+    math: str = "reassociate",
+    rules: Iterable[PathLike] = (),
+    without: Iterable[str] = (),
+    limits: Limits = Limits(),  # noqa: B008
+    fusion: bool = True,
+) -> Snapshot:
+    """Every form of the graph that the rules find and, with `fusion`, what may share a kernel."""
+    book = read_book(rule_files(rules))
+    if not book.is_shipped:
+        validate(book)
+    deadline = time.monotonic() + limits.seconds
+    return Saturation(select(book, math, without), limits, deadline, fusion).run(graph)
+
+
+def validate(book: Rulebook) -> None:
+    """Have egglog check the user's files, including rules that this graph would never load."""
+    with engine_for(book) as engine:
+        for name in book.declarations:
+            engine.declare(name)
+        for clause in book.clauses:
+            if not clause.is_shipped:
+                engine.load(clause)
+
+
+class Saturation:
+    """One run, over a graph and the bodies in it."""
+
+    def __init__(self, book: Rulebook, limits: Limits, deadline: float, fusion: bool) -> None:
+        self.book, self.limits, self.deadline, self.fusion = book, limits, deadline, fusion
+        self.fired: Counter[Clause] = Counter()
+        self.refusals: dict[Clause, str] = {}
+
+    def run(self, graph: Graph) -> Snapshot:
+        terms = Terms()
+        term_of = add_graph(terms, graph)
+        with engine_for(self.book) as engine:
+            rounds = _Rounds(self, terms, engine)
+            stop_reason = rounds.run()
+        snapshot = Snapshot(graph, [], {}, stop_reason, rounds.iterations, self.book.labels)
+        snapshot_of(terms, term_of, snapshot)
+        for eclass in snapshot.classes:
+            for node in eclass.nodes:
+                if node.source is not None and node.source.bodies:
+                    node.bodies = tuple(map(self.run, node.source.bodies))
+        if self.fusion:
+            self.fired += add_fusion_facts(snapshot, self.book)
+        return snapshot
+
+
+class _Rounds:
+    def __init__(self, saturation: Saturation, terms: Terms, engine: Engine) -> None:
+        self.iterations: list[Iteration] = []
+        self._saturation, self._terms, self._engine = saturation, terms, engine
+        self._encoder = Encoder(terms)
+        self._wanted = {name for clause in engine.book.clauses for name in clause.reads}
+        self._terms_sent, self._unions_sent = 1, 0
+        given = saturation.limits.nodes
+        ops = sum(term.op is not None for term in terms.terms)
+        self._node_limit = 2000 + 20 * ops if given is None else given
+        self._nodes = ops
+        engine.run(_PLUMBING)
+
+    def run(self) -> str:
+        self._send()
+        while len(self.iterations) < self._saturation.limits.iterations:
+            self._terms.iteration += 1
+            while (limit := self._limit_reached()) is None and self._engine.step(FACTS):
+                pass
+            if limit is not None:
+                return limit
+            self._engine.step(EQUATIONS)
+            self._apply()
+            changed = self._send()
+            self._record()
+            if not changed:
+                return self._limit_reached() or "saturated"
+        return "iteration_limit"
+
+    def _limit_reached(self) -> str | None:
+        if time.monotonic() >= self._saturation.deadline:
+            return "time_limit"
+        sizes = self._engine.sizes()
+        self._nodes = sum(size for name, size in sizes.items() if name in OPS)
+        if self._nodes > self._node_limit or sum(sizes.values()) > self._node_limit * FACTS_A_NODE:
+            return "node_limit"
+        return None
+
+    def _send(self) -> bool:
+        """Tell egglog of the new terms and unions. Whether there were any."""
+        terms, engine = self._terms, self._engine
+        numbers = range(self._terms_sent, len(terms))
+        unions = [(a, b) for a, b, _ in terms.unions[self._unions_sent :]]
+        self._terms_sent, self._unions_sent = len(terms), len(terms.unions)
+        engine.insert("feed-term", [(number,) for number in numbers])
+        engine.insert("feed-union", unions)
+        for name, rows in self._encoder.rows(numbers).items():
+            if name in OPS or name in self._wanted:
+                engine.feed(name, rows)
+        engine.absorb()
+        return bool(numbers or unions)
+
+    def _apply(self) -> None:
+        terms, engine, saturation = self._terms, self._engine, self._saturation
+        engine.run("(run congruence-rules 1)")
+        read = engine.reader()
+        for a, b in read(_CONGRUENT):
+            terms.union(a, b, ())
+        self._unions_sent = len(terms.unions)
+        most_terms = len(terms) + self._node_limit
+        for clause in engine.loaded:
+            if not clause.effects and engine.matches[clause]:
+                saturation.fired[clause] += engine.matches[clause]
+            for effect in clause.effects if engine.matches[clause] else ():
+                engine.matches[clause] = 0
+                for row in read(effect.output):
+                    if len(terms) > most_terms or time.monotonic() >= saturation.deadline:
+                        return
+                    try:
+                        apply_match(terms, clause, effect, self._decoded(row, effect.output))
+                    except Refused as refusal:
+                        saturation.refusals[clause] = str(refusal)
+                    else:
+                        engine.matches[clause] += 1
+                        saturation.fired[clause] += 1
+
+    def _decoded(self, row: tuple, output: Output) -> list:
+        dim = self._encoder.codec.dim
+        return [
+            tuple(map(dim, cell)) if sort == "Ints" else cell
+            for cell, sort in zip(row, output.sorts, strict=True)
+        ]
+
+    def _record(self) -> None:
+        engine = self._engine
+        matches: Counter[str] = Counter()
+        seconds: dict[str, float] = defaultdict(float)
+        for clause, count in engine.matches.items():
+            matches[clause.name] += count
+        for clause, spent in engine.seconds.items():
+            seconds[clause.name] += spent
+        engine.matches.clear()
+        engine.seconds.clear()
+        sizes = engine.sizes()
+        nodes = sum(size for name, size in sizes.items() if name in OPS)
+        self.iterations.append(
+            Iteration(nodes, sizes["term-id"] - 1, dict(+matches), dict(seconds))
+        )

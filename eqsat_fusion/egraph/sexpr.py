@@ -1,0 +1,72 @@
+"""S-expressions that remember their lines."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from eqsat_fusion.errors import Error
+
+MAX_DEPTH = 100
+_TOKEN = re.compile(r'\n|;[^\n]*|"(?:[^"\\\n]|\\.)*"|[()"]|[^\s()";]+')
+
+Expr: TypeAlias = Any  # an atom, as a string, or a list of expressions
+
+
+class Form(list[Expr]):
+    """A list as it was read."""
+
+    line = 0
+
+
+def parse(text: str, path: str) -> list[Form]:
+    stack, line = [Form()], 1
+    for token in _TOKEN.findall(text):
+        if token == "\n":
+            line += 1
+        elif token == "(":
+            stack.append(Form())
+            stack[-1].line = line
+            if len(stack) > MAX_DEPTH:
+                raise Error(f"{path}:{line}: forms nest over {MAX_DEPTH} deep; split the rule")
+        elif token == ")":
+            if len(stack) == 1:
+                raise Error(f"{path}:{line}: this ')' closes nothing; remove it")
+            closed = stack.pop()
+            stack[-1].append(closed)
+        elif token == '"':
+            raise Error(f"{path}:{line}: a string is not closed; end it on the same line")
+        elif not token.startswith(";"):
+            if len(stack) == 1:
+                raise Error(f"{path}:{line}: {token!r} stands outside any form; comment with ';'")
+            stack[-1].append(token)
+    if len(stack) > 1:
+        raise Error(f"{path}:{stack[1].line}: this '(' is never closed; add a ')'")
+    return stack[0]
+
+
+def render(expr: Expr) -> str:
+    return expr if isinstance(expr, str) else f"({' '.join(map(render, expr))})"
+
+
+def head(expr: Expr) -> str | None:
+    """The name that a call applies."""
+    return expr[0] if isinstance(expr, list) and expr and isinstance(expr[0], str) else None
+
+
+def calls(expr: Expr) -> Iterator[Any]:
+    """Every call in the expression, outermost first."""
+    if isinstance(expr, list):
+        if head(expr):
+            yield expr
+        for item in expr:
+            yield from calls(item)
+
+
+def substitute(expr: Expr, bound: dict[str, Expr]) -> Expr:
+    if isinstance(expr, str):
+        return bound.get(expr, expr)
+    return [*expr[:1], *(substitute(item, bound) for item in expr[1:])]
+
+
+def is_number(expr: Expr) -> bool:
+    return isinstance(expr, str) and bool(re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", expr))

@@ -1,0 +1,171 @@
+"""Every term that saturation has made, with what egglog cannot know: its type and its data.
+
+A term is a number. Matching and congruence are egglog's; this side types each new term from the
+op table, folds constants, and records which rule made two terms equal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.egraph.folding import folded, is_faithful, uniform_value
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.graph import Node
+from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
+
+ABSENT = 0  # the term of an operand that is left out
+NO_ATTRS = Attrs()
+NO_TYPE = TensorType(None, None)
+COMPARED_ELEMENTS = 64  # larger constants are equal only if they are one object
+
+
+class Refused(Exception):
+    """A match whose right-hand side has no type, another type, or constants that overflow."""
+
+
+@dataclass(slots=True, eq=False)
+class Term:
+    type: TensorType
+    op: str | None = None  # a graph input and a constant have none
+    attrs: Attrs = NO_ATTRS
+    children: tuple[int, ...] = ()
+    constant: Constant | None = None
+    value: float | None = None  # of a constant whose elements are all the same
+    input: Tensor | None = None
+    source: Node | None = None
+    rules: tuple[str, ...] = ()
+    born: int = 0
+
+
+class Terms:
+    def __init__(self) -> None:
+        self.terms = [Term(NO_TYPE)]
+        self.unions: list[tuple[int, int, tuple[str, ...]]] = []  # a spanning forest, by rule
+        self.iteration = 0
+        self.rules: tuple[str, ...] = ()  # what the terms now being made rely on
+        self._leader = [ABSENT]
+        self._members: dict[int, list[int]] = {ABSENT: [ABSENT]}
+        self._users: dict[int, list[int]] = {ABSENT: []}
+        self._known: dict[Any, int] = {}
+        self._keys: list[Any] = [None]
+
+    def __getitem__(self, term: int) -> Term:
+        return self.terms[term]
+
+    def __len__(self) -> int:
+        return len(self.terms)
+
+    def find(self, term: int) -> int:
+        """The oldest term of the class."""
+        leader = self._leader
+        while leader[term] != term:
+            leader[term] = leader[leader[term]]
+            term = leader[term]
+        return term
+
+    def members(self, term: int) -> list[int]:
+        return self._members[self.find(term)]
+
+    def nodes(self, term: int, *ops: str) -> Iterator[Term]:
+        """The class's applications of these ops."""
+        return (node for member in self.members(term) if (node := self.terms[member]).op in ops)
+
+    def users(self, term: int) -> list[int]:
+        return self._users[self.find(term)]
+
+    def shape(self, term: int) -> Any:
+        return self.terms[term].type.shape
+
+    def append(self, term: Term, key: Any = None) -> int:
+        number = len(self.terms)
+        term.rules, term.born = self.rules, self.iteration
+        self.terms.append(term)
+        self._leader.append(number)
+        self._members[number], self._users[number] = [number], []
+        self._keys.append(key)
+        if key is not None:
+            self._known[key] = number
+        for child in term.children:
+            self.users(child).append(number)
+        return number
+
+    def truncate(self, length: int) -> None:
+        """Forget the newest terms, which no union has touched."""
+        while len(self.terms) > length:
+            number = len(self.terms) - 1
+            for child in self.terms.pop().children:
+                self.users(child).remove(number)
+            self._leader.pop()
+            self._known.pop(self._keys.pop(), None)
+            del self._members[number], self._users[number]
+
+    def constant(self, constant: Constant, key: Any = None) -> int:
+        is_plain = constant.type.is_regular
+        if is_plain and constant.type.size <= COMPARED_ELEMENTS:
+            key = (constant.type, constant.value().tobytes())
+        key = key or constant
+        if key in self._known:
+            return self._known[key]
+        value = uniform_value(constant) if is_plain else None
+        return self.append(Term(constant.type, constant=constant, value=value), key)
+
+    def scalar(self, value: float, dtype: np.dtype) -> int:
+        with np.errstate(all="ignore"):
+            array = np.array(value).astype(dtype)
+        held = float(array)
+        if held != value and not (dtype in FLOATS and abs(held - value) <= abs(value) / 128):
+            raise Refused(f"{dtype} cannot hold {value}")
+        return self.constant(Constant.of(array))
+
+    def apply(self, op: str, *operands: int, **attrs: Any) -> int:
+        return self.add(op, OPS[op].attrs(attrs), operands)
+
+    def add(
+        self, op: str, attrs: Attrs, operands: Sequence[int], source: Node | None = None
+    ) -> int:
+        """An op of the table, or the constant that it gives."""
+        children = tuple(map(self.find, operands))
+        while children and children[-1] == ABSENT:
+            children = children[:-1]
+        key = (op, attrs, children)
+        if key in self._known:
+            return self._known[key]
+        inputs = [self.terms[child] for child in children]
+        result = source.output.type if source else _inferred(op, attrs, inputs)
+        if op == "Reshape" and source is None and result == inputs[0].type:
+            return children[0]
+        constants = [term.constant for term in inputs if term.constant is not None]
+        if len(constants) == len(inputs):
+            constant = folded(op, attrs, constants, result)
+            if source is None and (constant is None or not is_faithful(constant)):
+                raise Refused(f"folding {op} would overflow, or enlarge the weights")
+            if constant is not None:
+                return self.constant(constant, key)
+        given = tuple(operands) if source else children
+        return self.append(Term(result, op, attrs, given, source=source), key)
+
+    def union(self, a: int, b: int, rules: tuple[str, ...]) -> None:
+        if self.terms[a].type != self.terms[b].type:
+            raise Refused(f"one side is {self.terms[a].type} and the other {self.terms[b].type}")
+        old, new = sorted((self.find(a), self.find(b)))
+        if old != new:
+            self.unions.append((a, b, rules))
+            self._leader[new] = old
+            self._members[old] += self._members.pop(new)
+            self._users[old] += self._users.pop(new)
+
+
+def _inferred(op: str, attrs: Attrs, inputs: Sequence[Term]) -> TensorType:
+    if not all(term.type.is_regular for term in inputs):
+        raise Refused(f"an operand of {op} is absent, or has no known type")
+    try:
+        return OPS[op].result_type(attrs, [term.type for term in inputs])
+    except Error as error:
+        raise Refused(f"{op}: {error}") from None
