@@ -15,12 +15,13 @@ from eqsat_fusion.accelerator.machine import Machine
 from eqsat_fusion.accelerator.simulation import Simulation
 from eqsat_fusion.accelerator.timing import Timeline, time_routine
 from eqsat_fusion.accelerator.uops import BoundUop, Routine
+from eqsat_fusion.display import Drawable, explore
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.evaluate import ordered_inputs
 
 
-class Program:
+class Program(Drawable):
     """Addressed uOps, launch by launch. Iterating yields them, and `str(uop)` is its line."""
 
     def __init__(self, code: Code, hardware: Hardware, schedule: str) -> None:
@@ -47,6 +48,10 @@ class Program:
         for launch in self.code.launches():
             for uop in launch.routine.uops:
                 yield BoundUop(uop, launch.tensors, self.schedule != "naive")
+
+    def show(self) -> Any:
+        """The first uOps and the engines' timeline, for a notebook."""
+        return explore().program_sheet(self)
 
     def __repr__(self) -> str:
         return f"<Program for {self.hardware.name}: {len(self):,} uOps, {self.schedule} schedule>"

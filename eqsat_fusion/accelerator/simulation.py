@@ -14,11 +14,12 @@ from eqsat_fusion.accelerator.occupancy import sram_occupancy
 from eqsat_fusion.accelerator.timing import ENGINES, Timeline
 from eqsat_fusion.accelerator.trace import Run, write_trace
 from eqsat_fusion.accelerator.uops import Routine
+from eqsat_fusion.display import Drawable, explore
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.hardware import Hardware
 
 
-class Simulation:
+class Simulation(Drawable):
     """`kernels` holds a report for each launch and host op in order, and `total` their sum."""
 
     def __init__(
@@ -96,6 +97,10 @@ class Simulation:
 
     def __str__(self) -> str:
         return reports.table(self.kernels, self.total)
+
+    def show(self) -> Any:
+        """The table, timeline, SRAM occupancy and roofline, for a notebook."""
+        return explore().simulation_sheet(self)
 
     def __repr__(self) -> str:
         figures = f"{self.cycles:,} cycles, {self.dram_bytes:,} DRAM bytes"

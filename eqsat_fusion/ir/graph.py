@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.display import Drawable, explore
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbol
@@ -66,7 +67,7 @@ class Node:
         return f"{', '.join(t.name for t in self.outputs)} = {self.op}({', '.join(arguments)})"
 
 
-class Graph:
+class Graph(Drawable):
     """Build one with `input`, `constant`, numpy's operators, `ef.ops` and `output`."""
 
     def __init__(self, name: str = "graph") -> None:
@@ -162,6 +163,10 @@ class Graph:
     ) -> tuple[Tensor, ...]:
         node = Node(name or "", op, tuple(inputs), Attrs(), foreign=foreign, bodies=tuple(bodies))
         return self._append(node, outputs, origins)
+
+    def show(self, around: str | Tensor | None = None, size: int | None = None) -> Any:
+        """A view of the `size` ops nearest to the tensor `around`, or else to the output."""
+        return explore().graph_view(self, around, size)
 
     def live_nodes(self) -> list[Node]:
         """The nodes that an output depends on, in order."""

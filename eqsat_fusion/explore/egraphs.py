@@ -1,0 +1,109 @@
+"""The view of an e-graph: a box for each e-class, with its e-nodes side by side."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.explore.diagram import Box, Diagram, Item, Step, call, constant_text, shortened
+from eqsat_fusion.explore.graphs import leaf
+from eqsat_fusion.explore.view import View
+from eqsat_fusion.ir.tensor import Tensor
+
+NODES_SHOWN = 5  # of one e-class
+
+
+def egraph_view(
+    snapshot: Snapshot,
+    chosen: Collection[ENode] = (),
+    hardware: str | None = None,
+    around: Any = None,
+    size: int | None = None,
+) -> View:
+    """`chosen` is what was extracted for the machine named `hardware`."""
+    boxes = _Boxes(snapshot, chosen).all()
+    nodes = sum(len(eclass.nodes) for eclass in snapshot.classes)
+    title = f"E-graph of {shortened(snapshot.graph.name)}: {nodes:,} ops"
+    legend = {"given": "in the model", "derived": "made by a rule", "fresh": "new in this step"}
+    if hardware is not None:
+        legend["chosen"] = f"extracted for {shortened(hardware)}"
+    start = next((snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs), None)
+    diagram = Diagram(title, "e-classes", boxes, start, legend, _steps(snapshot))
+    return View(diagram, around, size)
+
+
+def _steps(snapshot: Snapshot) -> tuple[Step, ...]:
+    steps = [Step("The model as it was given", {})]
+    for number, iteration in enumerate(snapshot.iterations, 1):
+        sizes = f"{iteration.nodes:,} e-nodes in {iteration.classes:,} e-classes"
+        rules = dict(sorted(iteration.matches.items(), key=lambda entry: -entry[1]))
+        steps.append(Step(f"Iteration {number} of {len(snapshot.iterations)}: {sizes}", rules))
+    totals: dict[str, int] = defaultdict(int)
+    for step in steps:
+        for rule, matches in step.rules.items():
+            totals[rule] += matches
+    stop = snapshot.stop_reason.replace("_", " ")
+    summary = f"After all {len(snapshot.iterations)} iterations ({stop})"
+    return (*steps, Step(summary, dict(sorted(totals.items(), key=lambda entry: -entry[1]))))
+
+
+class _Boxes:
+    def __init__(self, snapshot: Snapshot, chosen: Collection[ENode]) -> None:
+        self.classes, self.chosen = snapshot.classes, chosen
+        self.outputs = {snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs}
+        self.aliases: dict[Tensor, list[str]] = defaultdict(list)
+        for name, tensor in snapshot.graph.tensors.items():
+            self.aliases[tensor].append(name)
+        self.fusions: dict[ENode, set[str]] = defaultdict(set)
+        for (producer, consumer), rule in snapshot.fusible.items():
+            self.fusions[consumer].add(f"may take {producer.op} on chip, by {rule}")
+
+    def all(self) -> dict[int, Box]:
+        # A constant is written into the nodes that read it.
+        return {
+            key: self._box(key)
+            for key, eclass in enumerate(self.classes)
+            if eclass.constant is None or key in self.outputs
+        }
+
+    def _names(self, key: int) -> list[str]:
+        tensors = self.classes[key].tensors
+        return list(dict.fromkeys(n for t in tensors for n in (t.name, *self.aliases[t])))
+
+    def _box(self, key: int) -> Box:
+        eclass, names = self.classes[key], self._names(key) or [f"#{key}"]
+        style = "output" if key in self.outputs else ""
+        if not eclass.nodes:
+            return leaf("constant" if eclass.constant else "input", eclass.type, names, style)
+        ranked = sorted(eclass.nodes, key=lambda node: (node not in self.chosen, node.born))
+        items = [self._item(node) for node in sorted(ranked[:NODES_SHOWN], key=lambda n: n.born)]
+        if rest := ranked[NODES_SHOWN:]:
+            listed = "\n".join(self._item(node).lines[0] for node in rest[:50])
+            items.append(Item((f"+{len(rest)}",), (), "leaf", listed, rest[0].born))
+        sources = [node.source.name for node in eclass.nodes if node.source is not None]
+        children = dict.fromkeys(child for node in eclass.nodes for child in node.children)
+        weights = [name for c in children if self.classes[c].constant for name in self._names(c)]
+        caption = (shortened(names[0]), str(eclass.type))
+        details = f"e-class {key}: {' = '.join(names)}\n{eclass.type}"
+        return Box(tuple(items), caption, (*names, *sources, *weights), details, style)
+
+    def _operand(self, key: int) -> int | str:
+        eclass = self.classes[key]
+        if eclass.constant is None:
+            return key
+        named = (tensor.name for tensor in eclass.tensors if not tensor.is_anonymous)
+        return constant_text(eclass.constant, next(named, None))
+
+    def _item(self, node: ENode) -> Item:
+        details = [f"{node.op} {node.attrs!r}".strip()]
+        if node.source is not None:
+            details.append(f"the model's node {node.source.name}")
+        if node.rules:
+            details.append(f"here by {', '.join(node.rules)}")
+        style = "given" if node.source else "derived"
+        return Item(
+            *call(node.op, [self._operand(child) for child in node.children]),
+            "chosen" if node in self.chosen else style,
+            "\n".join([*details, *sorted(self.fusions.get(node, ()))]),
+            node.born,
+        )
