@@ -1,8 +1,24 @@
 """An equality-saturation optimizer that fuses tensor programs."""
 
-from eqsat_fusion import ops
+from eqsat_fusion import examples, ops
+from eqsat_fusion.accelerator import Program, Simulation
+from eqsat_fusion.api import Result, Saturated, optimize, saturate
 from eqsat_fusion.errors import Error
+from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 
-__all__ = ["Error", "Graph", "Tensor", "ops"]
+__all__ = [
+    "Error",
+    "Graph",
+    "Hardware",
+    "Program",
+    "Result",
+    "Saturated",
+    "Simulation",
+    "Tensor",
+    "examples",
+    "ops",
+    "optimize",
+    "saturate",
+]

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 
 from eqsat_fusion.errors import Error
 
-COMMANDS: tuple[str, ...] = ("extract",)
+COMMANDS: tuple[str, ...] = (
+    "optimize",
+    "extract",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
