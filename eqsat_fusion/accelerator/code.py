@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from eqsat_fusion.accelerator.uops import Routine
+from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Node

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+
 from eqsat_fusion.accelerator.allocation import Extent, moved_through_dram, tensor_bytes
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch
-from eqsat_fusion.accelerator.uops import BoundUop, Routine
+from eqsat_fusion.accelerator.table import Routine
+from eqsat_fusion.accelerator.uops import BoundUop
 from eqsat_fusion.accelerator.verifier import Fault, verify_routine
 from eqsat_fusion.errors import Error
 from eqsat_fusion.hardware import Hardware
@@ -37,7 +40,8 @@ def verify_code(code: Code, hardware: Hardware) -> None:
         except Fault as fault:
             where = f"step {number}, which computes {', '.join(map(repr, step.outputs))}"
             if isinstance(step, Launch) and fault.index is not None:
-                line = BoundUop(step.routine.uops[fault.index], step.tensors, True)
+                uop = next(itertools.islice(step.routine.uops, fault.index, None))
+                line = BoundUop(uop, step.tensors, True)
                 where += f", uOp {fault.index} ({line})"
             raise Error(f"the program is not sound: {where}: {fault}") from None
     try:

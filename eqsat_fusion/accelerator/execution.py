@@ -1,14 +1,16 @@
 """Executes a routine's uOps on a byte array of SRAM, so a wrong address gives a wrong value."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from eqsat_fusion.accelerator.uops import Operation, Remote, Tile, Uop
+from eqsat_fusion.fusion.spans import needed_range
 from eqsat_fusion.hardware import Hardware
-from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.ops.spec import Frame
-from eqsat_fusion.ir.strided import Box, box_shape, slices, whole
+from eqsat_fusion.ir.strided import Box, box_shape, slices
 from eqsat_fusion.ir.types import widened
 
 WIDEST_ITEM = 8
@@ -34,7 +36,7 @@ def execute(uops: Iterable[Uop], sram: Memory, tensors: Sequence[np.ndarray]) ->
     """`tensors` are the routine's ports, each contiguous."""
     for uop in uops:
         arrays = [sram.tile(s) if isinstance(s, Tile) else s for s in uop.sources]
-        boxes = [s.box if isinstance(s, Tile) else whole(s.shape) for s in uop.sources]
+        boxes = [s.box if isinstance(s, Tile) else None for s in uop.sources]
         if uop.target is None:
             assert uop.remote is not None
             result, destination = arrays[0], _far_end(uop.remote, tensors)
@@ -59,7 +61,18 @@ def _far_end(remote: Remote, tensors: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _compute(
-    operation: Operation, box: Box, boxes: list[Box], arrays: list[np.ndarray], dtype: np.dtype
+    operation: Operation, box: Box, boxes: list[Any], arrays: list[np.ndarray], dtype: np.dtype
 ) -> np.ndarray:
-    frame = Frame(box, tuple(boxes), operation.shapes[1:])
-    return OPS[operation.op].run(operation.attrs, frame, arrays, dtype)
+    """A constant has no box. A tile of a Concat or a Pad may need none of its one element."""
+    op, attrs, shapes = operation
+    spec = OPS[op]
+    if None in boxes and spec.kind is not Kind.ELEMENTWISE:
+        assert spec.regions is not None
+        for index, reaches in enumerate(spec.regions(attrs, *shapes)):
+            if boxes[index] is None:
+                boxes[index] = tuple(
+                    (0, 1) if reach.axis is None else needed_range(box[reach.axis], reach, 1)
+                    for reach in reaches
+                )
+                arrays[index] = np.broadcast_to(arrays[index], box_shape(boxes[index]))
+    return spec.run(attrs, Frame(box, tuple(boxes), shapes[1:]), arrays, dtype)

@@ -1,45 +1,54 @@
 """Which earlier uOps each uOp must wait for, from its SRAM addresses alone."""
 
-import bisect
-from collections.abc import Sequence
+import numpy as np
 
-from eqsat_fusion.accelerator.uops import Tile, Uop
+from eqsat_fusion.accelerator.table import UopTable
 from eqsat_fusion.fusion.nest import Engine
 from eqsat_fusion.hardware import Hardware
-from eqsat_fusion.ir.strided import Box
+
+ENGINES = list(Engine)
+NONE = -1
 
 
-def dependencies(uops: Sequence[Uop], hardware: Hardware) -> list[list[int]]:
-    """By uOp, the uOps of other engines whose reads or writes of its buffers come first.
+def engine_numbers(uops: UopTable) -> np.ndarray:
+    numbers = [ENGINES.index(form.columns.engine) for form in uops.forms]
+    return np.array(numbers, np.int8)[uops.form_numbers]
 
-    Each engine starts and finishes its own uOps in order, so its latest one stands for all.
+
+def dependencies(uops: UopTable, hardware: Hardware) -> np.ndarray:
+    """By engine and then by uOp: the last uOp of that engine that must complete first, or NONE.
+
+    A read waits for earlier writes to its buffer, and a write for other engines' reads and writes.
+    Each engine starts and completes its own uOps in order, so its latest one stands for all.
     """
-    extents: dict[tuple[int, Box, int], tuple[int, int]] = {}
-
-    def extent(tile: Tile) -> tuple[int, int]:
-        key = (tile.address, tile.held, tile.value)
-        if key not in extents:
-            extents[key] = (tile.address, tile.end(hardware))
-        return extents[key]
-
-    touched = [
-        ([extent(tile) for tile in uop.tiles], uop.target and extent(uop.target)) for uop in uops
+    accesses = [
+        (form.places, form.column(tile.address), form.column(tile.end(hardware)), writes)
+        for form in uops.forms
+        for tiles, writes in ((form.columns.tiles, False), ([form.columns.target], True))
+        for tile in filter(None, tiles)
     ]
-    distinct = set(extents.values())
     # Two buffers overlap only if one holds the other's first byte, so those bytes stand for all.
-    starts = sorted({start for start, _ in distinct})
-    cells = {pair: range(*(bisect.bisect_left(starts, end) for end in pair)) for pair in distinct}
-    writers: list[tuple[Engine, int] | None] = [None] * len(starts)
-    readers: list[dict[Engine, int]] = [{} for _ in starts]
-    result = []
-    for index, (uop, (reads, write)) in enumerate(zip(uops, touched, strict=True)):
-        earlier = []
-        for pair in reads:
-            for cell in cells[pair]:
-                earlier.append(writers[cell])
-                readers[cell][uop.engine] = index
-        for cell in cells[write] if write else ():
-            earlier += [writers[cell], *readers[cell].items()]
-            writers[cell], readers[cell] = (uop.engine, index), {}
-        result.append([entry[1] for entry in earlier if entry and entry[0] is not uop.engine])
-    return result
+    cells = sorted({cell for _, starts, _, _ in accesses for cell in np.unique(starts).tolist()})
+    bounds = [(starts.min(), ends.max()) for _, starts, ends, _ in accesses]
+    engines = engine_numbers(uops)
+    waits = np.full((len(ENGINES), len(uops)), NONE, np.int32)
+    for cell in cells:
+        touching = [
+            places[(starts <= cell) & (cell < ends)] * 2 + writes
+            for (places, starts, ends, writes), (low, high) in zip(accesses, bounds, strict=True)
+            if low <= cell < high
+        ]
+        keys = np.sort(np.concatenate([np.empty(0, np.int64), *touching]))
+        places, is_write = (keys // 2).astype(np.int32), keys % 2 == 1
+        for engine in np.unique(engines[places]):
+            own = engines[places] == engine
+            last_access = np.where(own, NONE, _latest_before(places, own))
+            awaited = np.where(is_write, last_access, _latest_before(places, own & is_write))
+            np.maximum.at(waits[engine], places, awaited)
+    return waits
+
+
+def _latest_before(places: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    latest = np.full_like(places, NONE)
+    np.maximum.accumulate(np.where(counted, places, NONE)[:-1], out=latest[1:])
+    return latest

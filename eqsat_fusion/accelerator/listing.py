@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch
 from eqsat_fusion.accelerator.encoding import dump_form, dump_node, dump_type
-from eqsat_fusion.accelerator.uops import Routine, Tile, Uop, line_end, line_start
+from eqsat_fusion.accelerator.table import Routine
+from eqsat_fusion.accelerator.uops import Tile, line_end, line_start
 from eqsat_fusion.accelerator.weights import dump_constant, is_inline, weights_path
 from eqsat_fusion.files import PathLike, replacing
 from eqsat_fusion.hardware import Hardware
@@ -47,7 +48,7 @@ def _line(keyword: str, data: Any) -> str:
 class _Writer:
     def __init__(self, weights: BinaryIO | None) -> None:
         self.weights = weights
-        self.routines: dict[Routine, tuple[list[Uop], list[tuple[int, str]]]] = {}
+        self.line_ends: dict[Routine, list[str]] = {}
 
     def lines(self, code: Code) -> Iterator[str]:
         for name, tensor_type in code.types.items():
@@ -75,9 +76,9 @@ class _Writer:
 
     def _launch(self, launch: Launch, data: dict[str, Any]) -> Iterator[str]:
         routine = launch.routine
-        if routine not in self.routines:
-            self.routines[routine] = _forms_and_ends(routine)
-        forms, ends = self.routines[routine]
+        if routine not in self.line_ends:
+            self.line_ends[routine] = _line_ends(routine)
+        forms, ends = [form.columns for form in routine.uops.forms], self.line_ends[routine]
         data |= {
             "tensors": launch.tensors,
             "outputs": [routine.outputs.start, routine.outputs.stop],
@@ -88,28 +89,21 @@ class _Writer:
         for form in forms:
             yield _line("form", dump_form(form))
         starts = [line_start(form, launch.tensors) for form in forms]
-        for number, end in ends:
+        for number, end in zip(routine.uops.form_numbers.tolist(), ends, strict=True):
             yield starts[number] + end
 
 
-def _forms_and_ends(routine: Routine) -> tuple[list[Uop], list[tuple[int, str]]]:
-    """One uOp of each form, and for every uOp its form and the part of its line with no name."""
-    numbers: dict[Any, int] = {}
-    forms: list[Uop] = []
+def _line_ends(routine: Routine) -> list[str]:
+    """For every uOp, the part of its line that holds no name."""
     ends = []
-    for uop in routine.uops:
-        operands = [s[:2] if isinstance(s, Tile) else (s.shape, s.tobytes()) for s in uop.sources]
-        target, remote = uop.target and uop.target[:2], uop.remote and uop.remote[:2]
-        number = numbers.setdefault((target, remote, uop.operation, *operands), len(forms))
-        if number == len(forms):
-            forms.append(uop)
+    for number, uop in zip(routine.uops.form_numbers.tolist(), routine.uops, strict=True):
         words = [str(number), *map(_tile, [*uop.tiles, *filter(None, [uop.target])])]
         if uop.remote is not None:
             words.append(_box(uop.remote.box))
         if uop.chunk.of > 1:
             words.append("{}/{}@{!r}".format(*uop.chunk))
-        ends.append((number, f"{line_end(uop, True)} ; {' '.join(words)}"))
-    return forms, ends
+        ends.append(f"{line_end(uop, True)} ; {' '.join(words)}")
+    return ends
 
 
 def _box(box: Box) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch, Step
 from eqsat_fusion.accelerator.encoding import natural, read_form, read_node, read_type
 from eqsat_fusion.accelerator.listing import MAGIC, VERSION
-from eqsat_fusion.accelerator.uops import Chunk, Routine, Tile, Uop, line_end, line_start
+from eqsat_fusion.accelerator.table import Routine, UopTable
+from eqsat_fusion.accelerator.uops import Chunk, Tile, Uop, line_end, line_start
 from eqsat_fusion.accelerator.weights import read_constant
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import PathLike, read_text
@@ -146,7 +147,7 @@ class _Reader:
             uops = []
             for self.number, end in zip(numbers, ends, strict=True):
                 uops.append(_uop(end, forms))
-            self.routines[key] = Routine(uops, *header)
+            self.routines[key] = Routine(UopTable.of(uops), *header)
         return Launch(*described, self.routines[key], tensors, resident)
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eqsat_fusion.accelerator.overlap import spread_transfers
-from eqsat_fusion.accelerator.uops import Chunk, Operation, Remote, Routine, Tile, Uop
+from eqsat_fusion.accelerator.sequence import sequence
+from eqsat_fusion.accelerator.table import Form, Routine, UopTable
+from eqsat_fusion.accelerator.uops import Chunk, Operation, Remote, Tile, Uop
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.nest import Engine, LoopKind, Operand, Step
 from eqsat_fusion.fusion.pipeline import Buffering, LoopTree, feeds_a_product, held_level
@@ -18,9 +19,9 @@ from eqsat_fusion.fusion.spans import NO_LOOP, Access, Span, Split, measure, ran
 from eqsat_fusion.fusion.tiling import Tiling
 from eqsat_fusion.hardware import Hardware, rates
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.ir.strided import Box, box_shape, volume
+from eqsat_fusion.ir.strided import Box, volume
 
-MAX_ITERATIONS = 5_000_000
+MAX_UOPS = 12_000_000  # of one kernel; about 4 GB
 
 
 def validate_tiling(tiling: Tiling) -> None:
@@ -50,152 +51,134 @@ def lower_kernel(
     on_chip: frozenset[int] = frozenset(),
 ) -> Routine:
     validate_tiling(tiling)
-    unroller = _Unroller(tiling, hardware, reserved)
-    uops = unroller.unroll()
+    steps = tiling.nest.steps
+    tree = LoopTree(tiling.nest, tiling.order, [split.pieces for split in tiling.splits])
+    if (count := sum(tree.count(step.loops.union(step.own_loops)) for step in steps)) > MAX_UOPS:
+        raise Error(
+            f"it takes {count:,} uOps, and at most {MAX_UOPS:,} are lowered for one kernel; "
+            "use a smaller input, a larger SRAM, or the predicted cost"
+        )
+    rows = sequence(tiling)
+    runs = [_Runs(tiling, step, rows, number) for number, step in enumerate(steps)]
+    buffers = _allocate(tiling, tree, runs, hardware, reserved)
+    forms = [entry.form(buffers) for entry in runs]
     if tiling.buffering is not Buffering.SINGLE:
-        uops = spread_transfers(uops, unroller.held)
+        forms = spread_transfers(forms, [not tree.is_streamed(step.loops) for step in steps])
     ports = tuple(tensor.type for tensor in (*graph.inputs, *(t for _, t in graph.outputs)))
-    return Routine(uops, ports, range(len(graph.inputs), len(ports)), on_chip, reserved)
+    outputs = range(len(graph.inputs), len(ports))
+    return Routine(UopTable(forms), ports, outputs, on_chip, reserved)
 
 
-class _Unroller:
-    def __init__(self, tiling: Tiling, hardware: Hardware, reserved: int) -> None:
+class _Buffer(NamedTuple):
+    """Where a step's tiles go. With two copies, each new tile of the slot takes the other."""
+
+    value: int
+    address: int
+    size: int
+    copies: int
+    refills: np.ndarray  # the places at which a new tile begins
+
+    def addresses(self, places: np.ndarray) -> Any:
+        if self.copies == 1:
+            return self.address
+        return self.address + (self.refills.searchsorted(places, "right") - 1) % 2 * self.size
+
+
+def _allocate(
+    tiling: Tiling, tree: LoopTree, runs: list[_Runs], hardware: Hardware, reserved: int
+) -> dict[Step, _Buffer]:
+    early, top = feeds_a_product(tiling.nest), reserved
+    buffers: dict[Step, _Buffer] = {}
+    numbers = {entry.step: number for number, entry in enumerate(runs)}
+    for slot in assign_slots(tiling.nest):
+        first = slot.steps[0]
+        longest = (measure(span, _split(tiling, span))[1] for span in first.access)
+        size = math.prod(longest) * rates.itemsize(hardware, first.dtype)
+        level = Buffering.STREAMS if tree.is_streamed(first.loops) else held_level(slot, early)
+        doubled = level is not None and level <= tiling.buffering and slot.is_shared_by_engines
+        refills = runs[numbers[first]].refills()
+        copies = 2 if doubled and len(refills) > 1 else 1
+        buffers |= {step: _Buffer(numbers[step], top, size, copies, refills) for step in slot.steps}
+        top += size * copies
+    if top > (capacity := hardware.sram.bytes):
+        raise Error(f"bad tiling: its buffers take {top:,} bytes of SRAM, of {capacity:,}")
+    return buffers
+
+
+def _split(tiling: Tiling, span: Span) -> Split:
+    return Split() if span.loop == NO_LOOP else tiling.splits[span.loop]
+
+
+class _Runs:
+    """All the runs of one step. Its numbers are columns, with an entry for each."""
+
+    def __init__(self, tiling: Tiling, step: Step, rows: np.ndarray, number: int) -> None:
         self.tiling = tiling
-        self.nest = nest = tiling.nest
-        self.trips = [split.pieces for split in tiling.splits]
-        self.tree = LoopTree(nest, tiling.order, self.trips)
-        if (iterations := max(self.tree.runs.values())) > MAX_ITERATIONS:
-            raise Error(
-                f"a kernel takes {iterations:,} tiles, and at most {MAX_ITERATIONS:,} are lowered; "
-                "use a smaller input, a larger SRAM, or the predicted cost"
-            )
-        self.values = {step: index for index, step in enumerate(nest.steps)}
-        self.operations = {step: _operation(step) for step in nest.steps}
-        self.moving = {s: [loop for loop in s.loops if self.trips[loop] > 1] for s in nest.steps}
-        # Values that are transferred outside an innermost loop, and may overlap with one.
-        self.held = {i for s, i in self.values.items() if not self.tree.is_streamed(s.loops)}
-        self.addresses: dict[Step, Iterator[int]] = {}
-        self.first_in_slot: dict[Step, Step] = {}
-        self._allocate(hardware, reserved)
-        self.piece = [0] * len(nest.loops)
-        self.moved_at = [0] * len(nest.loops)
-        self.clock = itertools.count(1)
-        self.tiles: dict[Step, Tile] = {}
-        self.computed_at: dict[Step, int] = {}
-        self.uops: list[Uop] = []
-        self._ranges: dict[int, list[tuple[int, int]]] = {}
+        self.step = step
+        self.places = np.flatnonzero(rows[:, -1] == number)
+        self.iterations = rows[self.places]
+        self._pieces: dict[int, Any] = {NO_LOOP: 0}
+        self._ranges: dict[Span, tuple[Any, Any]] = {}
 
-    def _allocate(self, hardware: Hardware, reserved: int) -> None:
-        early, top = feeds_a_product(self.nest), reserved
-        for slot in assign_slots(self.nest):
-            first = slot.steps[0]
-            longest = (measure(span, self._split(span))[1] for span in first.access)
-            size = math.prod(longest) * rates.itemsize(hardware, first.dtype)
-            streamed = self.tree.is_streamed(first.loops)
-            level = Buffering.STREAMS if streamed else held_level(slot, early)
-            doubled = level is not None and level <= self.tiling.buffering
-            copies = 2 if doubled and slot.is_shared_by_engines and self.moving[first] else 1
-            self.addresses[first] = itertools.cycle([top + size * i for i in range(copies)])
-            self.first_in_slot |= dict.fromkeys(slot.steps[1:], first)
-            top += size * copies
-        if top > (capacity := hardware.sram.bytes):
-            raise Error(f"bad tiling: its buffers take {top:,} bytes of SRAM, of {capacity:,}")
+    def refills(self) -> np.ndarray:
+        return self.places[~self.iterations[:, self.step.own_loops].any(axis=1)]
 
-    def _split(self, span: Span) -> Split:
-        return Split() if span.loop == NO_LOOP else self.tiling.splits[span.loop]
-
-    def unroll(self) -> list[Uop]:
-        for _ in self._iterate(self.tiling.order):
-            store = self.nest.steps[-1]
-            for source in store.sources:
-                self._demand(source)
-            self._store(store)
-        return self.uops
-
-    def _iterate(self, loops: Sequence[int]) -> Iterator[None]:
-        if not loops:
-            yield
-            return
-        loop, refines = loops[0], self.nest.loops[loops[0]].refines
-        first = 0 if refines == NO_LOOP else self.piece[refines] * self.trips[loop]
-        for piece in range(first, first + self.trips[loop]):
-            self.piece[loop] = piece
-            self.moved_at[loop] = next(self.clock)
-            yield from self._iterate(loops[1:])
-
-    def _box(self, access: Access) -> Box:
-        box = []
-        for span in access:
-            if id(span) not in self._ranges:
-                low, high = ranges(span, self._split(span))
-                self._ranges[id(span)] = list(zip(low.tolist(), high.tolist(), strict=True))
-            box.append(self._ranges[id(span)][0 if span.loop == NO_LOOP else self.piece[span.loop]])
-        return tuple(box)
-
-    def _position(self, access: Access) -> tuple[int, ...]:
-        return tuple([0 if span.loop == NO_LOOP else self.piece[span.loop] for span in access])
-
-    def _read(self, operand: Operand) -> Tile | np.ndarray:
-        box = self._box(operand.access)
-        if operand.step is not None:
-            return Tile(*self.tiles[operand.step][:-1], box)
-        assert operand.tensor.constant is not None
-        return np.broadcast_to(operand.tensor.constant.value(), box_shape(box))
-
-    def _demand(self, step: Step) -> None:
-        """Bring the step's tile up to date, unless it is still resident."""
-        now = max([self.moved_at[loop] for loop in self.moving[step]], default=0)
-        if self.computed_at.get(step) == now:
-            return
-        self.computed_at[step] = now
-        held = self._box(step.access)
-        tile = None
-        for _ in self._iterate(step.own_loops):
-            for source in step.sources:
-                self._demand(source)
-            if tile is None:
-                first = self.first_in_slot.get(step)
-                address = self.tiles[first].address if first else next(self.addresses[step])
-                tile = self.tiles[step] = Tile(self.values[step], step.dtype, address, held, held)
-            self._produce(step, tile)
-        if step.store is not None:
-            self._store(step.store)
-
-    def _produce(self, step: Step, tile: Tile) -> None:
-        if step.written is not step.access:
-            tile = Tile(*tile[:-1], self._box(step.written))
-        if not volume(tile.box):
-            return
-        position, operands, remote = self._position(step.written), step.operands, None
+    def form(self, buffers: dict[Step, _Buffer]) -> Form:
+        step, operands = self.step, self.step.operands
+        written = step.access if step.engine is Engine.STORE else step.written
+        box, remote, target, chunk = self._box(written), None, None, self._chunk()
+        if step.engine is not Engine.STORE:
+            target = self._tile(step, written, buffers)
         if step.view is not None:
-            far = self._box(operands[0].access) if operands else tile.box
-            operands, remote = operands[1:], Remote(step.port, step.view, far)
-        chunk = self._chunk(step)
+            remote = Remote(step.port, step.view, box)
+            if step.engine is Engine.LOAD and operands:  # a gather
+                remote, operands = remote._replace(box=self._box(operands[0].access)), operands[1:]
+        position = tuple(self._piece(span.loop) for span in written)
         if step.engine is Engine.MATRIX:
             position += (chunk.number,)
-        sources = tuple(map(self._read, operands))
-        operation = self.operations[step]
-        self.uops.append(
-            Uop(step.engine, position, tile, sources, remote, operation, chunk, step.product)
-        )
+        sources = tuple(self._read(operand, buffers) for operand in operands)
+        operation = _operation(step)
+        uop = Uop(step.engine, position, target, sources, remote, operation, chunk, step.product)
+        form = Form(uop, self.places)
+        sizes = form.column(volume(box))
+        return form if sizes.all() else form.select(np.flatnonzero(sizes))
 
-    def _chunk(self, step: Step) -> Chunk:
+    def _piece(self, loop: int) -> Any:
+        """A sliver loop numbers its pieces on through those of the loop that it refines."""
+        if loop not in self._pieces:
+            trips, outer = self.tiling.splits[loop].pieces, self.tiling.nest.loops[loop].refines
+            own = self.iterations[:, loop].astype(np.int64) if trips > 1 else 0
+            self._pieces[loop] = self._piece(outer) * trips + own
+        return self._pieces[loop]
+
+    def _box(self, access: Access) -> Box:
+        for span in access:
+            if span not in self._ranges:
+                low, high = ranges(span, _split(self.tiling, span))
+                piece = self._piece(span.loop)
+                ends = low[piece], high[piece]
+                self._ranges[span] = ends if np.ndim(piece) else (int(ends[0]), int(ends[1]))
+        return tuple(self._ranges[span] for span in access)
+
+    def _tile(self, step: Step, access: Access, buffers: dict[Step, _Buffer]) -> Tile:
+        value, address = buffers[step].value, buffers[step].addresses(self.places)
+        return Tile(value, step.dtype, address, self._box(step.access), self._box(access))
+
+    def _read(self, operand: Operand, buffers: dict[Step, _Buffer]) -> Tile | np.ndarray:
+        if operand.step is not None:
+            return self._tile(operand.step, operand.access, buffers)
+        assert operand.tensor.constant is not None
+        return operand.tensor.constant.value()
+
+    def _chunk(self) -> Chunk:
         number, of, seen, size = 0, 1, 0, 1
-        for loop in step.own_loops:
-            if self.nest.loops[loop].kind is not LoopKind.SLIVER:
-                span = self.nest.loops[loop].span
-                ((low, high),) = self._box((span,))
-                number, of = number * self.trips[loop] + self.piece[loop], of * self.trips[loop]
-                seen, size = seen * span.high + size * low, size * (high - low)
+        for index in self.step.own_loops:
+            loop, trips = self.tiling.nest.loops[index], self.tiling.splits[index].pieces
+            if loop.kind is not LoopKind.SLIVER:
+                ((low, high),) = self._box((loop.span,))
+                number, of = number * trips + self._piece(index), of * trips
+                seen, size = seen * loop.span.high + size * low, size * (high - low)
         return Chunk(number, of, size / (seen + size))
-
-    def _store(self, step: Step) -> None:
-        assert step.view is not None
-        box = self._box(step.access)
-        if volume(box):
-            source, remote = self._read(step.operands[0]), Remote(step.port, step.view, box)
-            position, activation = self._position(step.access), self.operations[step]
-            self.uops.append(Uop(Engine.STORE, position, None, (source,), remote, activation))
 
 
 def _operation(step: Step) -> Operation | None:

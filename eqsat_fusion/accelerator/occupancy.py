@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.timing import Timeline
-from eqsat_fusion.accelerator.uops import Routine
 from eqsat_fusion.hardware import Hardware
 
 

@@ -1,77 +1,92 @@
-"""Cuts large transfers into pieces that share the DRAM channel with an inner loop's stream.
+"""Cuts large transfers into parts that share the DRAM channel with an inner loop's stream.
 
 The queues are in order, so a whole panel would otherwise stall the loop while it moves.
 """
 
-import bisect
-from collections import defaultdict
+from typing import Any
 
-from eqsat_fusion.accelerator.uops import Tile, Uop
+import numpy as np
+
+from eqsat_fusion.accelerator.table import Form
 from eqsat_fusion.fusion.nest import Engine
-from eqsat_fusion.ir.strided import Box, volume
+from eqsat_fusion.ir.strided import box_shape, volume
 
-SMALLEST_PIECE = 256  # elements
-MOST_PIECES = 32
+SMALLEST_PART = 256  # elements
+MOST_PARTS = 32
 
 
-def spread_transfers(uops: list[Uop], held: set[int]) -> list[Uop]:
-    """`held` are the values that are transferred outside an innermost loop."""
+def spread_transfers(forms: list[Form], held: list[bool]) -> list[Form]:
+    """A form is `held` if it runs outside the innermost loops."""
     streamed = [
-        index
-        for index, uop in enumerate(uops)
-        if uop.engine is Engine.MATRIX or (uop.engine is Engine.VECTOR and _value(uop) not in held)
+        form.places
+        for form, is_held in zip(forms, held, strict=True)
+        if form.columns.engine is Engine.MATRIX
+        or (form.columns.engine is Engine.VECTOR and not is_held)
     ]
-    if len(streamed) < 2:
-        return uops
-    replaced: dict[int, list[Uop]] = {}
-    hoisted: dict[int, list[Uop]] = defaultdict(list)
-    last_use: dict[int, int] = {}
-    for index, uop in enumerate(uops):
-        if uop.engine is Engine.STORE and _value(uop) in held:
-            replaced[index] = pieces(uop, MOST_PIECES)
-        elif uop.engine is Engine.LOAD and uop.target and not uop.operation and _value(uop) in held:
+    if sum(map(len, streamed)) < 2:
+        return forms
+    stream = np.sort(np.concatenate(streamed))
+    result = []
+    for form, is_held in zip(forms, held, strict=True):
+        if is_held and form.columns.engine is Engine.STORE:
+            form = in_parts(form, MOST_PARTS)[0]
+        elif is_held and form.columns.engine is Engine.LOAD and not form.columns.operation:
             # Two steps after its buffer's last use the queue need not wait for that any more.
-            first = bisect.bisect(streamed, last_use.get(uop.target.address, -1)) + 1
-            places = streamed[first : bisect.bisect(streamed, index)]
-            if places:
-                replaced[index] = []
-                parts = pieces(uop, min(len(places), MOST_PIECES))
-                for number, part in enumerate(parts):
-                    hoisted[places[number * len(places) // len(parts)]].append(part)
-        for tile in uop.tiles:
-            last_use[tile.address] = index
-    return [
-        part
-        for index, uop in enumerate(uops)
-        for part in (*hoisted.get(index, ()), *replaced.get(index, (uop,)))
-    ]
+            first = stream.searchsorted(_last_reads(form, forms), "right") + 1
+            form = hoisted(form, stream, first, stream.searchsorted(form.places))
+        result.append(form)
+    return result
 
 
-def _value(uop: Uop) -> int:
-    tile = uop.target or uop.sources[0]
-    return tile.value if isinstance(tile, Tile) else -1
+def _last_reads(load: Form, forms: list[Form]) -> np.ndarray:
+    """For each load, the place of the last uOp before it that reads its buffer, or -1."""
+    assert load.columns.target is not None
+    addresses = load.column(load.columns.target.address)
+    last = np.full(len(addresses), -1)
+    for address in np.unique(addresses):
+        reads = [
+            form.places[form.column(tile.address) == address]
+            for form in forms
+            for tile in form.columns.tiles
+        ]
+        places, here = np.sort(np.concatenate([[-1], *reads])), addresses == address
+        last[here] = places[places.searchsorted(load.places[here]) - 1]
+    return last
 
 
-def pieces(transfer: Uop, most: int) -> list[Uop]:
-    """The transfer cut along its outermost axis in storage, which keeps its runs long."""
-    remote = transfer.remote
+def hoisted(load: Form, stream: np.ndarray, first: Any, stop: Any) -> Form:
+    """Each load in parts, evenly before the places `stream[first:stop]` if there are any."""
+    room = load.column(stop - first)
+    parts, rows, progress = in_parts(load, room.clip(1, MOST_PARTS))
+    index = load.column(first)[rows] + (progress * room[rows] + 1e-9).astype(np.int64)
+    earlier = stream.take(index, mode="clip") - 0.5
+    return parts._replace(places=np.where(room[rows] > 0, earlier, parts.places))
+
+
+def in_parts(transfer: Form, most: Any) -> tuple[Form, np.ndarray, np.ndarray]:
+    """Each transfer cut along its outermost axis in storage, which keeps its runs long.
+
+    Also gives, for each part, the row that it is cut from and the share of that which precedes it.
+    """
+    remote = transfer.columns.remote
     assert remote is not None
-    box, strides = remote.box, remote.view.strides
-    axes = [axis for axis, (low, high) in enumerate(box) if high - low > 1 and strides[axis]]
+    lengths, strides = box_shape(remote.box), remote.view.strides
+    axes = [a for a, stride in enumerate(strides) if stride and np.max(lengths[a], initial=0) > 1]
     if not axes:
-        return [transfer]
+        return transfer, np.arange(len(transfer.places)), np.zeros(len(transfer.places))
     axis = max(axes, key=lambda axis: abs(strides[axis]))
+    limit = np.minimum(np.minimum(most, lengths[axis]), volume(remote.box) // SMALLEST_PART)
+    counts = transfer.column(limit).clip(1)
+    rows = np.arange(len(counts)).repeat(counts)
+    count, number = counts[rows], np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    uop, places = transfer.select(rows)
+    assert uop.remote is not None
+    box: Any = list(uop.remote.box)
     low, high = box[axis]
-    count = max(1, min(most, high - low, volume(box) // SMALLEST_PIECE))
-    cuts = [low + (high - low) * number // count for number in range(count + 1)]
-    parts = [(*box[:axis], (cuts[i], cuts[i + 1]), *box[axis + 1 :]) for i in range(count)]
-    return [_restricted(transfer, part) for part in parts]
-
-
-def _restricted(transfer: Uop, box: Box) -> Uop:
-    assert transfer.remote is not None
-    return transfer._replace(
-        target=transfer.target and transfer.target._replace(box=box),
-        sources=tuple(tile._replace(box=box) for tile in transfer.tiles),
-        remote=transfer.remote._replace(box=box),
+    box[axis] = tuple(low + (high - low) * cut // count for cut in (number, number + 1))
+    uop = uop._replace(
+        target=uop.target and uop.target._replace(box=tuple(box)),
+        sources=tuple(tile._replace(box=tuple(box)) for tile in uop.tiles) or uop.sources,
+        remote=uop.remote._replace(box=tuple(box)),
     )
+    return Form(uop, places), rows, number / count

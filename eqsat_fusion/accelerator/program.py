@@ -13,8 +13,9 @@ from eqsat_fusion.accelerator.listing import write_listing
 from eqsat_fusion.accelerator.listing_reader import read_listing
 from eqsat_fusion.accelerator.machine import Machine
 from eqsat_fusion.accelerator.simulation import Simulation
+from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.timing import Timeline, time_routine
-from eqsat_fusion.accelerator.uops import BoundUop, Routine
+from eqsat_fusion.accelerator.uops import BoundUop
 from eqsat_fusion.display import Drawable, explore
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.hardware import Hardware

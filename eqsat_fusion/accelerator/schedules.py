@@ -6,7 +6,7 @@ from eqsat_fusion.accelerator.allocation import allocate_dram
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch, Step
 from eqsat_fusion.accelerator.lowering import lower_kernel
 from eqsat_fusion.accelerator.program import Program
-from eqsat_fusion.accelerator.uops import Routine
+from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
 from eqsat_fusion.fusion.tiling import choose_tiling

@@ -10,10 +10,11 @@ import numpy as np
 from eqsat_fusion.accelerator import reports
 from eqsat_fusion.accelerator.allocation import dram_top
 from eqsat_fusion.accelerator.code import Code, HostCall, Launch
+from eqsat_fusion.accelerator.hazards import ENGINES
 from eqsat_fusion.accelerator.occupancy import sram_occupancy
-from eqsat_fusion.accelerator.timing import ENGINES, Timeline
+from eqsat_fusion.accelerator.table import Routine
+from eqsat_fusion.accelerator.timing import Timeline
 from eqsat_fusion.accelerator.trace import Run, write_trace
-from eqsat_fusion.accelerator.uops import Routine
 from eqsat_fusion.display import Drawable, explore
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.hardware import Hardware

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.accelerator.durations import Duration, durations
-from eqsat_fusion.accelerator.hazards import dependencies
-from eqsat_fusion.accelerator.uops import Routine
-from eqsat_fusion.fusion.nest import Engine
+from eqsat_fusion.accelerator.durations import Work, durations
+from eqsat_fusion.accelerator.hazards import ENGINES, dependencies, engine_numbers
+from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.hardware import Hardware
 
-ENGINES = list(Engine)
 LOAD, MATRIX, VECTOR, STORE = range(4)
+NEVER = 1 << 120
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,79 +27,96 @@ class Timeline:
     cycles: int
     busy: dict[str, int]  # by engine
     stalls: dict[str, int]  # the cycles in which the main engine was idle, by cause
-    totals: Duration
+    totals: Work
     peak_sram_bytes: int
 
 
 def time_routine(routine: Routine, hardware: Hardware) -> Timeline:
-    uops = routine.uops
-    engines = [ENGINES.index(uop.engine) for uop in uops]
-    work = list(durations(routine, hardware))
-    waits_for = dependencies(uops, hardware)
-    starts, done = _schedule(engines, work, waits_for, hardware)
-    cycles = max(done, default=hardware.launch_cycles)
-    busy = Counter[str]()
-    for uop, duration in zip(uops, work, strict=True):
-        busy[uop.engine.value] += duration.cycles
-    top = max((uop.target.end(hardware) for uop in uops if uop.target), default=0)
+    engines = engine_numbers(routine.uops)
+    cycles, on_channel, totals = durations(routine, hardware)
+    waits = dependencies(routine.uops, hardware)
+    starts, done = _schedule(engines, cycles, on_channel, waits, hardware)
+    ends = starts + cycles
+    targets = filter(None, (form.columns.target for form in routine.uops.forms))
     return Timeline(
-        np.array(engines),
-        np.array(starts),
-        np.add(starts, [duration.cycles for duration in work]),
-        cycles,
-        dict(busy),
-        _stalls(engines, work, waits_for, starts, done, hardware.launch_cycles),
-        Duration(*map(sum, zip(*work, strict=True))),
-        max(top, routine.reserved),
+        engines,
+        starts,
+        ends,
+        int(done.max()),
+        {ENGINES[n].value: int(cycles[engines == n].sum()) for n in np.unique(engines)},
+        _stalls(engines, waits, starts, ends, done, hardware.launch_cycles),
+        totals,
+        max([routine.reserved, *(int(np.max(tile.end(hardware))) for tile in targets)]),
     )
 
 
 def _schedule(
-    engines: list[int], work: list[Duration], waits_for: list[list[int]], hardware: Hardware
-) -> tuple[list[int], list[int]]:
-    """When each uOp starts and completes. On a tie for the channel, the load goes first."""
-    queues: list[list[int]] = [[] for _ in ENGINES]
-    for index in reversed(range(len(engines))):
-        queues[engines[index]].append(index)
-    free = [hardware.launch_cycles] * len(ENGINES)
-    finished = [0] * len(ENGINES)
+    engines: np.ndarray,
+    cycles: np.ndarray,
+    on_channel: np.ndarray,
+    waits: np.ndarray,
+    hardware: Hardware,
+) -> tuple[np.ndarray, np.ndarray]:
+    """When each uOp starts and completes. One more completion, at index -1, is the launch's."""
+    count = len(engines)
+    starts, done = [0] * count, [NEVER] * count + [hardware.launch_cycles]
+    queues: list[Any] = []
+    for engine in range(len(ENGINES)):
+        own = np.flatnonzero(engines == engine)
+        columns = (own, cycles[own], on_channel[own], *(row[own] for row in waits))
+        queues.append(zip(*(column.data for column in columns), strict=True))
+    heads: list[Any] = [next(queue, None) for queue in queues]
+    free, finished = [0] * len(ENGINES), [0] * len(ENGINES)
     channel, latency = 0, hardware.dram.latency_cycles
-    starts = [0] * len(engines)
-    done: list[float] = [math.inf] * len(engines)
-    for _ in engines:
-        start, engine = math.inf, -1
-        for candidate, queue in enumerate(queues):
-            if queue:
-                ready = max([free[candidate], *(done[other] for other in waits_for[queue[-1]])])
-                if work[queue[-1]].dram_bytes and ready < channel:
-                    ready = channel
+    while count:
+        # These two contend for nothing, so they may run ahead as far as their operands allow.
+        released = False
+        for engine in (MATRIX, VECTOR):
+            while head := heads[engine]:
+                index, busy, _, a, b, c, d = head
+                start = max(free[engine], done[a], done[b], done[c], done[d])
+                if start == NEVER:
+                    break
+                starts[index] = start
+                done[index] = free[engine] = start + busy
+                heads[engine] = next(queues[engine], None)
+                count -= 1
+                released = engine == VECTOR
+        if released:
+            continue  # the array may have been waiting for the vector unit
+        # The transfer that is ready first takes the channel; on a tie, the load.
+        start, engine = NEVER, LOAD
+        for candidate in (LOAD, STORE):
+            if head := heads[candidate]:
+                _, _, shared, a, b, c, d = head
+                ready = max(free[candidate], channel * shared, done[a], done[b], done[c], done[d])
                 if ready < start:
                     start, engine = ready, candidate
-        index = queues[engine].pop()
-        starts[index] = int(start)
-        end = free[engine] = starts[index] + work[index].cycles
-        if work[index].dram_bytes:
-            channel, end = end, end + latency
-        done[index] = finished[engine] = max(end, finished[engine])
-    return starts, [int(cycle) for cycle in done]
+        if start < NEVER:
+            index, busy, shared = heads[engine][:3]
+            starts[index] = start
+            end = free[engine] = start + busy
+            if shared:
+                channel, end = end, end + latency
+            done[index] = finished[engine] = max(end, finished[engine])
+            heads[engine] = next(queues[engine], None)
+            count -= 1
+    return np.array(starts, np.int64), np.array(done, np.int64)
 
 
 def _stalls(
-    engines: list[int],
-    work: list[Duration],
-    waits_for: list[list[int]],
-    starts: list[int],
-    done: list[int],
+    engines: np.ndarray,
+    waits: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    done: np.ndarray,
     launch: int,
 ) -> dict[str, int]:
     """Blames each gap of the array (or else the vector unit, or the stores) on what it awaited."""
     main = next(engine for engine in (MATRIX, VECTOR, STORE) if engine in engines)
-    stalls, free = Counter({"launch": launch}), launch
-    for index, engine in enumerate(engines):
-        if engine == main:
-            awaited = max(waits_for[index], key=done.__getitem__, default=None)
-            cause = LOAD if awaited is None else engines[awaited]
-            stalls[ENGINES[cause].value] += starts[index] - free
-            free = starts[index] + work[index].cycles
-    stalls["drain"] = max(done) - free
+    own = np.flatnonzero(engines == main)
+    gaps = starts[own] - np.concatenate([[launch], ends[own[:-1]]])
+    causes = done[waits[:, own]].argmax(axis=0)
+    stalls = Counter({e.value: int(gaps[causes == n].sum()) for n, e in enumerate(ENGINES)})
+    stalls.update(launch=launch, drain=int(done.max() - ends[own[-1]]))
     return dict(+stalls)

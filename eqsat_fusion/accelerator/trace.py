@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eqsat_fusion.accelerator.code import Launch
+from eqsat_fusion.accelerator.hazards import ENGINES
 from eqsat_fusion.accelerator.reports import Report, label
-from eqsat_fusion.accelerator.timing import ENGINES, Timeline
+from eqsat_fusion.accelerator.timing import Timeline
 from eqsat_fusion.accelerator.uops import BoundUop
 from eqsat_fusion.files import PathLike, replacing
 from eqsat_fusion.hardware import Hardware

@@ -1,9 +1,8 @@
-"""The accelerator's instructions, and the routine that one kernel lowers to."""
+"""The accelerator's instructions, and their lines of text."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from eqsat_fusion.fusion.nest import Engine
 from eqsat_fusion.hardware import Hardware, rates
 from eqsat_fusion.ir.ops.spec import Product
 from eqsat_fusion.ir.strided import Box, Strided, volume
-from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.ir.types import Attrs
 
 MNEMONICS = {
     Engine.LOAD: "LOAD",
@@ -80,17 +79,6 @@ class Uop(NamedTuple):
         return [source for source in self.sources if isinstance(source, Tile)]
 
 
-@dataclass(frozen=True, eq=False)
-class Routine:
-    """A kernel's uOps. Equal kernels share one, and bind its ports to their own tensors."""
-
-    uops: Sequence[Uop]
-    ports: tuple[TensorType, ...]  # the inputs, then the outputs, then what it prefetches
-    outputs: range  # among the ports
-    on_chip: frozenset[int] = frozenset()  # ports whose tensor stays in SRAM between kernels
-    reserved: int = 0  # bytes at the bottom of SRAM that hold such tensors
-
-
 class BoundUop(NamedTuple):
     """A uOp within a launch. `str` gives its line of the listing."""
 
@@ -122,6 +110,10 @@ def line_start(uop: Uop, tensors: Sequence[str]) -> str:
 def line_end(uop: Uop, show_addresses: bool) -> str:
     separator = "," if uop.engine is Engine.MATRIX else ", "
     words = [f"{separator.join(map(str, uop.position))})"]
+    near = uop.target or uop.sources[0]
+    if uop.remote and isinstance(near, Tile):
+        parts = zip(near.box, near.held, strict=False)
+        words[0] += "".join(f"[{part[0]}:{part[1]}]" for part, held in parts if part != held)
     if uop.remote and uop.operation:
         words.append(uop.operation.op)
     if show_addresses:
