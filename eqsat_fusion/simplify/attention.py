@@ -1,0 +1,194 @@
+"""softmax(q @ kᵀ · scale + mask) @ v as Attention, with the views around it taken in.
+
+Attention gives zeros for a row that is masked throughout, where Softmax gives NaN for -inf and
+equal weights for a finite mask. The match keeps whichever of these the model had.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+from eqsat_fusion.ir.graph import Node
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import FLOATS, TensorType
+from eqsat_fusion.simplify.building import Builder, is_op, scalar
+from eqsat_fusion.simplify.rewriter import Rewriter
+from eqsat_fusion.simplify.rotary import DTYPES, HEADS_FIRST, OPSET
+
+_AS_IT_IS, _SWAPPED = (0, 1, 2, 3), (0, 1, 3, 2)
+_MAX_MASK_NODES = 64
+
+
+@dataclass
+class _Operand:
+    """`base` transposed by `perm` and times `scale`; each head stands for `repeats` in a row."""
+
+    base: Tensor
+    perm: tuple[int, ...] = _AS_IT_IS
+    scale: float = 1.0
+    repeats: int = 1
+    covered: list[Node] = field(default_factory=list)
+
+    def arranged(self, build: Builder, order: tuple[int, ...]) -> Tensor:
+        return build.transposed(self.base, [self.perm[axis] for axis in order])
+
+
+def attention(rewriter: Rewriter, node: Node) -> Tensor | None:
+    y = node.output
+    if node.op != "MatMul" or y.ndim != 4 or y.dtype not in DTYPES:
+        return None
+    guard = _nan_guard(rewriter, node.inputs[0])
+    weights = guard[0].inputs[0] if guard else node.inputs[0]
+    softmax = rewriter.inner(weights, "Softmax", uses=2 if guard else 1)
+    if softmax is None or softmax.attrs["axes"] != (3,):
+        return None
+    add = rewriter.inner(softmax.inputs[0], "Add")
+    for scores, mask in (add.inputs, add.inputs[::-1]) if add else [(softmax.inputs[0], None)]:
+        scaled = _Operand(scores)
+        while rewriter.uses[scaled.base] == 1 and _take_scale(scaled):
+            pass
+        product = rewriter.inner(scaled.base, "MatMul")
+        if product is not None and scores.shape == weights.shape:
+            scaled.covered += [product, softmax, node, *guard, *([add] if add else [])]
+            return _fused(rewriter, product, node, scaled, mask, bool(guard))
+    return None
+
+
+def _nan_guard(rewriter: Rewriter, x: Tensor) -> list[Node]:
+    """The IsNaN and the Where of where(isnan(p), 0, p)."""
+    where = rewriter.inner(x, "Where")
+    test = where and rewriter.inner(where.inputs[0], "IsNaN")
+    if where and test and scalar(where.inputs[1]) == 0 and where.inputs[2] is test.inputs[0]:
+        return [test, where]
+    return []
+
+
+def _take_scale(operand: _Operand) -> bool:
+    if not is_op(operand.base, "Mul", "Div"):
+        return False
+    node = operand.base.producer
+    for x, factor in (node.inputs, node.inputs[::-1])[: 2 if node.op == "Mul" else 1]:
+        value = scalar(factor)
+        if value is not None and 0 < value < math.inf and x.ndim == 4:
+            operand.base = x
+            operand.scale *= value if node.op == "Mul" else 1 / value
+            operand.covered.append(node)
+            return True
+    return False
+
+
+def _take_view(operand: _Operand, takes_repeats: bool) -> bool:
+    chain, x = [], operand.base
+    while len(chain) < 3 and is_op(x, "Transpose", "Reshape", "Expand"):
+        chain.append(x.producer)
+        x = x.producer.inputs[0]
+        if x.ndim == 4:
+            break
+    ops, outer = [node.op for node in chain], operand.base.shape
+    if x.ndim != 4:
+        return False
+    if ops == ["Transpose"]:
+        operand.perm = tuple(chain[0].attrs["perm"][axis] for axis in operand.perm)
+    elif ops == ["Reshape", "Transpose", "Reshape"]:  # with the batch and the heads as one axis
+        is_swap = chain[1].attrs["perm"] == (0, 2, 1) and chain[2].output.shape[1:] == x.shape[2:]
+        if not is_swap or outer != tuple(x.shape[axis] for axis in _SWAPPED):
+            return False
+        operand.perm = tuple(_SWAPPED[axis] for axis in operand.perm)
+    elif ops == ["Reshape", "Expand", "Reshape"] and takes_repeats and operand.perm[1] == 1:
+        (batch, heads, *rest), wide = x.shape, chain[1].output.shape
+        if len(wide) != 5 or not isinstance(wide[2], int):
+            return False
+        shapes = (chain[2].output.shape, wide, outer)
+        middles = ((heads, 1), (heads, wide[2]), (heads * wide[2],))
+        if shapes != tuple((batch, *middle, *rest) for middle in middles):
+            return False
+        operand.repeats *= wide[2]
+    else:
+        return False
+    operand.base = x
+    operand.covered += chain
+    return True
+
+
+def _traced(x: Tensor, perm: tuple[int, ...], takes_scale: bool, takes_repeats: bool) -> _Operand:
+    operand = _Operand(x, perm)
+    while (takes_scale and _take_scale(operand)) or _take_view(operand, takes_repeats):
+        pass
+    return operand
+
+
+def _mask_values(mask: Tensor) -> np.ndarray | None:
+    """The least value of each constant that a mask is made of; None if it may hold anything."""
+    pending, seen, least = [mask], {mask}, [0.0]
+    while pending:
+        x = pending.pop()
+        if x.constant is not None:
+            least.append(float(x.constant.value().min(initial=0)))
+            continue
+        plain = ("Add", "Sub", "Mul", "Where", "Cast", "Reshape", "Expand", "Transpose", "Slice")
+        if not is_op(x, *plain, "Gather", "Concat") or len(seen) > _MAX_MASK_NODES:
+            return None
+        pending += [t for t in x.producer.inputs if t.dtype in FLOATS and t not in seen]
+        seen.update(x.producer.inputs)
+    return np.array(least)
+
+
+def _usable_mask(build: Builder, mask: Tensor, scores: Tensor, is_guarded: bool) -> Tensor | None:
+    least, lowest = _mask_values(mask), ml_dtypes.finfo(mask.dtype).min
+    if not is_guarded and (least is None or not np.isfinite(least).all()):
+        if mask.constant is None or not mask.ndim:
+            return None
+        if not np.isfinite(mask.constant.value().max(-1)).all():
+            return None
+    if least is None or np.any(np.isfinite(least) & (least < lowest / 4)):
+        # ONNX Runtime takes the lowest number for -inf. The next one swamps a score just as well.
+        above = mask.lift(np.nextafter(lowest, lowest.dtype.type(0)))
+        mask = build.add("Where", build.add("Equal", mask, mask.lift(lowest)), above, mask)
+    shape = (1,) * (4 - mask.ndim) + mask.shape
+    return build.expanded(build.reshaped(mask, shape), shape[:2] + scores.shape[2:])
+
+
+def _fused(
+    rewriter: Rewriter,
+    first: Node,
+    second: Node,
+    scores: _Operand,
+    mask: Tensor | None,
+    is_guarded: bool,
+) -> Tensor | None:
+    given, y = (*first.inputs, second.inputs[1]), second.output
+    batch, heads, length, width = y.shape
+    if any(x.ndim != 4 or x.shape[:2] != (batch, heads) or 0 in x.shape for x in given):
+        return None
+    if not all(isinstance(dim, int) for dim in (heads, width, given[0].shape[3])):
+        return None
+    q = _traced(given[0], _AS_IT_IS, takes_scale=True, takes_repeats=False)
+    for takes_repeats in (True, False):
+        k = _traced(given[1], _SWAPPED, True, takes_repeats)
+        v = _traced(given[2], _AS_IT_IS, False, takes_repeats)
+        if k.repeats == v.repeats:
+            break
+    scale = scores.scale * q.scale * k.scale
+    if not 1e-6 < scale < 1e6:
+        return None
+    build = rewriter.builder(node for each in (scores, q, k, v) for node in each.covered)
+    masks = []
+    if mask is not None:
+        key = (mask, first.output.shape, is_guarded)
+        if key not in rewriter.shared:
+            rewriter.shared[key] = _usable_mask(build, mask, first.output, is_guarded)
+        if rewriter.shared[key] is None:
+            return None
+        masks = [rewriter.shared[key]]
+    if sum(each.perm == HEADS_FIRST for each in (q, k, v)) < 2:
+        operands = [each.arranged(build, _AS_IT_IS) for each in (q, k, v)]
+        return build.foreign("Attention", [*operands, *masks], [y.type], OPSET, scale=scale)[0]
+    # With the heads side by side on the last axis, no Transpose is left.
+    operands = [each.arranged(build, HEADS_FIRST) for each in (q, k, v)]
+    flat = [build.reshaped(x, (*x.shape[:2], x.shape[2] * x.shape[3])) for x in operands]
+    result = TensorType((batch, length, heads * width), y.dtype)
+    counts = {"q_num_heads": heads, "kv_num_heads": heads // k.repeats}
+    (z,) = build.foreign("Attention", [*flat, *masks], [result], OPSET, scale=scale, **counts)
+    return build.transposed(build.reshaped(z, (batch, length, heads, width)), HEADS_FIRST)

@@ -1,0 +1,65 @@
+"""Chooses, for each e-class, the form with which a runtime launches the fewest nodes."""
+
+import time
+
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.extract import Choice, Problem, extract
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.onnx_io.foreign import Lstm
+from eqsat_fusion.onnx_io.write.opsets import Target, check_options, highest_opset
+from eqsat_fusion.simplify.assembly import Assembly
+from eqsat_fusion.simplify.options import Options, Part
+from eqsat_fusion.simplify.patterns import apply_patterns
+from eqsat_fusion.simplify.prices import Prices
+
+_SPLIT_COST = 1.05  # a lone Slice stays one
+
+
+def runtime_graph(
+    snapshot: Snapshot,
+    opset: int | None = None,
+    dialect: str = "standard",
+    time_limit: float = 10.0,
+) -> Graph:
+    """The graph to export. Give the same `opset` and `dialect` to the exporter."""
+    check_options(opset, dialect)
+    target = Target(highest_opset(snapshot.graph) if opset is None else opset, dialect)
+    return _simplified(snapshot, target, time.monotonic() + time_limit)
+
+
+def _simplified(snapshot: Snapshot, target: Target, deadline: float) -> Graph:
+    is_exact = "reassociate" not in snapshot.labels.values()
+    chosen = _chosen(snapshot, Options(snapshot, is_exact), Prices(snapshot, target), deadline)
+    bodies = {
+        node: tuple(_simplified(body, target, deadline) for body in node.bodies)
+        for node in chosen.values()
+        if isinstance(node, ENode) and node.source and not isinstance(node.source.foreign, Lstm)
+    }
+    graph = Assembly(snapshot, chosen, bodies).graph()
+    apply_patterns(graph, target, is_exact)
+    return graph
+
+
+def _chosen(
+    snapshot: Snapshot, options: Options, prices: Prices, deadline: float
+) -> dict[int, ENode | Part]:
+    entries: list[tuple[Choice, ENode | Part | None]] = []
+    for number, eclass in enumerate(snapshot.classes):
+        if eclass.input is not None or eclass.constant is not None:
+            entries.append((Choice(number, 0.0, ()), None))
+            continue
+        for node in options.of(number):
+            if (cost := prices.cost(node)) is not None:
+                entries.append((Choice(number, cost, node.children), node))
+    # A Split is a class of its own, from which its parts follow for free.
+    splits: dict[tuple[object, ...], int] = {}
+    for part in dict.fromkeys(options.parts()):
+        key = (part.node.children, part.axis, part.sizes)
+        if key not in splits:
+            splits[key] = len(snapshot.classes) + len(splits)
+            entries.append((Choice(splits[key], _SPLIT_COST, part.node.children), None))
+        entries.append((Choice(part.node.eclass, prices.copying(part.node), (splits[key],)), part))
+    roots = tuple(dict.fromkeys(snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs))
+    problem = Problem([choice for choice, _ in entries], roots)
+    picks = extract(problem, "auto", max(0.0, deadline - time.monotonic())).choices
+    return {eclass: pick for eclass, at in picks.items() if (pick := entries[at][1]) is not None}
