@@ -4,9 +4,11 @@ from eqsat_fusion import examples, ops
 from eqsat_fusion.accelerator import Program, Simulation
 from eqsat_fusion.api import Result, Saturated, optimize, saturate
 from eqsat_fusion.errors import Error
+from eqsat_fusion.explore import plots
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.sweeps import SweepTable, sweep
 
 __all__ = [
     "Error",
@@ -16,9 +18,12 @@ __all__ = [
     "Result",
     "Saturated",
     "Simulation",
+    "SweepTable",
     "Tensor",
     "examples",
     "ops",
     "optimize",
+    "plots",
     "saturate",
+    "sweep",
 ]

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from eqsat_fusion import accelerator, onnx_io
+from eqsat_fusion import accelerator, explore, onnx_io
 from eqsat_fusion.api import summary
+from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.extract import write_gym
 from eqsat_fusion.files import PathLike
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("eqsat_fusion")
 
 
-class Result:
+class Result(Drawable):
     """Made by `ef.optimize` and by `Saturated.extract`."""
 
     def __init__(self, saturated: Saturated, request: Request, tilings: Tilings) -> None:
@@ -150,6 +151,20 @@ class Result:
     def save_egraph(self, path: PathLike) -> None:
         """The candidate kernels and their costs, in extraction-gym's JSON format."""
         write_gym(self._searched.problem, path)
+
+    def show(self, around: str | None = None, size: int | None = None) -> explore.View:
+        """The table, and the `size` kernels nearest to the tensor or node `around`."""
+        return explore.plan_view(self.plan, self.saturated.graph, around, size, str(self))
+
+    def show_egraph(self, around: str | None = None, size: int | None = None) -> explore.View:
+        """The e-graph near `around`, with this result's choice highlighted."""
+        snapshot = self.saturated.snapshot
+        return explore.egraph_view(snapshot, self.chosen, self.hardware.name, around, size)
+
+    def save_report(self, path: PathLike, around: str | None = None) -> None:
+        """One self-contained HTML file with the table, the views and the plots."""
+        log.info("writing %s", path)
+        explore.write_report(self, path, around)
 
     def compile(self, threads: int | None = None) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         """The same plan as native code."""

@@ -10,8 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from eqsat_fusion import explore
 from eqsat_fusion.api.arguments import checked_count, checked_seconds, names
 from eqsat_fusion.api.result import Result
+from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph import Limits, saturate_graph
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.errors import Error, unknown
@@ -57,7 +59,7 @@ class Settings:
         )
 
 
-class Saturated:
+class Saturated(Drawable):
     """Made by `ef.saturate`."""
 
     def __init__(self, source: Source, dims: Dims, shapes: Shapes, settings: Settings) -> None:
@@ -167,6 +169,17 @@ class Saturated:
         question.outputs = [(side.name, side) for side in sides]
         answer = self.settings.saturate(load_graph(question), fusion=False)
         return len({answer.class_of[tensor] for _, tensor in answer.graph.outputs}) == 1
+
+    def show(
+        self,
+        around: str | None = None,
+        size: int | None = None,
+        hardware: PathLike | Hardware | None = "npu",
+    ) -> explore.View:
+        """The `size` e-classes nearest to `around`, with what `hardware` extracts highlighted."""
+        if hardware is None:
+            return explore.egraph_view(self.snapshot, around=around, size=size)
+        return self.extract(hardware).show_egraph(around, size)
 
     @cached_property
     def symbolic_snapshot(self) -> Snapshot:

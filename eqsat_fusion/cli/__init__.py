@@ -8,10 +8,7 @@ from collections.abc import Sequence
 
 from eqsat_fusion.errors import Error
 
-COMMANDS: tuple[str, ...] = (
-    "optimize",
-    "extract",
-)
+COMMANDS: tuple[str, ...] = ("optimize", "extract", "sweep")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

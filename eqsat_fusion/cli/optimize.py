@@ -32,6 +32,7 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("--opset", type=int, help="of the output; default: the lowest that holds its ops")
     add("--dialect", choices=("standard", "onnxruntime"), default="standard", help="of the output")
     add("--egraph", metavar="OUT.json", help="write the candidates in extraction-gym's format")
+    add("--report", metavar="OUT.html", help="write the table, views and plots as one file")
     parser.set_defaults(run=run)
 
 
@@ -43,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         comparison = _export(arguments, result) if arguments.output or arguments.check else None
         if arguments.egraph:
             result.save_egraph(arguments.egraph)
+        if arguments.report:
+            result.save_report(arguments.report)
     has_passed = comparison is None or comparison.ok
     data: dict[str, Any] = {"output": arguments.output if has_passed else None}
     lines = []
@@ -51,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         lines.append(check_line(comparison))
     if arguments.output:
         lines.append(f"{'wrote' if has_passed else 'did not write'} {arguments.output}")
+    if arguments.report:
+        lines.append(f"wrote {arguments.report}")
     print_result(arguments, result, data, "\n".join(lines))
     return 0 if has_passed else 1
 

@@ -75,9 +75,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def shortened(name: str, limit: int = 34) -> str:
+def shortened(name: str, limit: int = 40) -> str:
     """On one line. Exporters put what tells names apart at the end, so that is what stays."""
     text = printable(name).replace("\n", "\\n")
+    if len(text) > limit:
+        text = text.removesuffix("_output_0")  # PyTorch's, on every tensor
     return text if len(text) <= limit else "…" + text[1 - limit :]
 
 

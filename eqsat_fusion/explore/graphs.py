@@ -70,7 +70,14 @@ def graph_view(graph: Graph, around: Any = None, size: int | None = None) -> Vie
     return View(Diagram(title, "ops", boxes, start, _LEGEND), around, size)
 
 
-def plan_view(plan: Plan, around: Any = None, size: int | None = None, text: str = "") -> View:
+def plan_view(
+    plan: Plan, graph: Graph, around: Any = None, size: int | None = None, text: str = ""
+) -> View:
+    """`graph` is the model, by whose tensors a kernel is found even if it does not store them."""
+    computed: dict[str, list[str]] = defaultdict(list)
+    for name, value in graph.tensors.items():
+        for origin in value.producer.origins if value.producer else ():
+            computed[origin].append(name)
     key_of = {name: key for key, name in enumerate(plan.inputs)}
     boxes = {key: leaf("input", plan.types[name], [name]) for name, key in key_of.items()}
     results = defaultdict(list)
@@ -90,12 +97,13 @@ def plan_view(plan: Plan, around: Any = None, size: int | None = None, text: str
         stored = [*kernel.outputs, *aliases[key]]
         leaving = [name for tensor in stored for name in results.get(tensor, ())]
         weights = [name for name in kernel.inputs if name not in key_of]
+        inner = [name for origin in kernel.origins for name in computed[origin]]
         cost = f"{kernel.cost.cycles:,} cycles, {byte_text(kernel.cost.dram_bytes)}"
         facts = {"covers": kernel.origins, "loads": kernel.inputs, "stores": kernel.outputs}
         boxes[key] = Box(
             (_kernel_item(kernel, [key_of[name] for name in kernel.inputs if name in key_of]),),
-            (shortened([*kernel.origins, *kernel.outputs][-1]), cost),
-            (*stored, *leaving, *kernel.origins, *weights),
+            (shortened([*kernel.ops, *kernel.outputs][-1]), cost),
+            (*stored, *leaving, *kernel.origins, *inner, *weights),
             "\n".join(f"{verb} {', '.join(names)}" for verb, names in facts.items()),
             "output" if leaving else "",
         )

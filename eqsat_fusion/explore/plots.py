@@ -71,7 +71,9 @@ def roofline(simulation: Simulation, axes: Axes | None = None) -> Any:
         areas = [15 + 120 * kernel.cycles / longest for kernel in kernels]
         rates = [kernel.macs_per_cycle for kernel in kernels]
         axes.scatter(intensities, rates, areas, BLUE, alpha=0.5, label="kernel (area: cycles)")
-        axes.scatter(total.macs_per_byte, total.macs_per_cycle, 70, RED, "x", label="whole program")
+        axes.scatter(
+            total.macs_per_byte, total.macs_per_cycle, 70, RED, marker="x", label="whole program"
+        )
     axes.legend(frameon=False, loc="lower right")
     title = "Roofline" if kernels else "Roofline (no kernel uses the array)"
     return labelled(axes, title, "MACs a DRAM byte", "MACs a cycle")

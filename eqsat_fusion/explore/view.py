@@ -28,6 +28,7 @@ class View:
             raise Error(f"size is {size!r}; give the boxes to draw at once, 1 to {MAX_SIZE}")
         name = getattr(around, "name", around)
         self._centre = diagram.start if name is None else diagram.find(name)
+        self._is_marked = name is not None
         self._diagram, self._size, self._text = diagram, size, text
 
     def save(self, path: PathLike) -> None:
@@ -58,6 +59,7 @@ class View:
             },
             "homes": homes,
             "centre": self._centre,
+            "isMarked": self._is_marked,
             "isWhole": len(homes) == len(diagram.boxes),
         }
         note = "Drag to pan, scroll to zoom, click for details."

@@ -6,12 +6,12 @@ const SMALLEST_LEGIBLE = 0.7;
 
 function startViewer(root) {
   const part = (name) => root.querySelector("." + name);
-  const { steps, names, homes, centre, isWhole } = JSON.parse(part("data").textContent);
+  const { steps, names, homes, centre, isMarked, isWhole } = JSON.parse(part("data").textContent);
   const pages = root.querySelectorAll("template");
   const stage = part("stage");
   const view = { x: 0, y: 0, scale: 1 };
   let svg = null, shownPage = -1, step = steps.length - 1;
-  let current = null, matches = [], matchIndex = 0;
+  let current = isMarked ? String(centre) : null, matches = [], matchIndex = 0;
 
   function place() {
     svg.style.transform = `translate(${view.x}px, ${view.y}px) scale(${view.scale})`;

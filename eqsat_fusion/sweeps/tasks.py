@@ -1,0 +1,80 @@
+"""What runs in a worker. A failure comes back as data, so that it can be a row."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import platform
+import time
+from typing import Any
+
+from eqsat_fusion import api
+from eqsat_fusion.errors import Error
+from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.sweeps.subjects import ModelChoice, RuleSet
+from eqsat_fusion.sweeps.transport import pack, unpack
+
+Figures = dict[str, Any]
+LONGEST_ERROR = 2000
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python_version": platform.python_version()}
+    for package in ("eqsat-fusion", "egglog", "highspy", "onnx", "numpy"):
+        try:
+            version = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:  # a checkout that is only on the path
+            version = "unknown"
+        found[f"{package.replace('-', '_')}_version"] = version
+    return found
+
+
+def failure(error: Exception | str) -> Figures:
+    is_expected = isinstance(error, Error | str)
+    message = str(error) if is_expected else f"{type(error).__name__}: {error}"
+    line = " ".join("".join(c if c.isprintable() else " " for c in message).split())
+    return {"status": "failed", "error": line[:LONGEST_ERROR], **versions()}
+
+
+def saturation(model: ModelChoice, rule_set: RuleSet, time_limit: float) -> bytes | Figures:
+    try:
+        rules = rule_set.math, rule_set.rules, rule_set.without
+        return pack(api.saturate(model.source, model.dims, model.shapes, *rules, time_limit))
+    except Exception as error:
+        return failure(error)
+
+
+def extraction(
+    packed: bytes, hardware: Hardware, extractor: str, time_limit: float, simulate: bool
+) -> Figures:
+    try:
+        saturated = unpack(packed)
+        started = time.perf_counter()
+        result = saturated.extract(hardware, extractor, time_limit=time_limit)
+        figures = _figures(result)
+        if simulate:
+            simulation = result.simulate()
+            figures["simulated_cycles"] = int(simulation.cycles)
+            figures["peak_sram_bytes"] = int(simulation.peak_sram_bytes)
+            figures["utilization"] = float(simulation.utilization)
+            figures["energy_pj"] = float(simulation.total.energy_pj)
+    except Exception as error:
+        return failure(error)
+    return figures | {"point_seconds": round(time.perf_counter() - started, 6), **versions()}
+
+
+def _figures(result: api.Result) -> Figures:
+    saturated = result.saturated
+    return {
+        "status": "ok",
+        **{name: int(value) for name, value in vars(result.cost).items()},
+        **{f"baseline_{name}": int(value) for name, value in vars(result.baseline).items()},
+        "gap": result.gap,
+        "method": result.method,
+        "stop_reason": saturated.stop_reason,
+        "e_nodes": saturated.node_count,
+        "nominal_sizes": saturated.nominal_sizes,
+        "saturate_seconds": round(saturated.seconds["saturate"], 6),
+        "extract_seconds": round(result.seconds["extract"], 6),
+    }
