@@ -199,7 +199,7 @@ def _check_indices(indices: TensorType) -> None:
         raise Error(f"the indices are {indices.dtype}, and must be integers")
 
 
-def _in_range(indices: np.ndarray, size: int) -> np.ndarray:
+def in_range(indices: np.ndarray, size: int) -> np.ndarray:
     outside = indices[(indices < -size) | (indices >= size)]
     if outside.size:
         raise Error(f"the index {outside.flat[0]} is outside an axis of size {size}")
@@ -229,7 +229,7 @@ define(
     infer=_gather_type,
     regions=_gather_regions,
     evaluate=lambda attrs, _, data, indices: data.take(
-        _in_range(indices, data.shape[attrs["axis"]]), attrs["axis"]
+        in_range(indices, data.shape[attrs["axis"]]), attrs["axis"]
     ),
 )
 
@@ -254,6 +254,6 @@ define(
     infer=_gather_nd_type,
     regions=_gather_nd_regions,
     evaluate=lambda _, frame, data, indices: data[
-        tuple(_in_range(indices[..., axis], data.shape[axis]) for axis in range(indices.shape[-1]))
+        tuple(in_range(indices[..., axis], data.shape[axis]) for axis in range(indices.shape[-1]))
     ],
 )
