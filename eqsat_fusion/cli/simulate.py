@@ -1,0 +1,110 @@
+"""`eqsat-fusion simulate`: fuse a model, lower it to uOps, and time or execute them."""
+
+import argparse
+import json
+import logging
+from typing import Any
+
+from eqsat_fusion import api, onnx_io
+from eqsat_fusion.accelerator import SCHEDULES, Program, Simulation, is_listing
+from eqsat_fusion.cli.options import (
+    add_model_arguments,
+    check_data,
+    check_line,
+    optimized,
+    print_result,
+)
+from eqsat_fusion.cli.progress import showing_progress
+from eqsat_fusion.errors import Error
+
+log = logging.getLogger("eqsat_fusion")
+
+
+def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "fuse a model and simulate it on an accelerator, or time a saved listing"
+    parser = subparsers.add_parser("simulate", help=summary, description=summary)
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--check", action="store_true", help="verify and execute it, and compare with the model")
+    add("--schedule", choices=SCHEDULES, default="best", help="default: best")
+    add("--uops", metavar="FILE", help="write the listing, and large weights to FILE.weights")
+    add("--trace", metavar="FILE", help="write a Chrome trace, which Perfetto opens")
+    parser.set_defaults(run=run, default_of=parser.get_default)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if is_listing(arguments.model):
+        return _run_listing(arguments)
+    with showing_progress():
+        result = optimized(arguments)
+        for name in arguments.explain:  # a wrong name stops the run before anything is written
+            result.explain(name)
+        program = result.lower(arguments.schedule)
+        comparison = _check(result, program) if arguments.check else None
+        simulation = _simulate(arguments, program)
+    data: dict[str, Any] = {"simulation": simulation.to_dict()}
+    lines = _written(arguments)
+    if comparison is not None:
+        data["check"] = check_data(comparison)
+        lines.append(check_line(comparison))
+    print_result(arguments, result, data, _described(simulation), "\n".join(lines))
+    return 0 if comparison is None or comparison.ok else 1
+
+
+def _run_listing(arguments: argparse.Namespace) -> int:
+    for option, value in vars(arguments).items():
+        applies = option in ("model", "json", "uops", "trace", "run", "default_of")
+        if not applies and value != arguments.default_of(option):
+            raise Error(
+                f"{arguments.model} is a listing, which is already lowered for its hardware; "
+                f"leave out --{option.replace('_', '-')}, or give the model"
+            )
+    with showing_progress():
+        log.info("reading %s", arguments.model)
+        program = Program.load(arguments.model)
+        simulation = _simulate(arguments, program)
+    if arguments.json:
+        print(json.dumps({"simulation": simulation.to_dict()}))
+    else:
+        print("\n".join([_described(simulation), *_written(arguments)]))
+    return 0
+
+
+def _check(result: api.Result, program: Program) -> onnx_io.Comparison:
+    saturated = result.saturated
+    log.info("verifying %s uOps", f"{len(program):,}")
+    try:
+        program.verify()
+    except Error as error:
+        return onnx_io.Comparison(False, float("inf"), str(error))
+    log.info("running the input model")
+    inputs = onnx_io.sample_inputs(saturated.model, saturated.dims, saturated.shapes)
+    expected = onnx_io.reference_outputs(saturated.model, inputs)
+    log.info("executing %s uOps", f"{len(program):,}")
+    outputs = program.simulate(inputs).outputs or {}
+    found = onnx_io.compare(outputs, expected, onnx_io.coarsest_float(saturated.graph))
+    message = f"against {expected.runtime}, {found.message}"
+    return onnx_io.Comparison(found.ok, found.max_error, message)
+
+
+def _simulate(arguments: argparse.Namespace, program: Program) -> Simulation:
+    log.info("timing %s uOps", f"{len(program):,}")
+    simulation = program.simulate()
+    for path, save in ((arguments.uops, program.save), (arguments.trace, simulation.save_trace)):
+        if path:
+            log.info("writing %s", path)
+            save(path)
+    return simulation
+
+
+def _described(simulation: Simulation) -> str:
+    hardware = simulation.hardware
+    return (
+        f"simulated on {hardware.name}, {simulation.schedule} schedule: "
+        f"{simulation.total.uops:,} uOps, {simulation.seconds * 1e3:,.3f} ms "
+        f"at {hardware.clock_mhz:g} MHz\n{simulation}"
+    )
+
+
+def _written(arguments: argparse.Namespace) -> list[str]:
+    return [f"wrote {path}" for path in (arguments.uops, arguments.trace) if path]
