@@ -42,15 +42,19 @@ class Alias:
 
 @dataclass(frozen=True, eq=False)
 class HostCall:
-    """An op outside the accelerator. Its cost is assumed, and includes that of its bodies."""
+    """An op outside the accelerator. Its own cost and its bodies' trips are assumed."""
 
     ops: tuple[str, ...]
     origins: tuple[str, ...]
-    predicted: Cost
+    assumed: Cost
     node: Node
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     bodies: tuple[Code, ...] = ()
+
+    @property
+    def trips(self) -> tuple[int, ...]:
+        return self.node.foreign.trips() if self.node.foreign and self.bodies else ()
 
 
 Step: TypeAlias = Launch | Alias | HostCall

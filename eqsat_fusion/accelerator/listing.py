@@ -64,12 +64,12 @@ class _Writer:
             if isinstance(step, Alias):
                 yield _line("alias", [*step.inputs, *step.outputs])
                 continue
-            data = {"ops": step.ops, "origins": step.origins, "predicted": vars(step.predicted)}
+            data = {"ops": step.ops, "origins": step.origins}
             if isinstance(step, Launch):
-                yield from self._launch(step, data)
+                yield from self._launch(step, data | {"cost": vars(step.predicted)})
                 continue
             data |= {"inputs": step.inputs, "outputs": step.outputs, "bodies": len(step.bodies)}
-            yield _line("host", data | {"node": dump_node(step.node)})
+            yield _line("host", data | {"cost": vars(step.assumed), "node": dump_node(step.node)})
             for body in step.bodies:
                 yield from self.lines(body)
         yield _line("outputs", code.outputs)

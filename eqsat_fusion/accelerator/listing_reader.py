@@ -118,7 +118,10 @@ class _Reader:
         if (len(inputs), len(outputs)) != (len(node.inputs), len(node.outputs)):
             raise Error("the tensors of this call do not match its node")
         bodies = tuple(self._code() for _ in range(data["bodies"]))
-        return HostCall(*described, node, inputs, outputs, bodies)
+        call = HostCall(*described, node, inputs, outputs, bodies)
+        if len(list(map(natural, call.trips))) != len(bodies):
+            raise Error(f"the bodies of {node.name!r} do not match its node")
+        return call
 
     def _launch(self, types: dict[str, TensorType]) -> Launch:
         data = self._take("launch")
@@ -166,7 +169,7 @@ def _require_static(name: str, types: dict[str, TensorType]) -> str:
 
 
 def _described(data: Any) -> tuple[tuple[str, ...], tuple[str, ...], Cost]:
-    cost = Cost(**{key: natural(value) for key, value in data["predicted"].items()})
+    cost = Cost(**{key: natural(value) for key, value in data["cost"].items()})
     return tuple(map(str, data["ops"])), tuple(map(str, data["origins"])), cost
 
 

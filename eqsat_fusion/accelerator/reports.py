@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from eqsat_fusion.accelerator.allocation import tensor_bytes
-from eqsat_fusion.accelerator.code import HostCall, Launch
+from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch
+from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.timing import Timeline
 from eqsat_fusion.accelerator.uops import printable
 from eqsat_fusion.fusion.plan import Cost
@@ -21,10 +21,10 @@ _LONGEST_LABEL = 44
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    name: str  # the last tensor that the kernel stores
+    name: str = ""  # the last tensor that the kernel stores
     ops: tuple[str, ...] = ()
     origins: tuple[str, ...] = ()
-    on_host: bool = False  # if so, its figures are assumed and not simulated
+    on_host: bool = False  # if so, only its bodies are simulated, and the rest is assumed
     start: int = 0
     cycles: int
     launches: int
@@ -57,7 +57,7 @@ class Report:
         return vars(self) | derived
 
 
-def launch_report(launch: Launch, timeline: Timeline, start: int, hardware: Hardware) -> Report:
+def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Report:
     totals, energy = timeline.totals, hardware.energy
     peak = hardware.array.rows * hardware.array.cols
     roofline = max(
@@ -65,15 +65,7 @@ def launch_report(launch: Launch, timeline: Timeline, start: int, hardware: Hard
         timeline.busy.get("vector", 0),
         totals.dram_bytes / hardware.dram.bytes_per_cycle,
     )
-    held = [
-        address + tensor_bytes(launch.routine.ports[port], hardware)
-        for port, address in launch.resident.items()
-    ]
     return Report(
-        name=launch.outputs[-1],
-        ops=launch.ops,
-        origins=launch.origins,
-        start=start,
         cycles=timeline.cycles,
         launches=1,
         dram_bytes=totals.dram_bytes,
@@ -83,7 +75,7 @@ def launch_report(launch: Launch, timeline: Timeline, start: int, hardware: Hard
         utilization=totals.macs / (peak * max(1, timeline.cycles)),
         busy=timeline.busy,
         stalls=timeline.stalls,
-        peak_sram_bytes=max([timeline.peak_sram_bytes, *held]),
+        peak_sram_bytes=timeline.peak_sram_bytes,
         energy_pj=totals.macs * energy.mac_pj
         + totals.vector_ops * energy.vector_pj
         + totals.sram_bytes * energy.sram_byte_pj
@@ -92,43 +84,58 @@ def launch_report(launch: Launch, timeline: Timeline, start: int, hardware: Hard
     )
 
 
-def host_report(call: HostCall, start: int, peak_sram_bytes: int, hardware: Hardware) -> Report:
-    cost = call.predicted
+def step_reports(
+    code: Code, timelines: Mapping[Routine, Timeline], hardware: Hardware
+) -> Iterator[tuple[Launch | HostCall, Report]]:
+    start = 0
+    for step in code.steps:
+        if isinstance(step, Alias):
+            continue
+        if isinstance(step, Launch):
+            report = _launch_report(step, timelines[step.routine], hardware)
+        else:
+            parts = [(_host_report(step, hardware), 1)]
+            for body, trips in zip(step.bodies, step.trips, strict=True):
+                parts += [(inner, trips) for _, inner in step_reports(body, timelines, hardware)]
+            report = replace(total_report(parts, hardware), on_host=True)
+        name = step.outputs[-1] if step.outputs else ""
+        yield step, replace(report, name=name, ops=step.ops, origins=step.origins, start=start)
+        start += report.cycles
+
+
+def _host_report(call: HostCall, hardware: Hardware) -> Report:
+    cost = call.assumed
     return Report(
-        name=call.outputs[-1] if call.outputs else call.node.name,
-        ops=call.ops,
-        origins=call.origins,
-        on_host=True,
-        start=start,
         cycles=cost.cycles,
         launches=cost.launches,
         dram_bytes=cost.dram_bytes,
         predicted=cost,
         stalls={"host": cost.cycles},
-        peak_sram_bytes=peak_sram_bytes,
         energy_pj=cost.dram_bytes * hardware.energy.dram_byte_pj,
         roofline_cycles=math.ceil(cost.dram_bytes / hardware.dram.bytes_per_cycle),
     )
 
 
-def total_report(reports: Sequence[Report], hardware: Hardware) -> Report:
-    sums: dict[str, Any] = {key: sum(getattr(report, key) for report in reports) for key in _SUMMED}
+def total_report(parts: Sequence[tuple[Report, int]], hardware: Hardware) -> Report:
+    """Each part is a report and how often it runs."""
+    sums: dict[str, Any] = {
+        key: sum(getattr(report, key) * times for report, times in parts) for key in _SUMMED
+    }
     peak = hardware.array.rows * hardware.array.cols
     return Report(
-        name="total",
-        predicted=sum((report.predicted for report in reports), Cost()),
+        predicted=sum((report.predicted * times for report, times in parts), Cost()),
         utilization=sums["macs"] / (peak * max(1, sums["cycles"])),
-        busy=_added(report.busy for report in reports),
-        stalls=_added(report.stalls for report in reports),
-        peak_sram_bytes=max((report.peak_sram_bytes for report in reports), default=0),
+        busy=_added((report.busy, times) for report, times in parts),
+        stalls=_added((report.stalls, times) for report, times in parts),
+        peak_sram_bytes=max((report.peak_sram_bytes for report, _ in parts), default=0),
         **sums,
     )
 
 
-def _added(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
+def _added(tables: Iterable[tuple[Mapping[str, int], int]]) -> dict[str, int]:
     total = Counter[str]()
-    for table in tables:
-        total.update(table)
+    for table, times in tables:
+        total.update({key: cycles * times for key, cycles in table.items()})
     return dict(total.most_common())
 
 
@@ -139,7 +146,7 @@ def label(report: Report) -> str:
 
 def table(reports: Sequence[Report], total: Report) -> str:
     """One row for each set of equal kernels, costliest first, and the host's ops apart."""
-    header = ("kernel", "runs", "cycles", "DRAM bytes", "peak SRAM", "array", "uJ", "/roofline")
+    header = ("kernel", "launches", "cycles", "DRAM bytes", "peak SRAM", "array", "uJ", "/roofline")
     rows: list[tuple[str, ...]] = [(*header, "main stall")]
     for on_host in (False, True):
         groups: dict[Any, list[Report]] = {}
@@ -147,7 +154,7 @@ def table(reports: Sequence[Report], total: Report) -> str:
             if report.on_host == on_host:
                 groups.setdefault((report.ops, report.cycles, report.dram_bytes), []).append(report)
         if groups and on_host:
-            rows.append(("on the host, at an assumed cost:", *[""] * len(header)))
+            rows.append(("on the host, at assumed costs and trips:", *[""] * len(header)))
         for first, *others in sorted(groups.values(), key=lambda g: -len(g) * g[0].cycles):
             rows.append(_row(label(first), first, 1 + len(others)))
     rows.append(_row("total", total, 1))

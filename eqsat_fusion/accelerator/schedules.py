@@ -6,6 +6,7 @@ from eqsat_fusion.accelerator.allocation import allocate_dram
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch, Step
 from eqsat_fusion.accelerator.lowering import lower_kernel
 from eqsat_fusion.accelerator.program import Program
+from eqsat_fusion.accelerator.resident import keep_resident
 from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
@@ -31,6 +32,8 @@ class _Lowerer:
     def code(self, plan: Plan) -> Code:
         steps = tuple(map(self._step, plan.steps))
         code = Code(plan.types, plan.inputs, plan.defaults, plan.constants, steps, plan.outputs)
+        if self.schedule == "resident":
+            code = keep_resident(code, plan.steps, self.hardware)
         return dataclasses.replace(code, addresses=allocate_dram(code, self.hardware))
 
     def _step(self, kernel: Kernel) -> Step:
@@ -39,7 +42,9 @@ class _Lowerer:
         ops, origins, inputs, outputs = kernel.ops, kernel.origins, kernel.inputs, kernel.outputs
         if kernel.node is not None and kernel.role is Role.HOST:
             bodies = tuple(map(self.code, kernel.bodies))
-            return HostCall(ops, origins, kernel.cost, kernel.node, inputs, outputs, bodies)
+            call = HostCall(ops, origins, kernel.cost, kernel.node, inputs, outputs, bodies)
+            inside = (plan.cost * -n for plan, n in zip(kernel.bodies, call.trips, strict=True))
+            return dataclasses.replace(call, assumed=sum(inside, kernel.cost))
         graph = kernel.graph
         assert graph is not None
         if graph not in self.routines:

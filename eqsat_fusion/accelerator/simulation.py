@@ -9,7 +9,7 @@ import numpy as np
 
 from eqsat_fusion.accelerator import reports
 from eqsat_fusion.accelerator.allocation import dram_top
-from eqsat_fusion.accelerator.code import Code, HostCall, Launch
+from eqsat_fusion.accelerator.code import Code, Launch
 from eqsat_fusion.accelerator.hazards import ENGINES
 from eqsat_fusion.accelerator.occupancy import sram_occupancy
 from eqsat_fusion.accelerator.table import Routine
@@ -29,22 +29,12 @@ class Simulation(Drawable):
         self.hardware = hardware
         self.schedule = schedule
         self.outputs: dict[str, Any] | None = None  # if it was given inputs
-        self._runs: list[Run] = []
-        start = 0
-        for step in code.steps:
-            if isinstance(step, Launch):
-                timeline = timelines[step.routine]
-                report = reports.launch_report(step, timeline, start, hardware)
-                self._runs.append(Run(report, step, timeline))
-            elif isinstance(step, HostCall):
-                inner = [launch.routine for body in step.bodies for launch in body.launches()]
-                peak = max((timelines[routine].peak_sram_bytes for routine in inner), default=0)
-                self._runs.append(Run(reports.host_report(step, start, peak, hardware)))
-            else:
-                continue
-            start += self._runs[-1].report.cycles
+        self._runs = [
+            Run(report, step, timelines[step.routine]) if isinstance(step, Launch) else Run(report)
+            for step, report in reports.step_reports(code, timelines, hardware)
+        ]
         self.kernels = tuple(run.report for run in self._runs)
-        self.total = reports.total_report(self.kernels, hardware)
+        self.total = reports.total_report([(report, 1) for report in self.kernels], hardware)
         self.cycles = self.total.cycles
         self.seconds = self.cycles / (hardware.clock_mhz * 1e6)
         self.dram_bytes = self.total.dram_bytes
