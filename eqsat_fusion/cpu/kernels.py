@@ -1,0 +1,96 @@
+"""Compiles one kernel: a Halide pipeline for each stage that is stored."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import halide as hl
+
+from eqsat_fusion.cpu.basics import in_basic_ops
+from eqsat_fusion.cpu.elements import Argument, Sources
+from eqsat_fusion.cpu.layouts import Layouts, Port
+from eqsat_fusion.cpu.nests import Nest
+from eqsat_fusion.cpu.placement import Place, place_stages
+from eqsat_fusion.cpu.stages import Stage, cut_into_stages
+from eqsat_fusion.cpu.tiles import Tile, choose_tile
+from eqsat_fusion.cpu.views import base_of, with_views_last
+from eqsat_fusion.errors import Error
+from eqsat_fusion.hardware.host import host_core
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.tensor import Tensor
+
+# Halide's indices have 32 bits.
+MOST_ELEMENTS = 2**31 - 1
+
+
+class Pipeline(NamedTuple):
+    """`function(0, *arguments, result)`. The result's buffer has the shape `shape`."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Argument, ...]
+    result: Tensor
+    shape: tuple[int, ...]
+    gathers: tuple[Node, ...]  # whose indices are to be checked first
+
+
+class CompiledKernel(NamedTuple):
+    layouts: Layouts
+    pipelines: tuple[Pipeline, ...]
+
+
+def compile_kernel(graph: Graph, ports: Sequence[Port], threads: int) -> CompiledKernel:
+    layouts = Layouts(with_views_last(in_basic_ops(graph)), ports)
+    nodes, core = layouts.graph.live_nodes(), host_core()
+    tensors = [tensor for node in nodes for tensor in (*node.inputs, node.output)]
+    for tensor in tensors:
+        if tensor.type.size > MOST_ELEMENTS:
+            raise Error(f"{tensor.type} has over {MOST_ELEMENTS:,} elements; use a smaller batch")
+    target = hl.get_jit_target_from_environment()
+    reach = [(layouts.view(x).bounds()[1] + 1) * max(x.dtype.itemsize, 4) for x in tensors]
+    if max(reach, default=0) > MOST_ELEMENTS // 2:
+        target = target.with_feature(hl.TargetFeature.LargeBuffers)
+    stages = cut_into_stages(layouts)
+    tiles = {stage: choose_tile(stage, layouts, core, threads) for stage in stages}
+    places = place_stages(stages, nodes, tiles, core)
+
+    def root(stage: Stage) -> Stage:
+        return root(places[stage].host) if stage in places else stage
+
+    stored: set[Tensor] = set()
+    pipelines = []
+    for stage in (stage for stage in stages if stage not in places):
+        members = [member for member in stages if root(member) is stage]
+        sources = Sources(layouts, frozenset(stored))
+        pipelines.append(_pipeline(members, tiles, places, sources, threads, target))
+        stored.add(stage.result)
+    return CompiledKernel(layouts, tuple(pipelines))
+
+
+def _pipeline(
+    members: Sequence[Stage],
+    tiles: Mapping[Stage, Tile],
+    places: Mapping[Stage, Place],
+    sources: Sources,
+    threads: int,
+    target: Any,
+) -> Pipeline:
+    nests = {}
+    for stage in members:
+        nests[stage] = Nest(stage, tiles[stage], sources, 1 if stage in places else threads)
+        sources.funcs[stage.result] = nests[stage].func
+    for stage in members[:-1]:
+        host, depth, slides = places[stage]
+        nests[stage].func.compute_at(nests[host].func, nests[host].loop(depth))
+        if slides:
+            nests[stage].func.store_at(nests[host].func, nests[host].loop(depth - 1))
+    result, func = members[-1].result, nests[members[-1]].func
+    shape = tuple(result.type.sizes[axis] for axis in sources.layouts.order(result)) or (1,)
+    dense = Strided.dense(shape)
+    for dimension, (size, stride) in enumerate(zip(shape[::-1], dense.strides[::-1], strict=True)):
+        func.output_buffer().dim(dimension).set_bounds(0, size).set_stride(stride)
+    function = func.compile_to_callable([sources.zero, *sources.buffers.values()], target)
+    gathers = [node for stage in members for node in stage.inlined if node.spec.kind is Kind.GATHER]
+    # The tables that stand for a Resize or a Pad are in range.
+    checked = (node for node in gathers if base_of(node.inputs[1]).constant is None)
+    return Pipeline(function, tuple(sources.buffers), result, shape, tuple(dict.fromkeys(checked)))

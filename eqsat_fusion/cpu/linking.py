@@ -1,0 +1,125 @@
+"""Joins compiled kernels to their buffers, one step of a plan after another."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.cpu.elements import Argument, indexed_axes
+from eqsat_fusion.cpu.kernels import CompiledKernel, compile_kernel
+from eqsat_fusion.cpu.layouts import Port
+from eqsat_fusion.cpu.memory import Storage, Stored, allocate_apart, allocate_shared
+from eqsat_fusion.cpu.packing import Packing
+from eqsat_fusion.cpu.views import base_of
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops.moves import in_range
+from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import TensorType
+
+
+class Compiler:
+    """Compiles equal kernels on equal layouts once."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.kernel: Callable[[Graph, tuple[Port, ...]], CompiledKernel] = functools.cache(
+            functools.partial(compile_kernel, threads=threads)
+        )
+        self.reshape = functools.cache(_reshape)
+
+
+def _reshape(source: TensorType, shape: tuple[int, ...]) -> Graph:
+    graph = Graph()
+    graph.output("y", graph.add_input("x", source).apply("Reshape", shape=shape))
+    return graph
+
+
+class Linker:
+    """`calls` are functions with their arguments, which are complete once memory is attached."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self.calls: list[tuple[Callable[..., Any], list[Any]]] = []
+        self.scratch: list[Storage] = []  # written by the calls
+        self._constants: dict[Constant, Storage] = {}
+        self._packed: dict[tuple[Storage, Packing], Storage] = {}
+
+    def constant(self, constant: Constant) -> Stored:
+        storage = Storage(constant.type.dtype, constant.type.size, constant.value)
+        storage = self._constants.setdefault(constant, storage)
+        return Stored(storage, Strided.dense(constant.type.sizes))
+
+    def use(self, storage: Storage) -> None:
+        """Keep the storage for the next call."""
+        storage.use_in(len(self.calls))
+
+    def reshape(self, source: Stored, shape: tuple[int, ...]) -> Stored:
+        if view := source.view.reshape(shape):
+            return Stored(source.storage, view)
+        graph = self.compiler.reshape(TensorType(source.view.shape, source.storage.dtype), shape)
+        return self.launch(graph, [source], ())[0]
+
+    def launch(
+        self, graph: Graph, inputs: Sequence[Stored], origins: Sequence[str]
+    ) -> list[Stored]:
+        ports = tuple(Port(view, storage.load is not None) for storage, view in inputs)
+        layouts, pipelines = self.compiler.kernel(graph, ports)
+        storages = {x: given.storage for x, given in zip(layouts.graph.inputs, inputs, strict=True)}
+
+        def stored(tensor: Tensor) -> Stored:
+            base = base_of(tensor)
+            storage = self.constant(base.constant).storage if base.constant else storages[base]
+            return Stored(storage, layouts.view(tensor))
+
+        for function, arguments, result, shape, gathers in pipelines:
+            for gather in gathers:
+                indices = stored(gather.inputs[1])
+                self.use(indices.storage)
+                self.calls.append((_check_indices, [gather, indices, origins]))
+            storages[result] = Storage(result.dtype, result.type.size)
+            self.scratch.append(storages[result])
+            read = [self._argument(stored(each.base).storage, each) for each in arguments]
+            buffers = [*((each, (each.size,)) for each in read), (storages[result], shape)]
+            values: list[Any] = [0, *[None] * len(buffers)]
+            for position, (storage, sizes) in enumerate(buffers, 1):
+                self.use(storage)
+                storage.uses.append((values, position, sizes))
+            self.calls.append((function, values))
+        return [stored(tensor) for _, tensor in layouts.graph.outputs]
+
+    def _argument(self, storage: Storage, argument: Argument) -> Storage:
+        if argument.packing is None:
+            return storage
+        packed = Storage(argument.dtype, math.prod(argument.packing.shape))
+        return self._packed.setdefault((storage, argument.packing), packed)
+
+    def allocate(self) -> int:
+        """Give memory to the scratch and the constants. Returns the bytes of scratch."""
+        plain = [storage for storage in self._constants.values() if storage.first >= 0]
+        allocate_apart([*plain, *self._packed.values()])
+        for storage in plain:
+            storage.array[:] = _loaded(storage).reshape(-1)
+        for (source, packing), storage in self._packed.items():
+            packing.fill(storage.array, _loaded(source))
+        return allocate_shared(self.scratch)
+
+
+def _loaded(constant: Storage) -> np.ndarray:
+    assert constant.load is not None
+    return np.ascontiguousarray(constant.load())
+
+
+def _check_indices(gather: Node, indices: Stored, origins: Sequence[str]) -> None:
+    values = indices.read()
+    for axis in indexed_axes(gather):
+        try:
+            chosen = values[..., axis] if gather.op == "GatherND" else values
+            in_range(chosen, gather.inputs[0].type.sizes[axis])
+        except Error as error:
+            nodes = ", ".join(map(repr, origins))
+            raise Error(f"the {gather.op} among the nodes {nodes}: {error}") from None

@@ -1,0 +1,160 @@
+"""Chooses each stage's register tile and the order of its loops."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from eqsat_fusion.cpu.layouts import Layouts, regions_of
+from eqsat_fusion.cpu.stages import Stage
+from eqsat_fusion.hardware.host import Core
+from eqsat_fusion.ir.graph import Node
+from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.types import widened
+
+# Loops other than these two are named by an axis of the result.
+PANELS, TILES = -1, -2
+# Two FMA units with a latency of four cycles are busy from this many sums on.
+INDEPENDENT_SUMS = 8
+MOST_ROWS = 14
+# Shorter reductions of neighbouring elements do not pay for adding up a vector's lanes.
+SHORTEST_ACROSS_LANES = 8
+# In vector operations: less work than this takes about as long as waking a thread.
+SMALLEST_PARALLEL = 20_000
+
+
+class Cut(NamedTuple):
+    """An axis in pieces of `count` runs, each `width` long. The last ones overlap, so all fit."""
+
+    axis: int | None = None
+    width: int = 1
+    count: int = 1
+
+    def pieces(self, size: int) -> int:
+        return -(-size // (self.width * self.count))
+
+    def start(self, size: int, piece: Any, run: Any, minimum: Any) -> Any:
+        step = self.width * self.count
+        if size < step:
+            return minimum(run * self.width, size - self.width)
+        first = minimum(piece * step, size - step) if size % step else piece * step
+        return first + run * self.width
+
+    def within(self, size: int) -> "Cut":
+        width = min(self.width, 1 << size.bit_length() - 1)
+        return Cut(self.axis, width, min(self.count, -(-size // width)))
+
+
+@dataclass(frozen=True)
+class Tile:
+    columns: Cut  # into panels of vectors
+    rows: Cut  # into tiles of unrolled rows
+    loops: tuple[int, ...]  # outermost first
+    parallel: int | None  # the loop that threads share
+    summed_lanes: int  # not 0 where the vectors lie along a reduced axis
+
+    @property
+    def outer(self) -> tuple[int, ...]:
+        """The leading loops that step along one axis: other stages can run in step with them."""
+        return tuple(itertools.takewhile(lambda loop: loop >= 0, self.loops))
+
+
+def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Tile:
+    anchor, sizes = stage.anchor, stage.result.type.sizes
+    order, lanes = layouts.order(stage.result), _lanes(stage, core)
+    across_lanes = anchor is not None and _sums_across_lanes(anchor, layouts)
+    columns = rows = Cut()
+    if order and not across_lanes:
+        columns = Cut(order[-1], lanes).within(sizes[order[-1]])
+        if anchor is not None and anchor.op == "Concat":
+            rows = Cut(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
+        elif anchor is not None:
+            columns, rows = _register_tile(anchor, order, columns, core)
+    extents = {axis: sizes[axis] for axis in order if axis not in (columns.axis, rows.axis)}
+    for loop, cut in ((TILES, rows), (PANELS, columns)):
+        extents[loop] = 1 if cut.axis is None else cut.pieces(sizes[cut.axis])
+    loops = list(extents)
+    if anchor is not None and _has_large_weights(anchor, core):
+        # A panel of the weights then stays in the cache while all rows pass it.
+        batch = {reach.axis for reach in regions_of(anchor)[1]}
+        loops.sort(key=lambda loop: (loop not in batch, loop != PANELS))
+    parallel = None
+    if threads > 1 and _work(stage) >= SMALLEST_PARALLEL * lanes:
+        parallel = _best_shared(loops, extents, threads)
+        loops.sort(key=lambda loop: loop != parallel)
+    return Tile(columns, rows, tuple(loops), parallel, lanes * across_lanes)
+
+
+def _lanes(stage: Stage, core: Core) -> int:
+    narrowest = min(widened(node.output.dtype).itemsize for node in stage.inlined)
+    if stage.anchor is not None and stage.anchor.op != "Concat":
+        narrowest = widened(stage.anchor.output.dtype).itemsize
+    return core.vector_bytes // narrowest
+
+
+def _sums_across_lanes(anchor: Node, layouts: Layouts) -> bool:
+    order = layouts.order(anchor.inputs[0])
+    if anchor.spec.kind is not Kind.REDUCTION or not order or order[-1] not in anchor.attrs["axes"]:
+        return False
+    return anchor.inputs[0].type.sizes[order[-1]] >= SHORTEST_ACROSS_LANES
+
+
+def _register_tile(
+    anchor: Node, order: tuple[int, ...], columns: Cut, core: Core
+) -> tuple[Cut, Cut]:
+    """The rows and vectors that take the fewest cycles, and then the fewest loads."""
+    sizes, shared = anchor.output.type.sizes, set()
+    is_product = anchor.op == "MatMul"
+    if anchor.spec.kind is Kind.CONTRACTION:
+        shared = {reach.axis for reach in regions_of(anchor)[1]}
+    if anchor.op == "Conv" and columns.axis == 1 and (group := group_size(anchor)) > 1:
+        is_product = anchor.attrs["groups"] == 1
+        if not is_product:  # a vector must not straddle two groups
+            columns = Cut(1, math.gcd(columns.width, group))
+    axis = max((axis for axis in order[:-1] if axis not in shared), default=None)
+    height, length = 1 if axis is None else sizes[axis], sizes[order[-1]]
+    vectors = columns.pieces(length)
+
+    def cost(option: tuple[Cut, Cut]) -> tuple[float, ...]:
+        across, down = (cut.count for cut in option)
+        steps = option[0].pieces(length) * option[1].pieces(height)
+        # A broadcast takes a slot in the units that also multiply.
+        busy = max(across * down + down / 2, across + down, INDEPENDENT_SUMS)
+        return steps * busy, across
+
+    options = [
+        (columns._replace(count=across), Cut(axis, 1, down))
+        for across in range(1, min(vectors, INDEPENDENT_SUMS) + 1)
+        for down in range(1, min(height, MOST_ROWS) + 1)
+        if across * (down + 1) < core.registers
+        and (is_product or across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4))
+    ]
+    return min(options, key=cost)
+
+
+def group_size(conv: Node) -> int:
+    return conv.output.type.sizes[1] // conv.attrs["groups"]
+
+
+def _has_large_weights(anchor: Node, core: Core) -> bool:
+    if anchor.spec.kind is not Kind.CONTRACTION:
+        return False
+    weights = anchor.inputs[1]
+    shared = weights.type.sizes[-2:] if anchor.op == "MatMul" else weights.type.sizes
+    return math.prod(shared) * weights.dtype.itemsize > core.cache_bytes // 4
+
+
+def _work(stage: Stage) -> float:
+    work = sum(node.spec.cycles for node in stage.inlined)
+    if (anchor := stage.anchor) is not None:
+        arguments = (anchor.attrs, *(x.type.sizes for x in (anchor.output, *anchor.inputs)))
+        product = anchor.spec.product(*arguments)
+        work += product.depth / 2 if product else anchor.spec.taps(*arguments)
+    return work * stage.result.type.size
+
+
+def _best_shared(loops: list[int], extents: dict[int, int], threads: int) -> int | None:
+    """The outermost loop that divides among the threads about as evenly as any."""
+    speed = {loop: extent / -(-extent // threads) for loop, extent in extents.items()}
+    best = max(speed.values())
+    return next(loop for loop in loops if speed[loop] >= 0.93 * best) if best > 1 else None
