@@ -27,7 +27,7 @@ class Outputs(dict[str, Any]):
     runtime = ""
 
 
-def _runnable(model: Model) -> Runnable:
+def runnable(model: Model) -> Runnable:
     if isinstance(model.content, Graph):
         return to_model(model.content)
     return model.original or model.path or model.content
@@ -41,7 +41,7 @@ def _run(session: Session, inputs: Mapping[str, Any]) -> Outputs:
 
 def reference_outputs(model: Source, inputs: Mapping[str, Any]) -> Outputs:
     """What the model gives as it stands, with no optimisation."""
-    return _run(Session(_runnable(read_model(model))), inputs)
+    return _run(Session(runnable(read_model(model))), inputs)
 
 
 def check_export(
@@ -52,7 +52,7 @@ def check_export(
     trials = _trials(model, dims, shapes)
     if not isinstance(exported, onnx.ModelProto):
         is_text = Path(exported).suffix.lower() in TEXT_SUFFIXES
-        exported = _runnable(read_model(exported)) if is_text else Path(exported)
+        exported = runnable(read_model(exported)) if is_text else Path(exported)
     worst = 0.0
     sessions: dict[str, Session] = {}
     for trial in trials:
@@ -97,7 +97,7 @@ def _other_sizes(nominal: Mapping[str, int]) -> Iterator[dict[str, int]]:
 
 def _trials(model: Model, dims: Dims, shapes: Shapes) -> list[_Trial]:
     """The oracle's answers. Its session ends here, so two models are never in memory together."""
-    session, trials, failures = Session(_runnable(model)), list[_Trial](), []
+    session, trials, failures = Session(runnable(model)), list[_Trial](), []
     tried = []
     for sizes in _other_sizes(model.unbound(dims, shapes)):
         if sizes in tried or len(tried) - len(failures) == _SIZES:
