@@ -2,15 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, FLOATS, HALVES
 
-_TOLERANCES = {FLOAT64: 1e-6, FLOAT32: 1e-4, HALVES[0]: 1e-2, HALVES[1]: 6e-2}
-_CANCELLED = 1e-2  # of the tolerance: what is left where terms of about 1 cancel
+# A share of the value and of the tensor's usual size, and what is left where terms near 1 cancel.
+_Tolerance: TypeAlias = tuple[float, float]
+_TOLERANCES: dict[np.dtype, _Tolerance] = {
+    FLOAT64: (1e-6, 1e-8),
+    FLOAT32: (1e-4, 2e-6),
+    HALVES[0]: (1e-2, 4e-3),
+    HALVES[1]: (6e-2, 3e-2),
+}
 _CHUNK = 1 << 20
 
 
@@ -44,13 +50,14 @@ def compare(
     return Comparison(True, worst, f"the largest difference is {worst:.2g}")
 
 
-def _compared(actual: Any, expected: Any, tolerance: float) -> tuple[float, str]:
+def _compared(actual: Any, expected: Any, tolerance: _Tolerance) -> tuple[float, str]:
     if isinstance(expected, list | dict):
         if type(actual) is not type(expected) or len(actual) != len(expected):
             return np.inf, f"is not a {type(expected).__name__} of {len(expected)}"
-        if isinstance(expected, dict):
-            actual, expected = [actual.get(key) for key in expected], expected.values()
-        results = [_compared(a, e, tolerance) for a, e in zip(actual, expected, strict=True)]
+        if isinstance(actual, dict) and actual.keys() != set(expected):
+            return np.inf, "has other keys"
+        keys = expected if isinstance(expected, dict) else range(len(expected))
+        results = [_compared(actual[key], expected[key], tolerance) for key in keys]
         return max(results, key=lambda result: (bool(result[1]), result[0]), default=(0.0, ""))
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
@@ -68,7 +75,7 @@ def _compared(actual: Any, expected: Any, tolerance: float) -> tuple[float, str]
 
 
 def _compared_floats(
-    actual: np.ndarray, expected: np.ndarray, tolerance: float
+    actual: np.ndarray, expected: np.ndarray, tolerance: _Tolerance
 ) -> tuple[float, str]:
     flat_actual, flat_expected = actual.reshape(-1), expected.reshape(-1)
     # Rounding errors follow the tensor's usual size; a few huge values must not excuse the rest.
@@ -81,7 +88,7 @@ def _compared_floats(
         with np.errstate(all="ignore"):
             same = (a == e) | (np.isnan(a) & np.isnan(e))
             error = np.where(same, 0, np.where(np.isfinite(a - e), np.abs(a - e), np.inf))
-            wrong = np.isinf(error) | (error > tolerance * (np.abs(e) + usual + _CANCELLED))
+            wrong = np.isinf(error) | (error > tolerance[0] * (np.abs(e) + usual) + tolerance[1])
         worst = max(worst, float(error.max()))
         if not fault and wrong.any():
             fault = _difference(actual, expected, start + int(np.argmax(error * wrong)))
