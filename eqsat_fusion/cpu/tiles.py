@@ -102,7 +102,7 @@ def _sums_across_lanes(anchor: Node, layouts: Layouts) -> bool:
 def _register_tile(
     anchor: Node, order: tuple[int, ...], columns: Cut, core: Core
 ) -> tuple[Cut, Cut]:
-    """The rows and vectors that take the fewest cycles, and then the fewest loads."""
+    """The rows and vectors that take the fewest cycles."""
     sizes, shared = anchor.output.type.sizes, set()
     is_product = anchor.op == "MatMul"
     if anchor.spec.kind is Kind.CONTRACTION:
@@ -115,12 +115,11 @@ def _register_tile(
     height, length = 1 if axis is None else sizes[axis], sizes[order[-1]]
     vectors = columns.pieces(length)
 
-    def cost(option: tuple[Cut, Cut]) -> tuple[float, ...]:
+    def cost(option: tuple[Cut, Cut]) -> float:
         across, down = (cut.count for cut in option)
         steps = option[0].pieces(length) * option[1].pieces(height)
-        # A broadcast takes a slot in the units that also multiply.
-        busy = max(across * down + down / 2, across + down, INDEPENDENT_SUMS)
-        return steps * busy, across
+        # The weights come from further away than the rows do.
+        return steps * (max(across * down, INDEPENDENT_SUMS) + across + down / 4)
 
     options = [
         (columns._replace(count=across), Cut(axis, 1, down))

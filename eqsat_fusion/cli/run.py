@@ -1,0 +1,88 @@
+"""`eqsat-fusion run`: compile a model for this CPU, check its values and time it."""
+
+import argparse
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from eqsat_fusion import onnx_io
+from eqsat_fusion.cli.options import (
+    add_model_arguments,
+    check_data,
+    check_line,
+    optimized,
+    print_result,
+)
+from eqsat_fusion.cli.progress import showing_progress
+from eqsat_fusion.cpu import checked_threads, compile_plan
+from eqsat_fusion.cpu.timing import latencies, optimized_onnxruntime
+from eqsat_fusion.errors import Error, import_extra
+from eqsat_fusion.onnx_io.runtimes import Runner
+from eqsat_fusion.onnx_io.samples import inputs_for
+
+log = logging.getLogger("eqsat_fusion")
+TIMING_SECONDS = 1.0
+LABELS = {"fused": "fused", "unfused": "unfused", "onnxruntime": "ONNX Runtime"}
+
+
+def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "compile a model for this CPU, check its values and time it"
+    parser = subparsers.add_parser("run", help=summary, description=summary)
+    add_model_arguments(parser, hardware="cpu")
+    parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    threads = checked_threads(arguments.threads)
+    import_extra("halide", "cpu")
+    with showing_progress():
+        result = optimized(arguments)
+        for name in arguments.explain:  # a wrong name stops the run before the long part
+            result.explain(name)
+        saturated, model = result.saturated, result.saturated.model
+        log.info("compiling the fused plan")
+        started = time.perf_counter()
+        fused = compile_plan(result.plan, threads)
+        compile_seconds = time.perf_counter() - started
+        log.info("checking the values")
+        inputs = inputs_for(saturated.graph, seed=0)
+        outputs, expected = fused(inputs), onnx_io.reference_outputs(model, inputs)
+        comparison = onnx_io.compare(outputs, expected, onnx_io.coarsest_float(saturated.graph))
+        log.info("compiling the unfused plan")
+        runners: dict[str, Runner] = {
+            "fused": fused,
+            "unfused": compile_plan(result.baseline_plan, threads),
+        }
+        notes = [f"compiled in {compile_seconds:.1f} s"]
+        try:
+            sizes = model.sizes(saturated.dims, saturated.shapes) | saturated.nominal_sizes
+            peer = optimized_onnxruntime(model, sizes, threads)
+            peer(inputs)
+            runners["onnxruntime"] = peer
+        except Error as error:
+            notes.append(f"ONNX Runtime is not timed: {error}")
+        log.info("timing")
+        timed = latencies(runners, inputs, TIMING_SECONDS)
+    if fused.fallbacks:
+        notes.append(f"left to the reference: {', '.join(dict.fromkeys(fused.fallbacks))}")
+    data: dict[str, Any] = {
+        "check": check_data(comparison),
+        "threads": threads,
+        "compile_seconds": compile_seconds,
+        "latency_seconds": dict.fromkeys(LABELS) | timed,
+        "fallbacks": fused.fallbacks,
+    }
+    notes.append(f"{check_line(comparison)} (against {expected.runtime})")
+    print_result(arguments, result, data, _table(timed, threads), "\n".join(notes))
+    return 0 if comparison.ok else 1
+
+
+def _table(timed: Mapping[str, float], threads: int) -> str:
+    title = f"on {threads} thread{'s' * (threads > 1)}"
+    rows = (
+        f"{LABELS[name]:<14}{seconds * 1e3:>12.3f}{seconds / timed['fused']:>10.2f}"
+        for name, seconds in timed.items()
+    )
+    return "\n".join([f"{title:<14}{'median ms':>12}{'/ fused':>10}", *rows])
