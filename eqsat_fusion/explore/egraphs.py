@@ -1,6 +1,6 @@
 """The view of an e-graph: a box for each e-class, with its e-nodes side by side."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -35,16 +35,12 @@ def egraph_view(
 def _steps(snapshot: Snapshot) -> tuple[Step, ...]:
     steps = [Step("The model as it was given", {})]
     for number, iteration in enumerate(snapshot.iterations, 1):
-        sizes = f"{iteration.nodes:,} e-nodes in {iteration.classes:,} e-classes"
-        rules = dict(sorted(iteration.matches.items(), key=lambda entry: -entry[1]))
+        sizes = f"{iteration.nodes:,} ops, {iteration.classes:,} e-classes"
+        rules = dict(Counter(iteration.matches).most_common())
         steps.append(Step(f"Iteration {number} of {len(snapshot.iterations)}: {sizes}", rules))
-    totals: dict[str, int] = defaultdict(int)
-    for step in steps:
-        for rule, matches in step.rules.items():
-            totals[rule] += matches
+    facts = Counter([*snapshot.fusible.values(), *snapshot.paired.values()])
     stop = snapshot.stop_reason.replace("_", " ")
-    summary = f"After all {len(snapshot.iterations)} iterations ({stop})"
-    return (*steps, Step(summary, dict(sorted(totals.items(), key=lambda entry: -entry[1]))))
+    return (*steps, Step(f"The end ({stop}); what may share a kernel:", dict(facts.most_common())))
 
 
 class _Boxes:

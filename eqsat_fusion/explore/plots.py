@@ -24,14 +24,16 @@ def growth(saturated: Any, axes: Axes | None = None) -> Any:
     """E-nodes and e-classes after each iteration, for a `Saturated` or a `Result`."""
     snapshot = _part(getattr(saturated, "saturated", saturated), "snapshot", "ef.saturate(...)")
     axes = axes or new_axes()
-    numbers = range(1, len(snapshot.iterations) + 1)
-    axes.plot(numbers, [i.nodes for i in snapshot.iterations], "o-", c=BLUE, label="e-nodes")
-    axes.plot(numbers, [i.classes for i in snapshot.iterations], "s-", c=ORANGE, label="e-classes")
+    nodes = [len(snapshot.graph.live_nodes()), *(step.nodes for step in snapshot.iterations)]
+    classes = [len(snapshot.class_of), *(step.classes for step in snapshot.iterations)]
+    axes.plot(nodes, "o-", c=BLUE, label="e-nodes that are ops")
+    axes.plot(classes, "s-", c=ORANGE, label="e-classes, with inputs and constants")
+    axes.margins(y=0.3)
     axes.set_ylim(bottom=0)
     axes.locator_params(integer=True)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right")
     title = f"E-graph growth ({snapshot.stop_reason.replace('_', ' ')})"
-    return labelled(axes, title, "iteration", "count")
+    return labelled(axes, title, "iteration (0 is the model)", "count")
 
 
 def before_after(result: Any, axes: Axes | None = None) -> Any:

@@ -25,8 +25,8 @@ def write_report(result: Any, path: PathLike, around: Any = None) -> None:
         simulation = preformatted(f"Not simulated: {error}")
     sections = {
         "Before and after": preformatted(str(result)) + figure.image_tag("Costs, and growth"),
-        "Kernels": result.show(around).markup(),
-        "E-graph": egraph.markup(),
+        "Kernels": result.show(around).section(),
+        "E-graph": egraph.section(),
         "Simulation": simulation,
     }
     title = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from html import escape
+from typing import NamedTuple
 
 from eqsat_fusion.explore.diagram import Box, Diagram, Item, printable, shortened
 from eqsat_fusion.explore.layout import Edge, Point, Shape, lay_out
@@ -13,7 +14,12 @@ CAPTION_CHARACTER, CAPTION_LINE = 6.05, 12
 PAD, MARGIN = 5, 10
 
 
-def draw(diagram: Diagram, page: Page, style: str = "") -> str:
+class Drawing(NamedTuple):
+    svg: str
+    height: int
+
+
+def draw(diagram: Diagram, page: Page, style: str = "") -> Drawing:
     boxes = {key: diagram.boxes[key] for key in page.members}
     boxes |= {key: _stub(diagram.boxes[key]) for key in page.beyond}
     # Graphviz breaks cycles and ties by order, so the boxes go in the diagram's own.
@@ -45,7 +51,7 @@ def draw(diagram: Diagram, page: Page, style: str = "") -> str:
             f'<g class="box {box.style}" data-key="{key}"{_born(diagram.boxes[key].born)} '
             f'transform="translate({x:.0f} {y:.0f})">{"".join(_box(box))}</g>'
         )
-    return "".join([*parts, "</svg>"])
+    return Drawing("".join([*parts, "</svg>"]), height)
 
 
 def _stub(box: Box) -> Box:

@@ -38,8 +38,11 @@ class View:
         page = self._picture() if suffix == ".svg" else self._document(FILE_PAGES)
         write_text(path, page)
 
-    def markup(self, page_limit: int = FILE_PAGES) -> str:
-        """The viewer, for the body of a `document`."""
+    def section(self) -> str:
+        """The viewer, as one part of the body of a `document`."""
+        return f'<div style="height: {self._height()}px">{self._viewer(FILE_PAGES)}</div>'
+
+    def _viewer(self, page_limit: int) -> str:
         diagram, pages = self._diagram, self._pages(page_limit)
         if not pages:
             return f"<p>{_text(diagram.title)}: there is nothing to draw.</p>"
@@ -74,7 +77,7 @@ class View:
             legend="".join(_KEY.format(*map(escape, entry)) for entry in diagram.legend.items()),
             note=note,
             data=json.dumps(data).replace("<", "\\u003c"),
-            pages="".join(f"<template>{draw(diagram, page)}</template>" for page in pages),
+            pages="".join(f"<template>{draw(diagram, page).svg}</template>" for page in pages),
         )
 
     def _pages(self, limit: int) -> list[Page]:
@@ -84,16 +87,21 @@ class View:
 
     def _picture(self) -> str:
         (page,) = self._pages(1) or [Page([], [], [])]
-        return draw(self._diagram, page, _asset("diagram.css"))
+        return draw(self._diagram, page, _asset("diagram.css")).svg
+
+    def _height(self) -> int:
+        """In pixels, with the bars: small diagrams get small frames."""
+        drawn = sum(draw(self._diagram, page).height for page in self._pages(1))
+        return min(drawn + 20, 560) + (180 if self._diagram.steps else 90)
 
     def _document(self, page_limit: int) -> str:
-        return document(self._diagram.title, self.markup(page_limit))
+        return document(self._diagram.title, self._viewer(page_limit))
 
     def _repr_html_(self) -> str:
         # A frame keeps the notebook's styles and scripts apart from ours, in every front end.
         frame = (
             f'<iframe sandbox="allow-scripts" title="{_text(self._diagram.title)}" '
-            'style="width: 100%; height: 600px; border: none" '
+            f'style="width: 100%; height: {self._height()}px; border: none" '
             f'srcdoc="{escape(self._document(NOTEBOOK_PAGES))}"></iframe>'
         )
         return preformatted(self._text) + frame

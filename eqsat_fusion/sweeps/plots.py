@@ -81,7 +81,11 @@ def _panel(axes: Any, rows: list[Row], across: str, lines: str) -> None:
     ticks = sorted({row[across] for row in rows})
     ticks = ticks[:: -(-len(ticks) // 5)]
     axes.set_xticks(ticks, map(_AXES[across][1], ticks), fontsize=9)
-    axes.set_ylim(bottom=0)
+    cycles = [row["cycles"] for row in rows]
+    if max(cycles) > 30 * min(cycles) > 0:
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(ticker.EngFormatter())
     axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
 

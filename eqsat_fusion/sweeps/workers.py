@@ -91,12 +91,12 @@ class Cluster:
 
     @property
     def capacity(self) -> int:
-        """Twice its threads, so that each has its next task at hand. Workers come and go."""
+        """One task a thread, or a death is blamed on those queued too. Workers come and go."""
         if time.monotonic() - self._counted > 1:
             with self._connected():
                 self._threads = sum(self._client.nthreads().values())
             self._counted = time.monotonic()
-        return 2 * max(1, self._threads)
+        return max(1, self._threads)
 
     def has_room(self) -> bool:
         return len(self._busy) < self.capacity
