@@ -144,7 +144,8 @@ class Lstm(OnnxOp):
     """One body for each direction: a cell from (x, h, c) to (h, c), with its weights inside."""
 
     def evaluate(self, inputs: Sequence[Any], run_body: RunBody) -> Sequence[Any]:
-        x, _, r, _, _, first_h, first_c = [*self.by_slot(inputs)[0], *[None] * 4][:7]
+        slots: list[Any] = [*self.by_slot(inputs)[0], *[None] * 4]
+        x, _, r, _, _, first_h, first_c = slots[:7]
         batch_first = self.attributes.get("layout", 0)
         if batch_first:
             x, first_h, first_c = (

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbol
@@ -86,7 +88,7 @@ def _inferred(site: Site) -> tuple[dict[str, TypeProto], dict[str, Dim]]:
     domain = "" if site.proto.domain in protos.STANDARD_DOMAINS else site.proto.domain
     opsets = site.run.model.opsets
     schema = protos.schema_of(site.op, opsets[domain], domain)
-    types, data, dims = {}, {}, {}
+    types, data, dims = {}, {}, dict[str, Dim]()
     for name, tensor in zip(filter(None, site.proto.input), site.operands, strict=True):
         types[name] = site.run.container_types.get(tensor) or protos.type_proto(tensor.type)
         dims |= {repr(d): d for d in tensor.type.known_shape or () if isinstance(d, Symbolic)}
@@ -96,15 +98,17 @@ def _inferred(site: Site) -> tuple[dict[str, TypeProto], dict[str, Dim]]:
     if schema is None or not is_typed or any(True for _ in protos.subgraphs(site.proto)):
         return {}, {}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
-    try:
-        types = onnx.shape_inference.infer_node_outputs(
-            schema, site.proto, types | {"": TypeProto()}, data, opset_imports=imports
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
-        if site.scope.is_speculative:
-            return {}, {}
-        raise Error(protos.first_line(error)) from None
-    return types, dict(dims)
+    # Inference refuses some valid constants, such as axes in int32, so the types alone decide.
+    for known in (data, {}):
+        try:
+            return onnx.shape_inference.infer_node_outputs(
+                schema, site.proto, types | {"": TypeProto()}, known, opset_imports=imports
+            ), dims
+        except (InferenceError, ValidationError, ValueError) as error:
+            reason = protos.first_line(error)
+    if site.scope.is_speculative:
+        return {}, {}
+    raise Error(reason)
 
 
 def _declared(site: Site, name: str) -> TensorType:

@@ -74,7 +74,7 @@ def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | Non
 def attribute_kinds(op: str, opset: int) -> tuple[dict[str, int], frozenset[str]]:
     """The type of each attribute of a standard op, and the names of the required ones."""
     declared = onnx.defs.get_schema(op, opset).attributes
-    kinds = {name: int(attribute.type) for name, attribute in declared.items()}
+    kinds = {name: attribute.type.value for name, attribute in declared.items()}
     return kinds, frozenset(name for name, attribute in declared.items() if attribute.required)
 
 

@@ -74,7 +74,21 @@ def _gemm(site: Site) -> Tensor:
     scales = {key: site.attrs.get(key, 1.0) for key in ("alpha", "beta")}
     site.require(site.x.dtype in FLOATS or set(scales.values()) == {1.0})
     flags = {key: bool(site.attrs.get(key)) for key in ("transA", "transB")}
-    return site.add("Gemm", *site.operands, **scales, **flags)
+    if site.x.ndim == 2 or site.opset < 29:
+        return site.add("Gemm", *site.operands, **scales, **flags)
+    # From opset 29, the first operand may have any rank.
+    x, w = (
+        site.add("Transpose", t, perm=(*range(t.ndim - 2), t.ndim - 1, t.ndim - 2))
+        if flag and t.ndim > 1
+        else t
+        for t, flag in zip(site.operands, flags.values(), strict=False)
+    )
+    terms = [site.add("MatMul", x, w), *(site.operands[2:] if scales["beta"] else ())]
+    scaled = (
+        term if scale == 1 else site.add("Mul", term, site.constant(np.array(scale, x.dtype)))
+        for term, scale in zip(terms, scales.values(), strict=False)
+    )
+    return functools.reduce(functools.partial(site.add, "Add"), scaled)
 
 
 @converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")

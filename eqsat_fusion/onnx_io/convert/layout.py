@@ -45,7 +45,7 @@ def _target_shape(site: Site, index: int, lowest: int = 0) -> tuple[Dim, ...]:
         is_reshape = site.op == "Reshape"
         dtype = site.x.dtype if is_reshape else _fill(site).dtype
         raise Inexpressible(
-            TensorType(tuple(map(site.run.unknown_size, range(*tensor.shape))), dtype)
+            TensorType(tuple(map(site.run.unknown_size, range(tensor.type.size))), dtype)
         )
     shape = site.sizes(index) or ()
     if any(not isinstance(dim, Symbolic) and dim < lowest for dim in shape):

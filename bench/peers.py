@@ -1,0 +1,132 @@
+"""Our ONNX output against onnxslim, onnxsim and onnxscript's optimizer."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import onnxruntime
+
+from bench.common import TRANSFORMERS, model_paths, parser, publish, table
+from eqsat_fusion import onnx_io
+from eqsat_fusion.onnx_io.write.launches import count_launches
+
+_LOAD = """
+import json, sys, onnx
+model, sizes = onnx.load(sys.argv[1]), json.loads(sys.argv[3])
+for value in (*model.graph.input, *model.graph.output):
+    for dim in value.type.tensor_type.shape.dim:
+        if dim.dim_param in sizes:
+            dim.dim_value = sizes[dim.dim_param]
+"""
+# The kernel's own high-water mark, since getrusage's starts from the parent's.
+_REPORT = """
+import os, re
+print(sum(os.times()[:4]), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+PEERS = {
+    "onnxslim": "import onnxslim; model = onnxslim.slim(model)",
+    "onnxsim": "import onnxsim; model, _ = onnxsim.simplify(model)",
+    "onnxscript": "import onnxscript.optimizer; model = onnxscript.optimizer.optimize(model)",
+}
+OURS = "eqsat-fusion"
+METHOD = """## ONNX output against other optimizers
+
+Each tool runs at its defaults in a process of its own, from file to file, with the inputs bound to
+batch 1 and sequence 128; ours is `eqsat-fusion optimize -o`, which also plans the kernels. Each cell
+is ours / {peers}. Launches are the nodes other than Constant, Reshape, Flatten, Squeeze, Unsqueeze
+and Identity. Latency is the output's over the input's, under ONNX Runtime {ort} with all its
+optimisations on one thread: the median ratio of interleaved runs, where 5% is noise. Time is CPU
+seconds. Memory is our peak, against twice the file plus 500 MB."""
+
+
+def _measured(script: str, arguments: list[str]) -> dict[str, float]:
+    command = [sys.executable, "-c", f"{script}\n{_REPORT}", *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        raise SystemExit(f"this failed on {arguments}:\n{finished.stderr[-2000:]}")
+    seconds, kilobytes = map(float, finished.stdout.split()[-2:])
+    return {"seconds": seconds, "megabytes": kilobytes * 1024 / 1e6}
+
+
+def optimized(tool: str, source: Path, target: Path, sizes: dict[str, int]) -> dict[str, float]:
+    """A peer's output and figures are kept, and made again only when they are missing."""
+    record = target.with_suffix(".json")
+    if tool == OURS:
+        dims = [f"--dim={name}={size}" for name, size in sizes.items()]
+        script = "import eqsat_fusion.cli as cli; assert not cli.main()"
+        arguments = ["optimize", str(source), "-o", str(target), *dims]
+    elif record.exists():
+        return json.loads(record.read_text())
+    else:
+        script = f"{_LOAD}\n{PEERS[tool]}\nonnx.save(model, sys.argv[2])"
+        arguments = [str(source), str(target), json.dumps(sizes)]
+    figures = _measured(script, arguments)
+    figures["launches"] = count_launches(onnx_io.read_model(target).content.graph.node)
+    record.write_text(json.dumps(figures))
+    return figures
+
+
+def _session(path: Path, sizes: dict[str, int]) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    for name, size in sizes.items():
+        options.add_free_dimension_override_by_name(name, size)
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def latencies(source: Path, outputs: list[Path], sizes: dict[str, int]) -> list[float]:
+    inputs = onnx_io.sample_inputs(source)
+    sessions = [_session(path, sizes) for path in (source, *outputs)]
+
+    def seconds(session: onnxruntime.InferenceSession) -> float:
+        start = time.process_time()
+        session.run(None, inputs)
+        return time.process_time() - start
+
+    warm_up = sum(map(seconds, sessions))
+    rounds = [list(map(seconds, sessions)) for _ in range(min(101, max(7, int(3 / warm_up))))]
+    return [statistics.median(r[at] / r[0] for r in rounds) for at in range(1, len(sessions))]
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--cache", type=Path, help="for the outputs; default: MODELS/optimized")
+    options = arguments.parse_args()
+    cache = options.cache or options.models / "optimized"
+    cache.mkdir(exist_ok=True)
+    rows, shares, speeds = [], {}, []
+    for name, path in model_paths(options).items():
+        sizes = onnx_io.read_model(path).unbound()
+        outputs = {tool: cache / f"{name}.{tool}.onnx" for tool in (OURS, *PEERS)}
+        runs = [optimized(tool, path, target, sizes) for tool, target in outputs.items()]
+        ratios = latencies(path, list(outputs.values()), sizes)
+        stored = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 1e6
+        shares[name] = runs[0]["launches"] / min(run["launches"] for run in runs[1:])
+        speeds.append(runs[1]["seconds"] / runs[0]["seconds"])
+        rows.append(
+            [
+                name,
+                " / ".join(f"{run['launches']}" for run in runs),
+                " / ".join(f"{ratio:.2f}" for ratio in ratios),
+                " / ".join(f"{run['seconds']:.1f}" for run in runs),
+                f"{runs[0]['megabytes']:,.0f} of {2 * stored + 500:,.0f}",
+            ]
+        )
+        print(*rows[-1], sep=" | ", flush=True)
+    summary = f"We leave at most {max(shares.values()):.0%} of the best peer's launches"
+    if transformers := [share for name, share in shares.items() if name in TRANSFORMERS]:
+        mean = statistics.geometric_mean(transformers)
+        summary += f", and {mean:.0%} in the geometric mean over {len(transformers)} transformers"
+    summary += f". onnxslim takes {statistics.geometric_mean(speeds):.1f}× our time in the mean."
+    peers = " / ".join(f"{tool} {version(tool)}" for tool in PEERS)
+    method = METHOD.format(peers=peers, ort=onnxruntime.__version__)
+    header = ("model", "launches", "latency", "time", "memory, MB")
+    publish("peers", f"{method}\n\n{table(header, rows)}\n\n{summary}")
+
+
+if __name__ == "__main__":
+    main()
