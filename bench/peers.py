@@ -36,8 +36,9 @@ OURS = "eqsat-fusion"
 METHOD = """## ONNX output against other optimizers
 
 Each tool runs at its defaults in a process of its own, from file to file, with the inputs bound to
-batch 1 and sequence 128; ours is `eqsat-fusion optimize -o`, which also plans the kernels. Each cell
-is ours / {peers}. Launches are the nodes other than Constant, Reshape, Flatten, Squeeze, Unsqueeze
+batch 1 and sequence 128; ours is `eqsat-fusion optimize -o`, which also plans the kernels. A cell
+is ours / {peers}.
+Launches are the nodes other than Constant, Reshape, Flatten, Squeeze, Unsqueeze
 and Identity. Latency is the output's over the input's, under ONNX Runtime {ort} with all its
 optimisations on one thread: the median ratio of interleaved runs, where 5% is noise. Time is CPU
 seconds. Memory is our peak, against twice the file plus 500 MB."""

@@ -91,14 +91,14 @@ def _other_sizes(nominal: Mapping[str, int]) -> Iterator[dict[str, int]]:
             name: (leading if size == 1 else inner) + step * place
             for place, (name, size) in enumerate(nominal.items())
         }
-    for leading, inner in ((2, None), (3, None), (1, 1), (2, 2), (3, 3), (4, 4)):
+    for leading, inner in ((2, 0), (3, 0), (1, 1), (2, 2), (3, 3), (4, 4)):
         yield {name: leading if size == 1 else inner or size for name, size in nominal.items()}
 
 
 def _trials(model: Model, dims: Dims, shapes: Shapes) -> list[_Trial]:
     """The oracle's answers. Its session ends here, so two models are never in memory together."""
-    session, trials, failures = Session(runnable(model)), list[_Trial](), []
-    tried = []
+    session, trials = Session(runnable(model)), list[_Trial]()
+    tried, failures = list[dict[str, int]](), list[str]()
     for sizes in _other_sizes(model.unbound(dims, shapes)):
         if sizes in tried or len(tried) - len(failures) == _SIZES:
             continue

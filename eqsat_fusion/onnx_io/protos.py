@@ -73,8 +73,8 @@ def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | Non
 @functools.cache
 def attribute_kinds(op: str, opset: int) -> tuple[dict[str, int], frozenset[str]]:
     """The type of each attribute of a standard op, and the names of the required ones."""
-    declared = onnx.defs.get_schema(op, opset).attributes
-    kinds = {name: attribute.type.value for name, attribute in declared.items()}
+    declared: dict[str, Any] = onnx.defs.get_schema(op, opset).attributes
+    kinds = {name: int(attribute.type) for name, attribute in declared.items()}
     return kinds, frozenset(name for name, attribute in declared.items() if attribute.required)
 
 

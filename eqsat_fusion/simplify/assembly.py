@@ -1,6 +1,7 @@
 """Builds the graph of a choice of e-nodes, with the input's names and in the input's order."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from eqsat_fusion.egraph import origins
 from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
@@ -70,7 +71,7 @@ class Assembly:
         if source is None:
             return [self._rewritten(pick, operands)]
         if source.foreign is None:
-            names = {"name": source.name, "output": source.output.name}
+            names: dict[str, Any] = {"name": source.name, "output": source.output.name}
             outputs: Sequence[Tensor] = [self._graph.add(pick.op, operands, pick.attrs, **names)]
         else:
             outputs = self._graph.add_foreign(

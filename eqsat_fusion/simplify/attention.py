@@ -6,6 +6,7 @@ equal weights for a finite mask. The match keeps whichever of these the model ha
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -80,7 +81,7 @@ def _take_scale(operand: _Operand) -> bool:
 
 
 def _take_view(operand: _Operand, takes_repeats: bool) -> bool:
-    chain, x = [], operand.base
+    chain, x = list[Node](), operand.base
     while len(chain) < 3 and is_op(x, "Transpose", "Reshape", "Expand"):
         chain.append(x.producer)
         x = x.producer.inputs[0]
@@ -189,6 +190,6 @@ def _fused(
     operands = [each.arranged(build, HEADS_FIRST) for each in (q, k, v)]
     flat = [build.reshaped(x, (*x.shape[:2], x.shape[2] * x.shape[3])) for x in operands]
     result = TensorType((batch, length, heads * width), y.dtype)
-    counts = {"q_num_heads": heads, "kv_num_heads": heads // k.repeats}
+    counts: dict[str, Any] = {"q_num_heads": heads, "kv_num_heads": heads // k.repeats}
     (z,) = build.foreign("Attention", [*flat, *masks], [result], OPSET, scale=scale, **counts)
     return build.transposed(build.reshaped(z, (batch, length, heads, width)), HEADS_FIRST)

@@ -60,7 +60,8 @@ def _repeats(table: Tensor, steps: int = _MAX_STEPS) -> bool:
     if table.shape[-1:] in ((), (1,)):
         return True
     if table.constant is not None:
-        return np.array_equal(*np.array_split(table.constant.value(), 2, -1))
+        first, second = np.array_split(table.constant.value(), 2, -1)
+        return np.array_equal(first, second)
     node = table.producer
     if node is None or node.foreign is not None or not steps:
         return False

@@ -55,8 +55,7 @@ class GraphWriter:
             if node.foreign is None:
                 names = [self._named(spell(out, node), names[0], first)]
             elif _measures_a_stand_in(node):
-                out.emit("Identity", out.shape(node.inputs[0].shape))
-                out.nodes[-1].output[0] = names[0]
+                names = [out.shape(node.inputs[0].shape)]
             else:
                 self._foreign(node, names)
         except Error as error:
@@ -66,7 +65,9 @@ class GraphWriter:
         for tensor, name in zip(node.outputs, names, strict=True):
             out.bind(tensor, name)
             # What ONNX infers for its own ops, a runtime can too, and may settle otherwise.
-            if tensor.type.is_regular and (node.foreign is None or out.nodes[-1].domain):
+            if tensor.type.is_regular and (
+                not isinstance(node.foreign, OnnxOp) or node.foreign.proto.domain
+            ):
                 self._types[name] = protos.type_proto(tensor.type, self._dim_name)
         self._label(node, out.nodes[first:])
 
