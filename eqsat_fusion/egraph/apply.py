@@ -1,29 +1,55 @@
 """Carries out the actions of the matches that egglog found."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.clauses import Clause, Effect, signature
 from eqsat_fusion.egraph.functions import FUNCTIONS
-from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.egraph.schema import TENSOR
+from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms, require
+from eqsat_fusion.egraph.wherever import Search
+from eqsat_fusion.ir.types import FLOATS, TensorType
+
+FORMULA_DEPTH = 10
 
 
 def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]) -> None:
     """Make the two sides equal, or raise Refused and leave nothing behind."""
     cells = zip(row, effect.output.sorts, strict=True)
-    tensors = [cell for cell, sort in cells if sort == schema.TENSOR and cell != ABSENT]
+    tensors = [cell for cell, sort in cells if sort == TENSOR and cell != ABSENT]
     if not tensors or not terms[tensors[0]].type.is_regular:
         raise Refused("the match names no tensor of a known type")
     terms.rules = _relied_on(terms, clause, tensors)
-    length = len(terms)
-    try:
-        left, right = (build(terms, side, row, terms[tensors[0]].type) for side in effect.templates)
+    like = terms[tensors[0]].type
+    if effect.action == "wherever":
+        _apply_wherever(terms, clause, effect, row, like)
+        return
+    with terms.attempt():
+        left, right = (build(terms, side, row, like) for side in effect.templates)
         terms.union(left, right, terms.rules)
-    except Refused:
-        terms.truncate(length)
-        raise
+
+
+def _apply_wherever(
+    terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any], like: TensorType
+) -> None:
+    require(like.dtype in FLOATS, "the laws of sums and products are for real numbers")
+    search = Search(terms, effect.templates[0], row)
+    terms.rules = _relied_on(terms, clause, search.atoms[::-1])
+    is_found = False
+    for place, quotient, remainder in search.places():
+        with suppress(Refused), terms.attempt():
+            core = build(terms, effect.templates[1], row, like)
+            terms.union(place, search.rebuilt(core, quotient, remainder, place), terms.rules)
+            is_found = True
+    require(is_found, "no sum or product holds the pattern")
+    terms.explained |= search.climbed
+    level, argument = search.atoms[1:], search.atoms[0]
+    for _ in range(FORMULA_DEPTH):
+        level = [term for term in dict.fromkeys(map(terms.find, level)) if term != argument]
+        terms.explained.update(level)
+        level = [child for term in level for child in terms[term].children]
 
 
 def build(terms: Terms, template: Any, row: Sequence[Any], like: TensorType) -> Any:
@@ -38,7 +64,9 @@ def build(terms: Terms, template: Any, row: Sequence[Any], like: TensorType) -> 
     values: list[Any] = [None] * len(arguments)
     sorts = signature(name) or ()
     for place in sorted(range(len(arguments)), key=lambda place: _is_scalar(arguments[place])):
-        beside = [terms[value].type for value in values[: sorts.count(schema.TENSOR)] if value]
+        beside = [
+            terms[v].type for v, sort in zip(values, sorts, strict=True) if v and sort == TENSOR
+        ]
         is_led = _is_scalar(arguments[place]) and beside and name != "Where"
         values[place] = build(terms, arguments[place], row, beside[0] if is_led else like)
     if name in FUNCTIONS:

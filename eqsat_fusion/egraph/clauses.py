@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.functions import FUNCTIONS
 from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.sexpr import Expr, calls, head, is_number, render, substitute
+from eqsat_fusion.egraph.sexpr import Expr, calls, head, is_literal, is_number, render, substitute
+from eqsat_fusion.egraph.wherever import ARITHMETIC
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.ops import OPS
 
 FACTS = "fact-rules"  # run to a fixed point before each round of the others
 EQUATIONS = "equation-rules"
 EQUATING = ("union", "wherever")
-MACROS = ("Scalar", "near")
 
 
 class Output(NamedTuple):
@@ -45,6 +45,7 @@ class Clause:
     path: str
     line: int
     is_shipped: bool
+    error: float  # the most by which an approximate rule changes a value
     premises: list[Expr] = field(default_factory=list)
     actions: list[Expr] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
@@ -81,10 +82,10 @@ def signature(name: str | None) -> tuple[str, ...] | None:
 
 def translate(clause: Clause, premises: list[Expr], actions: list[Expr], tables: set[str]) -> None:
     """Fill in the clause. `tables` are the names that rule files declare."""
-    for premise in premises:
+    for premise in map(_marked, premises):
         clause.premises.append(_pattern(premise, None, clause))
     bound: dict[str, Expr] = {}
-    for action in actions:
+    for action in map(_marked, actions):
         if head(action) == "let" and len(action) == 3 and isinstance(action[1], str):
             bound[action[1]] = substitute(action[2], bound)
             continue
@@ -106,6 +107,13 @@ def translate(clause: Clause, premises: list[Expr], actions: list[Expr], tables:
         return frozenset(name for name in names if name in tables or schema.table(name))
 
     clause.reads, clause.writes = mentioned(clause.premises), mentioned(clause.actions)
+
+
+def _marked(expr: Expr) -> Expr:
+    """With "?" before each variable: egglog refuses one that is named like a table."""
+    if isinstance(expr, list):
+        return [*expr[:1], *map(_marked, expr[1:])]
+    return expr if is_literal(expr) or expr[0] in "?_" else f"?{expr}"
 
 
 def _pattern(expr: Expr, sort: str | None, clause: Clause) -> Expr:
@@ -136,6 +144,13 @@ def _near(value: Expr, wanted: Expr, tensor: Expr) -> Expr:
 
 def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
     columns: dict[tuple[str, str], int] = {}
+    if action[0] == "wherever":
+        for name in (call[0] for call in calls(action[1])):
+            if signature(name) is not None and name not in (*ARITHMETIC, "Scalar"):
+                raise Error(
+                    f"{clause.where}: the pattern of `wherever` may use only "
+                    f"{', '.join(ARITHMETIC)}; match {name} among the premises"
+                )
 
     def template(expr: Expr, sort: str) -> Any:
         if sort == TENSOR and is_number(expr):

@@ -4,12 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.snapshot import OUTPUT
-from eqsat_fusion.egraph.terms import ABSENT, NO_TYPE, Term, Terms
+from eqsat_fusion.egraph.terms import ABSENT, NO_TYPE, Term, Terms, tolerance
 from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS, Kind
@@ -17,11 +14,6 @@ from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
 
 Rows = dict[str, list[tuple[Any, ...]]]
-
-
-def tolerance(dtype: np.dtype) -> float:
-    """How far, relatively, a constant may lie from the one that a rule names."""
-    return max(1e-5, float(ml_dtypes.finfo(dtype).eps)) if dtype in FLOATS else 0.0
 
 
 def add_graph(terms: Terms, graph: Graph) -> dict[Tensor, int]:
@@ -42,8 +34,7 @@ def add_graph(terms: Terms, graph: Graph) -> dict[Tensor, int]:
         whole = terms.append(Term(NO_TYPE, node.op, node.attrs, operands, source=node))
         for index, tensor in enumerate(node.outputs):
             made[tensor] = terms.append(Term(tensor.type, OUTPUT, Attrs(index=index), (whole,)))
-    for _, tensor in graph.outputs:
-        term_of(tensor)
+    terms.outputs = {term_of(tensor) for _, tensor in graph.outputs}
     return made
 
 

@@ -50,9 +50,9 @@ class Engine:
         if built_in := schema.table(name):
             self.run(built_in.declaration(name))
         elif declaration := self.book.declarations.get(name):
+            self._declared.update(declaration.names)
             for needed in declaration.needs:
                 self.declare(needed)
-            self._declared.update(declaration.names)
             self.run(render(declaration.form), declaration.where)
 
     def feed(self, name: str, rows: Sequence[Sequence[Any]]) -> None:

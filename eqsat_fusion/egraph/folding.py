@@ -52,7 +52,10 @@ def is_faithful(constant: Constant) -> bool:
     result = constant.value()
     if not np.isfinite(result).all():
         return False
-    if recipe.op not in ("Mul", "Div", "MatMul"):
+    if recipe.op in ("Add", "Sub"):
+        # (x + c) − c is how some models round.
+        return bool(result.any() or not recipe.inputs[0].value().any())
+    if recipe.op not in ("Mul", "Div", "MatMul", "Cast"):
         return True
     smallest = ml_dtypes.finfo(dtype).smallest_normal
     before = min(_share_below(operand.value(), smallest) for operand in recipe.inputs)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.clauses import EQUATING, Clause, signature, translate
-from eqsat_fusion.egraph.sexpr import Expr, Form, calls, head, parse
+from eqsat_fusion.egraph.sexpr import Expr, Form, calls, head, is_number, parse
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 
@@ -143,7 +143,7 @@ def _declare(form: Form, where: str, declarations: dict[str, Declaration]) -> No
 def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
     where = f"{file.path}:{form.line}"
     keys, values = form[3::2], form[4::2]
-    legal = (":name", ":ruleset") if form[0] == "rule" else (":name", ":ruleset", ":when")
+    legal = (":name", ":ruleset", ":error", *[":when"] * (form[0] != "rule"))
     if len(form) < 3 or len(keys) != len(values) or any(key not in legal for key in keys):
         parts = "(premises…) (actions…)" if form[0] == "rule" else "left right [:when (premises…)]"
         raise Error(f'{where}: expected ({form[0]} {parts} :name "a-name" :ruleset a-label)')
@@ -153,6 +153,9 @@ def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
         raise Error(f'{where}: this rule has no name; add :name "a-name"')
     if label not in LABELS:
         raise Error(f"{where}: rule {name} needs a label; add :ruleset with {' or '.join(LABELS)}")
+    bound = options.get(":error", "0")
+    if not is_number(bound) or (label == "approximate") != (float(bound) > 0):
+        raise Error(f"{where}: an approximate rule, and no other, states a bound: :error 0.001")
     if form[0] == "rule":
         parts_of_each = [(form[1], form[2])]
     else:
@@ -168,7 +171,9 @@ def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
     clauses = []
     for premises, actions in parts_of_each:
         _check_calls((premises, actions), file.path, form.line)
-        clauses.append(Clause(name[1:-1], label, file.path, form.line, file.is_shipped))
+        clauses.append(
+            Clause(name[1:-1], label, file.path, form.line, file.is_shipped, float(bound))
+        )
         translate(clauses[-1], premises, actions, tables)
     return clauses
 

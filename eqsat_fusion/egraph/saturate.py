@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from eqsat_fusion.egraph.apply import apply_match
-from eqsat_fusion.egraph.clauses import EQUATIONS, FACTS, Clause, Output
+from eqsat_fusion.egraph.clauses import EQUATIONS, FACTS, Clause, Effect, Output
 from eqsat_fusion.egraph.decode import snapshot_of
 from eqsat_fusion.egraph.encode import Encoder, add_graph
 from eqsat_fusion.egraph.engine import FEED, Engine, engine_for
@@ -31,6 +31,7 @@ _PLUMBING = f"""
 (rule ((= j (term-id (term i))) (!= i j)) ((congruent i j)) :ruleset congruence-rules)
 """
 _CONGRUENT = Output("congruent", ("i64", "i64"))
+_Match = tuple[Clause, Effect, list]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def saturate_graph(
     math: str = "reassociate",
     rules: Iterable[PathLike] = (),
     without: Iterable[str] = (),
-    limits: Limits = Limits(),  # noqa: B008
+    limits: Limits = Limits(),
     fusion: bool = True,
 ) -> Snapshot:
     """Every form of the graph that the rules find and, with `fusion`, what may share a kernel."""
@@ -110,7 +111,8 @@ class _Rounds:
         given = saturation.limits.nodes
         ops = sum(term.op is not None for term in terms.terms)
         self._node_limit = 2000 + 20 * ops if given is None else given
-        self._nodes = ops
+        self._is_settled = False
+        self._unfound: list[_Match] = []
         engine.run(_PLUMBING)
 
     def run(self) -> str:
@@ -123,7 +125,7 @@ class _Rounds:
                 return limit
             self._engine.step(EQUATIONS)
             self._apply()
-            changed = self._send()
+            changed = self._send() or self._settle()
             self._record()
             if not changed:
                 return self._limit_reached() or "saturated"
@@ -133,8 +135,8 @@ class _Rounds:
         if time.monotonic() >= self._saturation.deadline:
             return "time_limit"
         sizes = self._engine.sizes()
-        self._nodes = sum(size for name, size in sizes.items() if name in OPS)
-        if self._nodes > self._node_limit or sum(sizes.values()) > self._node_limit * FACTS_A_NODE:
+        nodes = sum(size for name, size in sizes.items() if name in OPS)
+        if nodes > self._node_limit or sum(sizes.values()) > self._node_limit * FACTS_A_NODE:
             return "node_limit"
         return None
 
@@ -152,6 +154,23 @@ class _Rounds:
         engine.absorb()
         return bool(numbers or unions)
 
+    def _settle(self) -> bool:
+        """At the first fixed point, start the rules that wait for it. Whether that is now."""
+        terms, engine = self._terms, self._engine
+        if self._is_settled:
+            return False
+        self._is_settled = True
+        leaders = [
+            term
+            for term in range(len(terms))
+            if terms.find(term) == term and terms[term].type.is_regular
+        ]
+        explained = set(map(terms.find, terms.explained))
+        engine.feed("settled", [(term,) for term in leaders])
+        engine.feed("unexplained", [(term,) for term in leaders if term not in explained])
+        engine.absorb()
+        return True
+
     def _apply(self) -> None:
         terms, engine, saturation = self._terms, self._engine, self._saturation
         engine.run("(run congruence-rules 1)")
@@ -159,22 +178,29 @@ class _Rounds:
         for a, b in read(_CONGRUENT):
             terms.union(a, b, ())
         self._unions_sent = len(terms.unions)
-        most_terms = len(terms) + self._node_limit
+        # A `wherever` comes last, to see this round's unions. If it finds nothing it is kept,
+        # because it looks beyond its premises.
+        unions: list[_Match] = []
+        searches, self._unfound = self._unfound, []
         for clause in engine.loaded:
-            if not clause.effects and engine.matches[clause]:
-                saturation.fired[clause] += engine.matches[clause]
-            for effect in clause.effects if engine.matches[clause] else ():
-                engine.matches[clause] = 0
-                for row in read(effect.output):
-                    if len(terms) > most_terms or time.monotonic() >= saturation.deadline:
-                        return
-                    try:
-                        apply_match(terms, clause, effect, self._decoded(row, effect.output))
-                    except Refused as refusal:
-                        saturation.refusals[clause] = str(refusal)
-                    else:
-                        engine.matches[clause] += 1
-                        saturation.fired[clause] += 1
+            for effect in (
+                clause.effects if clause.effects and engine.matches.pop(clause, 0) else ()
+            ):
+                (unions if effect.action == "union" else searches).extend(
+                    (clause, effect, self._decoded(row, effect.output))
+                    for row in read(effect.output)
+                )
+        most_terms = len(terms) + self._node_limit
+        for clause, effect, row in unions + searches:
+            if len(terms) > most_terms or time.monotonic() >= saturation.deadline:
+                break
+            try:
+                apply_match(terms, clause, effect, row)
+            except Refused as refusal:
+                saturation.refusals[clause] = str(refusal)
+                self._unfound += [(clause, effect, row)] * (effect.action == "wherever")
+            else:
+                engine.matches[clause] += 1
 
     def _decoded(self, row: tuple, output: Output) -> list:
         dim = self._encoder.codec.dim
@@ -191,6 +217,7 @@ class _Rounds:
             matches[clause.name] += count
         for clause, spent in engine.seconds.items():
             seconds[clause.name] += spent
+        self._saturation.fired += engine.matches
         engine.matches.clear()
         engine.seconds.clear()
         sizes = engine.sizes()

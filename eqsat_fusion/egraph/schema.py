@@ -52,7 +52,8 @@ TENSOR_FACTS = {
     "scalar": _relation(TENSOR, "f64"),
     "elementwise": _relation(TENSOR, TENSOR),
     "extent": _relation(TENSOR, "Ints", "f64"),
-    "sole-use": _relation(TENSOR),
+    # These two hold only once the other rules have nothing more to add.
+    "settled": _relation(TENSOR),
     "unexplained": _relation(TENSOR),
 }
 

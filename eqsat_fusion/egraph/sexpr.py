@@ -70,3 +70,9 @@ def substitute(expr: Expr, bound: dict[str, Expr]) -> Expr:
 
 def is_number(expr: Expr) -> bool:
     return isinstance(expr, str) and bool(re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", expr))
+
+
+def is_literal(atom: str) -> bool:
+    return (
+        atom.startswith('"') or atom in ("true", "false", "inf", "-inf", "NaN") or is_number(atom)
+    )

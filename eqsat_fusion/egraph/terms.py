@@ -7,12 +7,15 @@ op table, folds constants, and records which rule made two terms equal.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from eqsat_fusion.egraph.folding import folded, is_faithful, uniform_value
+from eqsat_fusion.egraph.folding import SMALL_ELEMENTS, folded, is_faithful, uniform_value
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Node
@@ -23,11 +26,21 @@ from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
 ABSENT = 0  # the term of an operand that is left out
 NO_ATTRS = Attrs()
 NO_TYPE = TensorType(None, None)
-COMPARED_ELEMENTS = 64  # larger constants are equal only if they are one object
 
 
 class Refused(Exception):
     """A match whose right-hand side has no type, another type, or constants that overflow."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refused(reason)
+
+
+@cache
+def tolerance(dtype: np.dtype) -> float:
+    """How far, relatively, a constant may lie from the one that a rule names."""
+    return max(1e-5, float(ml_dtypes.finfo(dtype).eps)) if dtype in FLOATS else 0.0
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +51,7 @@ class Term:
     children: tuple[int, ...] = ()
     constant: Constant | None = None
     value: float | None = None  # of a constant whose elements are all the same
+    reshaped_from: int = ABSENT  # of a constant, so that reshaping it back gives the same term
     input: Tensor | None = None
     source: Node | None = None
     rules: tuple[str, ...] = ()
@@ -50,6 +64,9 @@ class Terms:
         self.unions: list[tuple[int, int, tuple[str, ...]]] = []  # a spanning forest, by rule
         self.iteration = 0
         self.rules: tuple[str, ...] = ()  # what the terms now being made rely on
+        self.outputs: set[int] = set()
+        self.explained: set[int] = set()  # inside a formula that a `wherever` has found
+        self.siblings: dict[int, Any] = {}  # the products that were chosen to merge, by operand
         self._leader = [ABSENT]
         self._members: dict[int, list[int]] = {ABSENT: [ABSENT]}
         self._users: dict[int, list[int]] = {ABSENT: []}
@@ -81,7 +98,22 @@ class Terms:
         return self._users[self.find(term)]
 
     def shape(self, term: int) -> Any:
+        require(self.terms[term].type.is_regular, "an operand is absent, or has no known type")
         return self.terms[term].type.shape
+
+    def is_constant(self, term: int) -> bool:
+        return self.terms[self.find(term)].constant is not None
+
+    def is_shared(self, term: int) -> bool:
+        """Whether the input graph has more than one use for the class."""
+        own = self.find(term)
+        uses = set() if self.outputs.isdisjoint(self._members[own]) else {ABSENT}
+        for user in self._users[own]:
+            if self.terms[user].source is not None and self.find(user) != own:
+                uses.add(self.find(user))
+                if len(uses) > 1:
+                    return True
+        return False
 
     def append(self, term: Term, key: Any = None) -> int:
         number = len(self.terms)
@@ -96,19 +128,24 @@ class Terms:
             self.users(child).append(number)
         return number
 
-    def truncate(self, length: int) -> None:
-        """Forget the newest terms, which no union has touched."""
-        while len(self.terms) > length:
-            number = len(self.terms) - 1
-            for child in self.terms.pop().children:
-                self.users(child).remove(number)
-            self._leader.pop()
-            self._known.pop(self._keys.pop(), None)
-            del self._members[number], self._users[number]
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Forget the terms that the block makes, if it is refused. Its union must come last."""
+        length = len(self.terms)
+        try:
+            yield
+        except Refused:
+            for number in reversed(range(length, len(self.terms))):
+                for child in self.terms.pop().children:
+                    self.users(child).pop()
+                self._leader.pop()
+                self._known.pop(self._keys.pop(), None)
+                del self._members[number], self._users[number]
+            raise
 
     def constant(self, constant: Constant, key: Any = None) -> int:
         is_plain = constant.type.is_regular
-        if is_plain and constant.type.size <= COMPARED_ELEMENTS:
+        if is_plain and constant.type.size <= SMALL_ELEMENTS:  # larger ones are never read
             key = (constant.type, constant.value().tobytes())
         key = key or constant
         if key in self._known:
@@ -143,11 +180,16 @@ class Terms:
             return children[0]
         constants = [term.constant for term in inputs if term.constant is not None]
         if len(constants) == len(inputs):
+            if op == "Reshape" and (before := inputs[0].reshaped_from):
+                return self.add(op, attrs, [before])
             constant = folded(op, attrs, constants, result)
             if source is None and (constant is None or not is_faithful(constant)):
                 raise Refused(f"folding {op} would overflow, or enlarge the weights")
             if constant is not None:
-                return self.constant(constant, key)
+                number = self.constant(constant, key)
+                if op == "Reshape" and number > children[0]:
+                    self.terms[number].reshaped_from = children[0]
+                return number
         given = tuple(operands) if source else children
         return self.append(Term(result, op, attrs, given, source=source), key)
 

@@ -1,0 +1,137 @@
+"""Chains of constant scales, offsets and bounds. Each collapses to its first operand at once:
+merging neighbours pair by pair would make an e-node for each stretch of a long chain."""
+
+import math
+
+from eqsat_fusion.egraph.functions.registry import function
+from eqsat_fusion.egraph.schema import TENSOR
+from eqsat_fusion.egraph.terms import ABSENT, Refused, Term, Terms, require, tolerance
+from eqsat_fusion.ir.types import FLOATS, HALVES
+
+SCALING = ("Mul", "Div", "Neg")
+SHIFTING = ("Add", "Sub")
+MAX_STEPS = 16  # enough, because the chain below has collapsed already
+
+
+def _operand(terms: Terms, node: Term) -> int | None:
+    """The one operand that is not a constant, if the node scales or shifts it."""
+    if node.op == "Neg":
+        return terms.find(node.children[0])
+    a, b = node.children
+    if terms.is_constant(b):
+        return None if terms.is_constant(a) else terms.find(a)
+    return terms.find(b) if terms.is_constant(a) and node.op in ("Add", "Mul") else None
+
+
+def _amount(terms: Terms, node: Term) -> int:
+    """The constant that such a node multiplies by, or adds."""
+    if node.op == "Neg":
+        return terms.scalar(-1, node.type.dtype)
+    constant = next(child for child in node.children if terms.is_constant(child))
+    if node.op == "Div":
+        return terms.apply("Div", terms.scalar(1, node.type.dtype), constant)
+    return terms.apply("Neg", constant) if node.op == "Sub" else constant
+
+
+def _step(terms: Terms, y: int, ops: tuple[str, ...]) -> tuple[Term, int] | None:
+    """The node of these ops that makes y from the oldest operand, and that operand."""
+    steps = [
+        (node, x)
+        for node in terms.nodes(y, *ops)
+        if (x := _operand(terms, node)) is not None and x != terms.find(y)
+    ]
+    return min(steps, key=lambda step: step[1], default=None)
+
+
+def _amount_between(terms: Terms, y: int, x: int, ops: tuple[str, ...]) -> int:
+    require(not terms.is_shared(x), "x has another use, so folding would compute it twice")
+    for node in terms.nodes(y, *ops):
+        if _operand(terms, node) == terms.find(x):
+            return _amount(terms, node)
+    raise Refused("no constant leads from one to the other")
+
+
+@function(TENSOR, TENSOR)
+def factor(terms: Terms, y: int, x: int) -> int:
+    """The constant c of y = x · c, where y is written with Mul, Div or Neg."""
+    return _amount_between(terms, y, x, SCALING)
+
+
+@function(TENSOR, TENSOR)
+def offset(terms: Terms, y: int, x: int) -> int:
+    """The constant c of y = x + c, where y is written with Add or Sub."""
+    return _amount_between(terms, y, x, SHIFTING)
+
+
+@function(TENSOR, TENSOR)
+def times(terms: Terms, x: int, c: int) -> int:
+    """x · c, merged with any constant factors that x has. An absent x stays absent."""
+    if x == ABSENT:
+        return x
+    dtype = terms[x].type.dtype
+    for _ in range(MAX_STEPS if dtype in FLOATS and terms.is_constant(c) else 0):
+        if (step := _step(terms, x, SCALING)) is None:
+            break
+        x, c = step[1], terms.apply("Mul", _amount(terms, step[0]), c)
+    value = terms[c].value
+    if value is not None and abs(value - 1) <= tolerance(dtype) / 16 and not terms.shape(c):
+        return x
+    return terms.apply("Mul", x, c)
+
+
+@function(TENSOR, TENSOR)
+def plus(terms: Terms, x: int, c: int) -> int:
+    """x + c, where an absent x is zero."""
+    return c if x == ABSENT else terms.apply("Add", x, c)
+
+
+@function(TENSOR)
+def one_scale_one_shift(terms: Terms, y: int) -> int:
+    """y as x · s + b, if that is fewer ops, or if s can then join the weights that made x."""
+    x, steps = y, []
+    while len(steps) < MAX_STEPS and (step := _step(terms, x, SCALING + SHIFTING)):
+        if steps and terms.is_shared(x):
+            break
+        steps.append(step[0])
+        x = step[1]
+        if len(steps) > 1 and any(terms.nodes(x, "MatMul")):
+            break
+    kinds = {node.op in SCALING for node in steps}
+    joins_weights = any(terms.is_constant(node.children[1]) for node in terms.nodes(x, "MatMul"))
+    if len(kinds) == 2 and not joins_weights:
+        require(terms[y].type.dtype not in HALVES, "x · s could overflow before b is added")
+    require(len(steps) > (1 if joins_weights else len(kinds)), "there is nothing to merge")
+    scale = shift = ABSENT
+    for node in reversed(steps):
+        amount = _amount(terms, node)
+        if node.op in SHIFTING:
+            shift = plus(terms, shift, amount)
+        else:
+            scale = amount if scale == ABSENT else terms.apply("Mul", scale, amount)
+            shift = times(terms, shift, amount)
+    x = x if scale == ABSENT else times(terms, x, scale)
+    return x if shift == ABSENT else terms.apply("Add", x, shift)
+
+
+@function(TENSOR, "f64", "f64")
+def clipped(terms: Terms, x: int, low: float, high: float) -> int:
+    """Clip(x, low, high), merged with the Clips and Relus that made x."""
+    for _ in range(MAX_STEPS):
+        inner = [n for n in terms.nodes(x, "Clip", "Relu") if terms.find(n.children[0]) < x]
+        if not inner:
+            break
+        node = min(inner, key=lambda node: terms.find(node.children[0]))
+        lower, upper = node.attrs.get("min", 0), node.attrs.get("max")
+        low = low if lower is None else max(low, lower)
+        high = high if upper is None else min(high, upper)
+        x = terms.find(node.children[0])
+    require(low <= high, "the ranges do not meet")
+    if (low, high) == (0, math.inf):
+        return terms.apply("Relu", x)
+    kind = float if terms[x].type.dtype in FLOATS else int
+    return terms.apply(
+        "Clip",
+        x,
+        min=None if low == -math.inf else kind(low),
+        max=None if high == math.inf else kind(high),
+    )

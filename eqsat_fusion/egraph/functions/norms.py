@@ -1,0 +1,66 @@
+"""The parts of composite ops, and the parameters of norms."""
+
+import numpy as np
+
+from eqsat_fusion.egraph.functions.registry import function
+from eqsat_fusion.egraph.schema import TENSOR
+from eqsat_fusion.egraph.terms import ABSENT, Terms, require
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import exact_quotient, product
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.ops import OPS
+
+
+@function(TENSOR)
+def expansion(terms: Terms, term: int) -> int:
+    """The op written in simpler ops, as the op table defines it."""
+    node, scratch = terms[term], Graph()
+    require(node.op in OPS, "only an op of the table has an expansion")
+    made = {scratch.add_input("x", terms[child].type): child for child in node.children}
+    result = OPS[node.op or ""].expand(node.attrs, *scratch.inputs)
+    require(result is not None, f"this {node.op} is simple already")
+    for step in scratch.nodes:
+        operands = [
+            made[tensor] if tensor.constant is None else terms.constant(tensor.constant)
+            for tensor in step.inputs
+        ]
+        made[step.output] = terms.add(step.op, step.attrs, operands)
+    return made[result]
+
+
+@function(TENSOR, TENSOR, "Ints")
+def along(terms: Terms, parameter: int, x: int, axes: tuple[int, ...]) -> int:
+    """The parameter, if it varies along these axes of x and no others."""
+    first = len(terms.shape(x)) - len(terms.shape(parameter))
+    varying = [axis for axis, dim in enumerate(terms.shape(parameter), first) if dim != 1]
+    require(first >= 0 and set(varying) <= set(axes), "the parameter varies along another axis")
+    return parameter
+
+
+@function(TENSOR, TENSOR)
+def or_ones(terms: Terms, scale: int, like: int) -> int:
+    """The scale or, if it is absent, ones of the other's type."""
+    if scale != ABSENT:
+        return scale
+    wanted = terms[like].type
+    require(wanted.is_static, "ones need a fixed size")
+    return terms.constant(Constant.of(np.ones(wanted.sizes, wanted.dtype)), key=("ones", wanted))
+
+
+@function(TENSOR, "String")
+def cast_if_given(terms: Terms, x: int, to: str) -> int:
+    """An optional operand in another dtype."""
+    return x if x == ABSENT else terms.apply("Cast", x, to=to)
+
+
+@function(TENSOR, TENSOR, "Ints")
+def group_count(terms: Terms, x: int, grouped: int, axes: tuple[int, ...]) -> int:
+    """How many groups of x's channels it makes to reduce these last axes of its reshaped copy."""
+    shape, inner = terms.shape(x), terms.shape(grouped)
+    is_last = bool(axes) and axes == tuple(range(axes[0], len(inner)))
+    require(is_last and len(shape) >= 2, "the axes are not the last ones")
+    groups = exact_quotient(product(inner[: axes[0]]), shape[0])
+    require(isinstance(groups, int) and groups > 0, "the groups cut across the batch")
+    assert isinstance(groups, int)
+    require(groups != shape[1] or axes[0] == 2 < len(inner), "these are rows, not groups")
+    return groups

@@ -1,0 +1,206 @@
+"""Composing Reshapes and Transposes, and moving them towards the inputs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from eqsat_fusion.egraph.functions.registry import function
+from eqsat_fusion.egraph.schema import TENSOR
+from eqsat_fusion.egraph.terms import Refused, Term, Terms, require
+from eqsat_fusion.ir.dims import Shape, product
+from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.types import BOOL, FLOATS, INTEGERS, Attrs
+
+MAX_MOVED = 24  # ops that one view may cross to meet another
+MAX_COMPOSED = 16
+# Ops over some axes that keep the shape. Their other operands broadcast.
+ROW_OPS = ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
+REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+ELEMENTWISE = tuple(
+    name for name, spec in OPS.items() if spec.kind is Kind.ELEMENTWISE and not spec.internal
+)
+
+
+def _oldest_operand(terms: Terms, x: int, op: str) -> Term | None:
+    nodes = [node for node in terms.nodes(x, op) if terms.find(node.children[0]) < terms.find(x)]
+    return min(nodes, key=lambda node: terms.find(node.children[0]), default=None)
+
+
+@function(TENSOR, "Ints")
+def reshaped(terms: Terms, x: int, shape: Shape) -> int:
+    """One Reshape, of the tensor that x was reshaped from."""
+    for _ in range(MAX_COMPOSED):
+        if terms.shape(x) == shape or (inner := _oldest_operand(terms, x, "Reshape")) is None:
+            break
+        x = inner.children[0]
+    return terms.apply("Reshape", x, shape=shape)
+
+
+@function(TENSOR, "Ints")
+def transposed(terms: Terms, x: int, perm: tuple[int, ...]) -> int:
+    """One Transpose, of the tensor that x was transposed from; a Reshape if no data moves."""
+    require(sorted(perm) == list(range(len(terms.shape(x)))), "this is no order of the axes")
+    for _ in range(MAX_COMPOSED):
+        if list(perm) == sorted(perm) or not (inner := _oldest_operand(terms, x, "Transpose")):
+            break
+        x, perm = inner.children[0], tuple(inner.attrs["perm"][axis] for axis in perm)
+    shape = terms.shape(x)
+    moved = [axis for axis in perm if shape[axis] != 1]
+    if moved == sorted(moved):
+        return terms.apply("Reshape", x, shape=tuple(shape[axis] for axis in perm))
+    return terms.apply("Transpose", x, perm=perm)
+
+
+class View(NamedTuple):
+    op: str
+    argument: tuple  # the shape or the permutation
+
+    def of(self, terms: Terms, x: int) -> int:
+        if self.op == "Reshape":
+            return reshaped(terms, x, self.argument)
+        shape = (*[1] * (len(self.argument) - len(terms.shape(x))), *terms.shape(x))
+        return transposed(terms, reshaped(terms, x, shape), self.argument)
+
+
+def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """Runs of axes that hold the same elements before and after a Reshape."""
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        j = next((j for j in range(len(new) + 1) if product(new[:j]) == product(old[:i])), None)
+        cuts += [] if j is None else [(i, j)]
+    cuts.append((len(old), len(new)))
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]
+
+
+def _kept_axes(old: Shape, new: Shape, axes: set[int]) -> tuple[int, ...]:
+    """The axes after a Reshape that hold just what these axes held."""
+    kept: list[int] = []
+    for before, after in _groups(old, new):
+        inside = {axis in axes for axis in before if old[axis] != 1}
+        require(len(inside) <= 1, "the Reshape merges these axes with others")
+        kept += after if True in inside else ()
+    return tuple(kept)
+
+
+def _for_operand(view: View, result: Shape, operand: Shape) -> View | None:
+    """The view that a broadcast operand needs, for the result to come out in `view`."""
+    if not operand:
+        return None
+    if view.op == "Transpose" or operand == result:
+        return view
+    first = len(result) - len(operand)
+    varying = {axis for axis, dim in enumerate(operand, first) if dim != 1}
+    require(all(operand[a - first] == result[a] for a in varying), "a size may be 1 when it runs")
+    kept = _kept_axes(result, view.argument, varying)
+    shape = [dim if axis in kept else 1 for axis, dim in enumerate(view.argument)]
+    return View("Reshape", tuple(shape[min(kept, default=len(shape)) :]))
+
+
+def _across(terms: Terms, view: View, node: Term) -> tuple[Attrs, list[View | None]]:
+    """The attributes, and the views of the operands, that give the node's result in `view`."""
+    result, attrs = node.type.shape, node.attrs
+    require(0 not in result, "the tensor is empty")
+    if node.op in REDUCTIONS:
+        return _across_reduction(view, attrs, terms.shape(node.children[0]))
+    if node.op in ROW_OPS:
+        if view.op == "Transpose":
+            axes = tuple(sorted(map(view.argument.index, attrs["axes"])))
+        else:
+            axes = _kept_axes(result, view.argument, set(attrs["axes"]))
+        require(axes, "no axis is left")
+        attrs = attrs.replace(axes=axes)
+    return attrs, [_for_operand(view, result, terms.shape(child)) for child in node.children]
+
+
+def _across_reduction(view: View, attrs: Attrs, x: Shape) -> tuple[Attrs, list[View | None]]:
+    axes, new = attrs["axes"], view.argument
+    if view.op == "Transpose":
+        require(attrs["keepdims"], "the axes are gone")
+        return attrs.replace(axes=tuple(sorted(map(new.index, axes)))), [view]
+    if new == tuple(1 if axis in axes else dim for axis, dim in enumerate(x)):
+        return attrs.replace(keepdims=True), [None]
+    is_last = bool(axes) and axes == tuple(range(axes[0], len(x)))
+    require(is_last and new[-1:] == (1,), "only the last axes can be reshaped around")
+    rows = View("Reshape", (*new[:-1], product(x[axes[0] :])))
+    return Attrs(axes=(len(new) - 1,), keepdims=True), [rows]
+
+
+@function("String", TENSOR, "Ints")
+def view_of_operands(terms: Terms, op: str, y: int, argument: tuple) -> int:
+    """A Reshape or Transpose of y, as y's first op on views of its operands."""
+    node = next(terms.nodes(y, *ELEMENTWISE, *ROW_OPS, *REDUCTIONS), None)
+    if node is None:
+        raise Refused("no view can cross this op")
+    attrs, views = _across(terms, View(op, argument), node)
+    pairs = zip(views, node.children, strict=True)
+    return terms.add(node.op or "", attrs, [v.of(terms, x) if v else x for v, x in pairs])
+
+
+@function("String", TENSOR, "Ints")
+def view_cancelled(terms: Terms, op: str, y: int, argument: tuple) -> int:
+    """The same through many ops, if on every path the view then meets one of its own kind."""
+    budget = [MAX_MOVED]
+    size = product(terms.shape(y))
+
+    def moved(view: View | None, x: int, is_top: bool = False) -> int:
+        if view is None:
+            return x
+        if not is_top and (terms.is_constant(x) or any(terms.nodes(x, view.op))):
+            return view.of(terms, x)
+        if not is_top and op == "Reshape" and product(terms.shape(x)) != size:
+            return view.of(terms, x)
+        # The newest first: a recognised function is one op where its formula was many.
+        for node in list(terms.nodes(x, *ELEMENTWISE, *ROW_OPS))[::-1]:
+            budget[0] -= 1
+            require(budget[0] >= 0, "the next view is too far")
+            try:
+                with terms.attempt():
+                    attrs, views = _across(terms, view, node)
+                    return terms.add(node.op or "", attrs, list(map(moved, views, node.children)))
+            except Refused:
+                continue
+        raise Refused("the view meets no other")
+
+    return moved(View(op, argument), y, is_top=True)
+
+
+@function("Ints")
+def inverse(_: Terms, perm: tuple[int, ...]) -> tuple[int, ...]:
+    """The permutation that undoes this one."""
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+@function("Ints", "Ints")
+def both_axes(_: Terms, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes that are in either."""
+    return tuple(sorted({*a, *b}))
+
+
+@function(TENSOR, TENSOR, TENSOR)
+def with_operand(terms: Terms, y: int, old: int, new: int) -> int:
+    """y's element-wise op, with one operand in the place of another."""
+    for node in terms.nodes(y, *ELEMENTWISE):
+        children = [terms.find(child) for child in node.children]
+        if terms.find(old) in children:
+            operands = [new if child == terms.find(old) else child for child in children]
+            return terms.add(node.op or "", node.attrs, operands)
+    raise Refused("no element-wise op has this operand")
+
+
+@function(TENSOR, "String", "String")
+def cast_through(terms: Terms, x: int, middle: str, to: str) -> int:
+    """One Cast for two, if the dtype between them holds every value of x."""
+    own, wide = terms[x].type.dtype, np.dtype(middle)
+    alike = any(own in kind and wide in kind for kind in (FLOATS, INTEGERS))
+    is_wider = alike and wide.itemsize > own.itemsize and (own.kind, wide.kind) != ("i", "u")
+    require(own == BOOL or is_wider, "the first Cast may lose information")
+    return x if own.name == to else terms.apply("Cast", x, to=to)
+
+
+@function(TENSOR, "Ints")
+def unless_moved(_: Terms, x: int, offsets: tuple) -> int:
+    """x, if all the offsets are zero."""
+    require(all(offset == 0 for offset in offsets), "the elements move")
+    return x

@@ -1,0 +1,171 @@
+"""The action `wherever`: rewriting modulo the laws of sums and products.
+
+Associativity and commutativity as rules would make every bracketing an e-node. Instead, the
+classes just above a match are put in normal form, and one new form is added to the first on each
+path that holds the pattern as a factor or a term.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from eqsat_fusion.egraph import polynomial as poly
+from eqsat_fusion.egraph.functions.affine import times
+from eqsat_fusion.egraph.polynomial import Monomial, Polynomial
+from eqsat_fusion.egraph.terms import Refused, Terms, tolerance
+
+ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Reciprocal", "Sqrt", "Pow")
+MAX_DEPTH = 12  # of the ops that are read below a class
+MAX_CLASSES = 100  # that are tried above a match
+
+
+def _combined(
+    op: str, operands: Sequence[Polynomial], whole: Callable[[], Polynomial]
+) -> Polynomial | None:
+    """The op on polynomials. `whole` gives the last operand as one factor."""
+    a, b = operands[0], operands[-1]
+    if op in ("Add", "Sub"):
+        return poly.add(a, b if op == "Add" else poly.scale(b, -1))
+    if op == "Neg":
+        return poly.scale(a, -1)
+    if op == "Mul":
+        return poly.multiply(a, b)
+    if op == "Sqrt":
+        return poly.power(a, 0.5)
+    if op == "Pow":
+        return poly.power(a, b[()]) if list(b) == [()] else None
+    inverse = poly.power(b if len(b) == 1 else whole(), -1)
+    return inverse if op == "Reciprocal" or inverse is None else poly.multiply(a, inverse)
+
+
+class Place(NamedTuple):
+    term: int
+    quotient: Polynomial
+    remainder: Polynomial
+
+
+class Search:
+    """One pattern, whose tensors stay whole while the classes around them are multiplied out."""
+
+    def __init__(self, terms: Terms, template: Any, row: Sequence[Any]) -> None:
+        self.terms = terms
+        self.atoms: list[int] = []  # the last is the key: the search starts from it
+        self.climbed: set[int] = set()
+        self._pattern = self._read(template, row)
+        self._dtype = terms[self.atoms[-1]].type.dtype
+        self._forms: dict[int, Polynomial] = {}
+
+    def _read(self, template: Any, row: Sequence[Any]) -> Polynomial:
+        if isinstance(template, int):
+            self.atoms.append(self.terms.find(row[template]))
+            return poly.atom(self.atoms[-1])
+        if template[0] == "Scalar":
+            return poly.number(row[template[1]])
+        operands = [self._read(operand, row) for operand in template[1:]]
+        result = _combined(template[0], operands, dict)
+        if result is None:
+            raise Refused("the pattern is no sum of products")
+        return result
+
+    def places(self) -> list[Place]:
+        """On each path up from the key, the first term that is quotient · pattern + remainder.
+
+        If that takes a constant factor, a later term that needs none is the better place.
+        """
+        terms, key, limit = self.terms, self.atoms[-1], tolerance(self._dtype)
+        found: dict[int, Place] = {}
+        pending: list[tuple[int, int | None]] = [(key, None)]  # a class, and the place below it
+        self.climbed = {key}
+        while pending and len(self.climbed) < MAX_CLASSES:
+            eclass, below = pending.pop(0)
+            for user in terms.users(eclass)[:MAX_CLASSES]:
+                if terms[user].op not in ARITHMETIC or terms.find(user) in self.climbed:
+                    continue
+                form = self._of_node(user, MAX_DEPTH)
+                if form is None or not poly.mentions(form, [key]):
+                    continue
+                self.climbed.add(terms.find(user))
+                self._forms[terms.find(user)] = form
+                parts = poly.divide(form, self._pattern, key, limit)
+                is_plain = parts and all(abs(c - 1) <= limit for c in parts[0].values())
+                if parts and (is_plain or below is None):
+                    found.pop(below or 0, None)
+                    found[user] = Place(user, *parts)
+                if not is_plain and not (parts and terms.is_shared(user)):
+                    pending.append((user, below or (user if parts else None)))
+        return list(found.values())
+
+    def _of_node(self, term: int, depth: int) -> Polynomial | None:
+        node = self.terms[term]
+        children = [self.terms.find(child) for child in node.children]
+        operands = [self._of_class(child, depth - 1) for child in children]
+        return _combined(node.op or "", operands, lambda: poly.atom(children[-1]))
+
+    def _of_class(self, eclass: int, depth: int) -> Polynomial:
+        if eclass in self._forms:
+            return self._forms[eclass]
+        value = self.terms[eclass].value
+        if value and math.isfinite(value) and eclass not in self.atoms:
+            return poly.number(value)
+        self._forms[eclass] = best = poly.atom(eclass)
+        best_rank = 0
+        for member in self.terms.members(eclass) if depth and eclass not in self.atoms else ():
+            if self.terms[member].op in ARITHMETIC:
+                form = self._of_node(member, depth)
+                if form and not poly.mentions(form, [eclass]) and self._rank(form) > best_rank:
+                    best, best_rank = form, self._rank(form)
+        self._forms[eclass] = best
+        return best
+
+    def _rank(self, form: Polynomial) -> int:
+        """How much of the pattern a form shows. A sum that shows none stays whole."""
+        if poly.mentions(form, self.atoms):
+            return 2 + poly.mentions(form, self.atoms[-1:])
+        return len(form) == 1 and all(e in (1, -1) for monomial in form for _, e in monomial)
+
+    def rebuilt(self, core: int, quotient: Polynomial, remainder: Polynomial, like: int) -> int:
+        """core · quotient + remainder, with small operands next to the core, where a norm or a
+        product can absorb them."""
+        terms = self.terms
+        if len(quotient) == 1:
+            ((monomial, c),) = quotient.items()
+            result = self._product(core, monomial, c)
+        else:
+            result = terms.apply("Mul", core, self._sum(None, quotient))
+        result = self._sum(result, remainder)
+        shape = terms.shape(like)
+        if terms.shape(result) == shape:
+            return result
+        # A one-element constant can raise the rank, and a uniform one can broadcast.
+        padded = (*[1] * (len(shape) - len(terms.shape(result))), *terms.shape(result))
+        return terms.apply("Reshape" if padded == shape else "Expand", result, shape=shape)
+
+    def _sum(self, total: int | None, form: Polynomial) -> int:
+        known = next((eclass for eclass, other in self._forms.items() if other == form), None)
+        if total is None and known is not None:
+            return known
+        addends = [self._product(None, monomial, c) for monomial, c in form.items()]
+        for addend in sorted(addends, key=self._bulk):
+            total = addend if total is None else self.terms.apply("Add", total, addend)
+        assert total is not None
+        return total
+
+    def _product(self, result: int | None, monomial: Monomial, c: float) -> int:
+        terms = self.terms
+        if abs(c - 1) <= tolerance(self._dtype):
+            c = 1.0
+        factors = sorted(monomial, key=lambda factor: (self._bulk(factor[0]), -factor[1]))
+        if result is None:
+            first = next((factor for factor in factors if factor[1] == 1), None)
+            result, c = (first[0], c) if first else (terms.scalar(c, self._dtype), 1.0)
+            factors = [factor for factor in factors if factor != first]
+        if c != 1:
+            result = times(terms, result, terms.scalar(c, self._dtype))
+        for eclass, exponent in factors:
+            if abs(exponent) != 1:
+                eclass = terms.apply("Pow", eclass, terms.scalar(abs(exponent), self._dtype))
+            result = terms.apply("Mul" if exponent > 0 else "Div", result, eclass)
+        return result
+
+    def _bulk(self, term: int) -> tuple[int, bool]:
+        return sum(dim != 1 for dim in self.terms.shape(term)), self.terms[term].constant is None
