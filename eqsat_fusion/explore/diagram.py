@@ -54,7 +54,7 @@ class Step(NamedTuple):
 class Diagram:
     title: str
     noun: str  # what its boxes are, in the plural
-    boxes: dict[int, Box]
+    boxes: dict[int, Box]  # the keys rise from the inputs to the outputs
     start: int | None  # the box that a view opens at, unless it is given a name
     legend: dict[str, str] = field(default_factory=dict)  # the meaning of each style
     steps: tuple[Step, ...] = ()
@@ -88,7 +88,7 @@ def constant_text(constant: Constant, name: str | None) -> str:
     if constant.type.size == 1 and constant.type.is_regular:
         value = constant.value().item()
         return str(value) if isinstance(value, int) else f"{float(value):.4g}"
-    return shortened(name, 14) if name else "×".join(map(str, constant.type.shape))
+    return shortened(name, 14) if name else f"[{'×'.join(map(str, constant.type.shape))}]"
 
 
 def call(op: str, operands: Sequence[int | str]) -> tuple[tuple[str], tuple[Port, ...]]:

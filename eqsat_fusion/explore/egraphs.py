@@ -6,8 +6,10 @@ from typing import Any
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.explore.diagram import Box, Diagram, Item, Step, call, constant_text, shortened
-from eqsat_fusion.explore.graphs import leaf
+from eqsat_fusion.explore.graphs import leaf, model_name
 from eqsat_fusion.explore.view import View
+from eqsat_fusion.fusion.assembly import class_names
+from eqsat_fusion.fusion.names import tensor_named, with_inner
 from eqsat_fusion.ir.tensor import Tensor
 
 NODES_SHOWN = 5  # of one e-class
@@ -20,10 +22,18 @@ def egraph_view(
     around: Any = None,
     size: int | None = None,
 ) -> View:
-    """`chosen` is what was extracted for the machine named `hardware`."""
+    """`chosen` is what was extracted for the machine named `hardware`.
+
+    A name inside the body of an If or a Loop opens that body's e-graph.
+    """
+    if isinstance(around, str):
+        scopes = (
+            scope for scope in with_inner(snapshot) if tensor_named(scope.graph, around) is not None
+        )
+        snapshot = next(scopes, snapshot)
     boxes = _Boxes(snapshot, chosen).all()
     nodes = sum(len(eclass.nodes) for eclass in snapshot.classes)
-    title = f"E-graph of {shortened(snapshot.graph.name)}: {nodes:,} ops"
+    title = f"E-graph of {model_name(snapshot.graph)}: {nodes:,} ops"
     legend = {"given": "in the model", "derived": "made by a rule", "fresh": "new in this step"}
     if hardware is not None:
         legend["chosen"] = f"extracted for {shortened(hardware)}"
@@ -46,6 +56,7 @@ def _steps(snapshot: Snapshot) -> tuple[Step, ...]:
 class _Boxes:
     def __init__(self, snapshot: Snapshot, chosen: Collection[ENode]) -> None:
         self.classes, self.chosen = snapshot.classes, chosen
+        self.labels = class_names(snapshot)
         self.outputs = {snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs}
         self.aliases: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in snapshot.graph.tensors.items():
@@ -64,10 +75,13 @@ class _Boxes:
 
     def _names(self, key: int) -> list[str]:
         tensors = self.classes[key].tensors
-        return list(dict.fromkeys(n for t in tensors for n in (t.name, *self.aliases[t])))
+        return [name for tensor in tensors for name in (tensor.name, *self.aliases[tensor])]
 
     def _box(self, key: int) -> Box:
-        eclass, names = self.classes[key], self._names(key) or [f"#{key}"]
+        eclass, names = (
+            self.classes[key],
+            list(dict.fromkeys([self.labels[key], *self._names(key)])),
+        )
         style = "output" if key in self.outputs else ""
         if not eclass.nodes:
             return leaf("constant" if eclass.constant else "input", eclass.type, names, style)

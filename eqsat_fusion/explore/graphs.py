@@ -65,7 +65,7 @@ def graph_view(graph: Graph, around: Any = None, size: int | None = None) -> Vie
             f"{node!r}\nnode {node.name}",
             "output" if any(tensor in outputs for tensor in node.outputs) else "",
         )
-    title = f"{shortened(graph.name)}: {len(graph.nodes):,} ops"
+    title = f"{model_name(graph)}: {len(graph.nodes):,} ops"
     start = next((key_of[tensor] for tensor in outputs), max(boxes, default=None))
     return View(Diagram(title, "ops", boxes, start, _LEGEND), around, size)
 
@@ -115,6 +115,12 @@ def plan_view(
 def leaf(role: str, tensor_type: TensorType, names: Sequence[str], style: str = "") -> Box:
     caption = (shortened(names[0]), str(tensor_type))
     return Box((Item((role,), style="leaf"),), caption, tuple(names), f"{role} {names[0]}", style)
+
+
+def model_name(graph: Graph) -> str:
+    """By its file if it has one: exporters give every graph the same name."""
+    path = getattr(graph.source, "path", None)
+    return shortened(path.stem if path else graph.name)
 
 
 def byte_text(count: float) -> str:

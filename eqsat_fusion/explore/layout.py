@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 def lay_out(shapes: Sequence[Shape], edges: Sequence[Edge]) -> Layout:
     import pygraphviz
 
-    lines = ["digraph { ranksep=0.36; nodesep=0.22; node [shape=plain]; edge [arrowhead=none];"]
+    lines = ["digraph { ranksep=0.4; nodesep=0.22; node [shape=plain]; edge [arrowhead=none];"]
     lines += [f"{index} [label=<{_table(shape)}>];" for index, shape in enumerate(shapes)]
     for index, (source, target, port) in enumerate(edges):
         head = "n" if port is None else f"p{port}:n"

@@ -26,16 +26,15 @@ def paginate(diagram: Diagram, centre: int, size: int, limit: int) -> list[Page]
             readers[source].append(key)
 
     def outwards(start: int) -> Iterator[int]:
-        # A tensor with many readers, such as a mask, joins distant layers: its edges are long.
+        # An edge is as long as the model between its ends, or a mask would pull in every layer.
         seen, queue = set(), [(0.0, start)]
         while queue:
             distance, key = heapq.heappop(queue)
             if key not in seen:
                 seen.add(key)
                 yield key
-                edges = [(s, s) for s in sources[key]] + [(key, r) for r in readers[key]]
-                for source, other in edges:
-                    heapq.heappush(queue, (distance + len(readers[source]) ** 0.7, other))
+                for other in (*sources[key], *readers[key]):
+                    heapq.heappush(queue, (distance + abs(other - key) ** 0.5, other))
 
     def page(members: list[int]) -> Page:
         inside = set(members)

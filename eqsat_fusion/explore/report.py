@@ -7,6 +7,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.explore import plots
 from eqsat_fusion.explore.axes import new_figure
 from eqsat_fusion.explore.diagram import shortened
+from eqsat_fusion.explore.graphs import model_name
 from eqsat_fusion.explore.sheets import simulation_sheet
 from eqsat_fusion.explore.view import document, preformatted
 from eqsat_fusion.files import PathLike, write_text
@@ -29,8 +30,6 @@ def write_report(result: Any, path: PathLike, around: Any = None) -> None:
         "E-graph": egraph.section(),
         "Simulation": simulation,
     }
-    title = (
-        f"{shortened(result.saturated.snapshot.graph.name)} on {shortened(result.hardware.name)}"
-    )
+    title = f"{model_name(result.saturated.graph)} on {shortened(result.hardware.name)}"
     body = "".join(f"<h2>{heading}</h2>\n{html}\n" for heading, html in sections.items())
     write_text(path, document(title, f"<main><h1>{escape(title)}</h1>\n{body}</main>"))

@@ -104,6 +104,14 @@ def test_a_model_with_host_ops_has_a_report(trap, tmp_path):
     assert 'class="item host"' in (tmp_path / "out.html").read_text("utf-8").split("<template>")[1]
 
 
+def test_a_name_inside_a_body_opens_that_bodys_e_graph():
+    saturated = ef.saturate(TRAPS / "if_gelu_outer_constants.onnxtxt")
+    bodies = (body for node in saturated.graph.nodes for body in node.bodies)
+    (erf,) = (node.output.name for body in bodies for node in body.nodes if node.op == "Erf")
+    assert "Gelu(•)" in texts(saturated.show(around=erf))
+    assert "Gelu(•)" not in texts(saturated.show())
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
