@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from eqsat_fusion.errors import Error
 
-COMMANDS: tuple[str, ...] = ("optimize", "simulate", "run", "extract", "sweep")
+COMMANDS: tuple[str, ...] = ("optimize", "simulate", "run", "extract", "sweep", "rules")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

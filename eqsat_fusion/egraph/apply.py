@@ -14,9 +14,11 @@ from eqsat_fusion.ir.types import FLOATS, TensorType
 
 FORMULA_DEPTH = 10
 
+Pairs = list[tuple[int, int]]
 
-def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]) -> None:
-    """Make the two sides equal, or raise Refused and leave nothing behind."""
+
+def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]) -> Pairs:
+    """Make the two sides equal and return them, or raise Refused and leave nothing behind."""
     cells = zip(row, effect.output.sorts, strict=True)
     tensors = [cell for cell, sort in cells if sort == TENSOR and cell != ABSENT]
     if not tensors or not terms[tensors[0]].type.is_regular:
@@ -24,32 +26,34 @@ def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]
     terms.rules = _relied_on(terms, clause, tensors)
     like = terms[tensors[0]].type
     if effect.action == "wherever":
-        _apply_wherever(terms, clause, effect, row, like)
-        return
+        return _apply_wherever(terms, clause, effect, row, like)
     with terms.attempt():
         left, right = (build(terms, side, row, like) for side in effect.templates)
         terms.union(left, right, terms.rules)
+    return [(left, right)]
 
 
 def _apply_wherever(
     terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any], like: TensorType
-) -> None:
+) -> Pairs:
     require(like.dtype in FLOATS, "the laws of sums and products are for real numbers")
     search = Search(terms, effect.templates[0], row)
     terms.rules = _relied_on(terms, clause, search.atoms[::-1])
-    is_found = False
+    pairs = []
     for place, quotient, remainder in search.places():
         with suppress(Refused), terms.attempt():
             core = build(terms, effect.templates[1], row, like)
-            terms.union(place, search.rebuilt(core, quotient, remainder, place), terms.rules)
-            is_found = True
-    require(is_found, "no sum or product holds the pattern")
+            result = search.rebuilt(core, quotient, remainder, place)
+            terms.union(place, result, terms.rules)
+            pairs.append((place, result))
+    require(pairs, "no sum or product holds the pattern")
     terms.explained |= search.climbed
     level, argument = search.atoms[1:], search.atoms[0]
     for _ in range(FORMULA_DEPTH):
         level = [term for term in dict.fromkeys(map(terms.find, level)) if term != argument]
         terms.explained.update(level)
         level = [child for term in level for child in terms[term].children]
+    return pairs
 
 
 def build(terms: Terms, template: Any, row: Sequence[Any], like: TensorType) -> Any:

@@ -46,6 +46,7 @@ class Clause:
     line: int
     is_shipped: bool
     error: float  # the most by which an approximate rule changes a value
+    written: tuple[list[Expr], list[Expr]]  # the premises and the actions, as in the file
     premises: list[Expr] = field(default_factory=list)
     actions: list[Expr] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
@@ -80,8 +81,9 @@ def signature(name: str | None) -> tuple[str, ...] | None:
     return table.columns if table else {"Scalar": ("f64",), "Absent": ()}.get(name or "")
 
 
-def translate(clause: Clause, premises: list[Expr], actions: list[Expr], tables: set[str]) -> None:
+def translate(clause: Clause, tables: set[str]) -> None:
     """Fill in the clause. `tables` are the names that rule files declare."""
+    premises, actions = clause.written
     for premise in map(_marked, premises):
         clause.premises.append(_pattern(premise, None, clause))
     bound: dict[str, Expr] = {}

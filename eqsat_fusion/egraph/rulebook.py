@@ -20,9 +20,11 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when it is installed, and beside it in a checkout.
 SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
 OPTIONAL = SHIPPED / "optional"
+EXAMPLES = SHIPPED / "examples"
 
 _DECLARING = ("relation", "function", "constructor", "sort", "datatype")
 _RULES = ("rule", "rewrite", "birewrite")
+TESTS = ("example", "near-miss")
 _ARITIES = {"near": 3, **dict.fromkeys((*EQUATING, *schema.FUSION_RESULTS), 2)}
 
 
@@ -61,23 +63,36 @@ def optional_files() -> dict[str, Path]:
     return {path.stem: path for path in sorted(OPTIONAL.glob("*.egg"))}
 
 
+def located(rule: PathLike) -> Path:
+    """A rule file, given by its path or as the name of a shipped one."""
+    name = os.fspath(rule)
+    if os.path.isfile(name):
+        return Path(name)
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.egg"))} | optional_files()
+    if name.removesuffix(".egg") in shipped:
+        return shipped[name.removesuffix(".egg")]
+    if not os.path.exists(name) and not Path(name).suffix:
+        raise Error(f"{unknown('rule file', name, optional_files())}, or the path of an .egg file")
+    return Path(name)
+
+
 def rule_files(rules: Iterable[PathLike] = ()) -> tuple[RuleFile, ...]:
-    """The default files, then those that are named: by a path, or as a shipped optional one."""
-    paths = dict.fromkeys(sorted(SHIPPED.glob("*.egg")))
-    optional = optional_files()
-    for rule in as_list(rules):
-        name = os.fspath(rule)
-        if not os.path.isfile(name) and name.removesuffix(".egg") in optional:
-            rule = optional[name.removesuffix(".egg")]
-        elif not os.path.exists(name) and not Path(name).suffix:
-            raise Error(f"{unknown('rule file', name, optional)}, or the path of an .egg file")
-        if not any(path.resolve() == Path(rule).resolve() for path in paths):
-            paths[Path(rule)] = None
-    return tuple(RuleFile(str(path), read_text(path), SHIPPED in path.parents) for path in paths)
+    """The default files, then those that are named."""
+    paths = {path: path for path in sorted(SHIPPED.glob("*.egg"))}
+    for path in map(located, as_list(rules)):
+        paths.setdefault(path.resolve(), path)
+    return tuple(
+        RuleFile(str(path), read_text(path), SHIPPED in real.parents)
+        for real, path in paths.items()
+    )
 
 
 def as_list(names: Iterable[PathLike] | PathLike) -> list[PathLike]:
-    return [names] if isinstance(names, str | os.PathLike) else list(names)
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for name in listed:
+        if not isinstance(name, str | os.PathLike):
+            raise Error(f"{name!r} names no rule and no rule file; give strings or paths")
+    return listed
 
 
 def select(book: Rulebook, math: str, without: Iterable[str]) -> Rulebook:
@@ -111,8 +126,8 @@ def read_book(files: tuple[RuleFile, ...]) -> Rulebook:
         where = f"{file.path}:{form.line}"
         if head(form) in _DECLARING:
             _declare(form, where, declarations)
-        elif head(form) not in _RULES:
-            raise Error(f"{where}: {unknown('form', head(form), (*_RULES, *_DECLARING))}")
+        elif head(form) not in (*_RULES, *TESTS):
+            raise Error(f"{where}: {unknown('form', head(form), (*_RULES, *_DECLARING, *TESTS))}")
     tables = set(declarations)
     clauses: list[Clause] = []
     first: dict[str, Clause] = {}
@@ -169,12 +184,11 @@ def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
             for left, right in sides
         ]
     clauses = []
-    for premises, actions in parts_of_each:
-        _check_calls((premises, actions), file.path, form.line)
-        clauses.append(
-            Clause(name[1:-1], label, file.path, form.line, file.is_shipped, float(bound))
-        )
-        translate(clauses[-1], premises, actions, tables)
+    for written in parts_of_each:
+        _check_calls(written, file.path, form.line)
+        place = (file.path, form.line, file.is_shipped)
+        clauses.append(Clause(name[1:-1], label, *place, float(bound), written))
+        translate(clauses[-1], tables)
     return clauses
 
 

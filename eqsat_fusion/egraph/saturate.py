@@ -83,6 +83,7 @@ class Saturation:
         self.book, self.limits, self.deadline, self.fusion = book, limits, deadline, fusion
         self.fired: Counter[Clause] = Counter()
         self.refusals: dict[Clause, str] = {}
+        self.equalities: list[tuple[Clause, Terms, int, int]] = []  # the old term, and the new
 
     def run(self, graph: Graph) -> Snapshot:
         terms = Terms()
@@ -195,12 +196,13 @@ class _Rounds:
             if len(terms) > most_terms or time.monotonic() >= saturation.deadline:
                 break
             try:
-                apply_match(terms, clause, effect, row)
+                pairs = apply_match(terms, clause, effect, row)
             except Refused as refusal:
                 saturation.refusals[clause] = str(refusal)
                 self._unfound += [(clause, effect, row)] * (effect.action == "wherever")
             else:
                 engine.matches[clause] += 1
+                saturation.equalities += [(clause, terms, *pair) for pair in pairs]
 
     def _decoded(self, row: tuple, output: Output) -> list:
         dim = self._encoder.codec.dim

@@ -1,0 +1,87 @@
+"""Examples made from a rule's own premises, over several dtypes and ways to broadcast."""
+
+import itertools
+from collections.abc import Iterator
+
+from eqsat_fusion.egraph import schema
+from eqsat_fusion.egraph.check.examples import Example, graph_of
+from eqsat_fusion.egraph.clauses import Clause
+from eqsat_fusion.egraph.sexpr import Expr, calls, head, is_literal, is_number
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.ops import OPS
+
+# The pattern's tensors take these shapes in turn.
+SHAPES = (
+    [(4, 4)],
+    [(2, 4, 4), (4,), (4, 1)],
+    [(4, 1), (1, 4)],
+    [(4,), (2, 4, 4)],
+    [(1, 4, 5, 5), (4, 4, 2, 2), (4,)],
+)
+DTYPES = ("float32", "int32", "bool")
+SCALARS = ("3", "-2", "0.25")  # for a (Scalar k) that the rule leaves open
+
+
+def generated_examples(clause: Clause) -> Iterator[Example]:
+    seen = set()
+    for shapes, dtype, scalar in itertools.product(SHAPES, DTYPES, range(len(SCALARS))):
+        try:
+            draft = _Draft(clause, shapes, dtype, scalar)
+            forms = draft.forms()
+            graph = graph_of(forms)
+        except (Error, TypeError, ValueError, IndexError, RecursionError):
+            continue
+        if graph.inputs and graph.outputs and str(forms) not in seen:
+            seen.add(str(forms))
+            yield Example(clause.name, None, graph, clause.where)
+
+
+class _Draft:
+    def __init__(self, clause: Clause, shapes: list, dtype: str, scalar: int) -> None:
+        self._premises, actions = clause.written
+        self._shapes, self._dtype = itertools.cycle(shapes), dtype
+        self._scalars = itertools.islice(itertools.cycle(SCALARS), scalar, None)
+        self._patterns = [action[1] for action in actions if head(action) == "wherever"]
+        self._defined: dict[str, Expr] = {}
+        for call in self._premises:
+            for name, value in (call[1:], call[:0:-1]) if head(call) == "=" else ():
+                if isinstance(name, str) and (head(value) in OPS or is_number(value)):
+                    self._defined.setdefault(name, value)
+            if head(call) in ("scalar", "number"):
+                self._defined[call[1]] = ["Scalar", call[2]]
+            if head(call) == "near" and isinstance(call[1], str):
+                self._defined[call[1]] = call[2]
+        self._lets: dict[str, Expr] = {}
+
+    def forms(self) -> list[Expr]:
+        roots = [item for call in self._premises for item in call[1:] if head(item) in OPS]
+        outputs = [self._tensor(root) for root in roots + self._patterns]
+        return [*(["let", name, value] for name, value in self._lets.items()), *outputs]
+
+    def _tensor(self, expr: Expr, dtype: str | None = None) -> Expr:
+        if isinstance(expr, str):
+            if is_number(expr):
+                return expr
+            if expr in self._defined:
+                return self._tensor(self._defined[expr], dtype)
+            if expr not in self._lets:
+                is_constant = ["constant", expr] in calls(self._premises)
+                sizes = map(str, next(self._shapes))
+                kind = "weights" if is_constant else "input"
+                self._lets[expr] = [kind, dtype or self._dtype, *sizes]
+            return expr
+        if head(expr) == "Scalar":
+            if isinstance(expr[1], str) and not is_literal(expr[1]):
+                return self._defined.setdefault(expr[1], next(self._scalars))
+            return expr[1]
+        op, count = expr[0], schema.slots(expr[0]) if expr[0] in OPS else 0
+        form = [op]
+        for place, operand in enumerate(expr[1 : 1 + count]):
+            if head(operand) != "Absent":
+                form.append(self._tensor(operand, "bool" if (op, place) == ("Where", 0) else None))
+        for key, value in zip(
+            schema.attribute_sorts(op) if count else (), expr[1 + count :], strict=True
+        ):
+            if head(value) == "vec-of" or (isinstance(value, str) and is_literal(value)):
+                form += [f":{key}", value]
+        return form
