@@ -15,7 +15,7 @@ EVERY_ZONE = -1
 
 
 def covering_landmarks(graph: Graph) -> list[tuple[int, ...]]:
-    bundles = _bundles(graph)
+    bundles = graph.bundles
     supports, order = _supports(graph, bundles)
     rank = {eclass: index for index, eclass in enumerate(order)}
     starting: list[list[int]] = [[] for _ in range(0, len(order), BLOCK)]
@@ -45,16 +45,6 @@ def covering_landmarks(graph: Graph) -> list[tuple[int, ...]]:
         for eclass in window[:BLOCK]:
             zones[eclass] = 0
     return list(dict.fromkeys(landmarks))
-
-
-def _bundles(graph: Graph) -> set[int]:
-    """The classes that stand for a node with several results, each taken out of it for free."""
-    cost, children = graph.cost, graph.children
-    return {
-        eclass
-        for eclass, users in enumerate(graph.users)
-        if len(users) > 1 and all(not cost[user] and len(children[user]) == 1 for user in users)
-    }
 
 
 def _supports(graph: Graph, bundles: set[int]) -> tuple[dict[int, list[int]], list[int]]:

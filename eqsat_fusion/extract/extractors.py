@@ -69,14 +69,19 @@ def _searched(
     is_exact = all(search.solved for search in searches)
     bound = math.inf if is_exact else math.fsum(search.bound for search in searches)
     method = f"{name} ({_notes(searches)})"
-    return picks, None if name == "frontier" and not is_exact else bound, method
+    is_proven = name != "frontier" or all(search.solved or search.is_swept for search in searches)
+    return picks, bound if is_proven else None, method
 
 
 def _notes(searches: list[Search]) -> str:
-    widths = [search.width for search in searches if not search.solved]
-    notes = ["exact" if not widths else f"beam of {max(widths)}" if any(widths) else "greedy"]
+    unsolved = [search for search in searches if not search.solved]
+    if all(search.is_swept for search in unsolved):
+        notes = ["exact but for shared values" if unsolved else "exact"]
+    else:
+        width = max(search.width for search in unsolved if not search.is_swept)
+        notes = [f"beam of {width}" if width else "greedy"]
     if any(search.used_ilp for search in searches):
         notes.append("with HiGHS")
-    if widths and any(search.timed_out for search in searches):
+    if unsolved and any(search.timed_out for search in searches):
         notes.append("out of time")
     return "; ".join(notes)

@@ -1,233 +1,234 @@
 """A sweep from the roots to the leaves over the sets of classes still owed.
 
-A state is a mask of owed classes, with the cheapest way found to reach it. A class holds a bit only
-from its first mention until it is swept, so masks stay short however long the graph is.
+A class holds its bits only from its first mention until it is swept, so states stay short however
+long the graph is.
 """
 
 import heapq
+import math
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-from eqsat_fusion.extract.cones import WINDOW_MASK, Cones
+from eqsat_fusion.extract.beam import Beam
 from eqsat_fusion.extract.graph import Graph, Picks
-from eqsat_fusion.extract.order import sweep_order
+from eqsat_fusion.extract.route import Route
+from eqsat_fusion.extract.states import States, merged, undominated
 
-# A cycle of up to this many classes is searched in every order; a larger one in a single order.
-SMALL_CYCLE = 10
 # One step makes no more states than this, whatever the width.
 MAX_STATES = 200_000
+# Among more than CROWDED states, a class is worth assuming if it is over LASTING steps away.
+CROWDED = 256
+LASTING = 150
+# A sweep that may give up does so when it has handled more states than this, in all and per node.
+EFFORT = 30_000
+EFFORT_PER_NODE = 40
 
-# What has been paid, and the nodes taken as a linked list: (paid, latest node, earlier trail).
-Trail = tuple[float, int, Any]
-# A node to take: the mask of its children, its cost and its index.
+# A node to take: the mask of what it needs and grants, its cost and its index.
 Option = tuple[int, float, int]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How hard a sweep looks."""
+
+    width: int
+    # If given, the width from the first cut on or past the effort, when a proof is out of reach.
+    fallback: int | None = None
+    # What the sweep may spend on cheap classes that many steps share, such as an attention mask.
+    # Each of those can double the states for the whole way, unless all states are made to owe it.
+    allowance: float = 0.0
 
 
 @dataclass(frozen=True)
 class Swept:
     picks: Picks
-    # Whether the beam cut a state off, and whether a node was left out to break a cycle.
+    # The most states held at once, or the width that they were cut to.
+    width: int
     was_cut: bool
-    dropped_nodes: bool
-
-    @property
-    def exact(self) -> bool:
-        return not self.was_cut and not self.dropped_nodes
+    # No choice costs less. It is 0 if a state was cut off, or a node left out to break a cycle.
+    bound: float
 
 
-def sweep(
-    graph: Graph, guide: Picks, width: int, deadline: float, cut_width: int | None = None
-) -> Swept | None:
-    """Search with at most `width` states, or return None at the deadline.
+def sweep(graph: Graph, guide: Picks, scope: Scope, deadline: float) -> Swept | None:
+    """The best choice within `scope`, or None at the deadline.
 
     `guide` is an acyclic pick for every class. It prices what a state owes when the beam must cut.
-    From the first cut on, when a proof is out of reach, `cut_width` applies if it is given.
     """
     try:
-        return _Sweep(graph, guide, width, cut_width or width, deadline).run()
+        return _Sweep(Route(graph, guide), scope, deadline).run()
     except TimeoutError:
         return None
 
 
 class _Sweep:
-    def __init__(
-        self, graph: Graph, guide: Picks, width: int, cut_width: int, deadline: float
-    ) -> None:
-        self.graph, self.guide, self.deadline = graph, guide, deadline
-        self.width, self.cut_width = width, cut_width
-        self.blocks = sweep_order(graph, guide, SMALL_CYCLE)
-        self.swept = [False] * graph.class_count
+    def __init__(self, route: Route, scope: Scope, deadline: float) -> None:
+        self.route, self.graph, self.scope, self.deadline = route, route.graph, scope, deadline
+        self.height = len(route.blocks)
+        self.width, self.widest = scope.width, 1
+        self.effort_left = EFFORT if scope.fallback else math.inf
+        self.swept: set[int] = set()
         self.bits: dict[int, int] = {}
         self.spare_bits: list[int] = []
-        self.cones: Cones | None = None
-        # For each height of `cones`, the mask of what the roots up to there need.
-        self.certain = [0]
-        self.was_cut = self.dropped_nodes = False
+        # The classes that some state may have been granted, and the mask of those grants.
+        self.granted: set[int] = set()
+        self.grants = 0
+        self.assumed: dict[int, float] = {}
+        self.beam: Beam | None = None
+        self.dropped_nodes = False
+        self.was_cut = False
 
     def run(self) -> Swept:
-        states: dict[int, Trail] = {0: (0.0, -1, None)}
+        states: States = {0: (0.0, -1, None)}
         roots = set(self.graph.roots)
-        while self.blocks:
-            self.mind_the_clock()
-            block = self.blocks.pop()
+        for block in reversed(self.route.blocks):
+            self.height -= 1
             # Roots are owed from their own turn on, so many roots do not lengthen the masks.
-            if due := self.mask([eclass for eclass in block if eclass in roots]):
-                states = _cheapest([(owed | due, trail) for owed, trail in states.items()])
+            if not roots.isdisjoint(block):
+                states = self.owing(states, [eclass for eclass in block if eclass in roots])
             if len(block) == 1:
                 changed = self.expand(states, block[0])
             else:
                 states, changed = self.expand_cycle(states, block), True
+            if self.granted:
+                states = self.without_spent_grants(states)
             for eclass in block:
                 self.retire(eclass)
             if changed and len(states) > 1:
                 states = self.pruned(states)
         picks: Picks = {}
-        _, node, earlier = states[0]
+        total, node, earlier = states[0]
         while earlier:
             # A class taken twice in a cycle keeps its later node, which cannot need the earlier.
             picks.setdefault(self.graph.owner[node], node)
             _, node, earlier = earlier
-        return Swept(self.graph.reached(picks), self.was_cut, self.dropped_nodes)
+        bound = 0.0 if self.was_cut or self.dropped_nodes else total - sum(self.assumed.values())
+        picks = self.graph.reached(self.route.completed(picks))
+        return Swept(picks, self.width if self.was_cut else self.widest, self.was_cut, bound)
 
     def mind_the_clock(self) -> None:
         if time.monotonic() > self.deadline:
             raise TimeoutError
 
-    def mask(self, classes: Iterable[int]) -> int:
-        bits, mask = self.bits, 0
-        for eclass in classes:
-            if eclass not in bits:
-                bits[eclass] = self.spare_bits.pop() if self.spare_bits else 1 << len(bits)
-            mask |= bits[eclass]
-        return mask
+    def bit(self, eclass: int) -> int:
+        bits = self.bits
+        if eclass not in bits:
+            bits[eclass] = self.spare_bits.pop() if self.spare_bits else 1 << 2 * len(bits)
+        return bits[eclass]
 
     def retire(self, eclass: int) -> None:
-        self.swept[eclass] = True
+        self.swept.add(eclass)
         if eclass in self.bits:
             self.spare_bits.append(self.bits.pop(eclass))
-        if self.cones:
-            self.cones.pop()
-            self.certain.pop()
+        if self.beam:
+            self.beam.pop()
+
+    def owing(self, states: States, classes: list[int]) -> States:
+        due = sum(map(self.bit, classes))
+        return merged((state | due & ~(state >> 1), trail) for state, trail in states.items())
+
+    def without_spent_grants(self, states: States) -> States:
+        last_use = self.route.last_use
+        spent = [eclass for eclass in self.granted if last_use[eclass] >= self.height]
+        if not spent:
+            return states
+        self.granted.difference_update(spent)
+        kept = ~sum([self.bits[eclass] << 1 for eclass in spent])
+        self.grants &= kept
+        return merged([(state & kept, trail) for state, trail in states.items()])
 
     def options(self, eclass: int) -> list[Option]:
-        graph, options = self.graph, []
+        graph, sources, bits, options = self.graph, self.route.sources, self.bits, []
         for node in graph.members[eclass]:
-            if any(map(self.swept.__getitem__, graph.children[node])):
+            source = sources.get(node, node)
+            if not self.swept.isdisjoint(graph.children[source]):
                 self.dropped_nodes = True
-            else:
-                options.append((self.mask(graph.children[node]), graph.cost[node], node))
+                continue
+            mask = 0
+            for child in graph.children[source]:
+                mask |= bits.get(child) or self.bit(child)
+            for result in self.route.results[graph.owner[source]] if source != node else ():
+                if result != eclass and result not in self.swept:
+                    mask |= (grant := self.bit(result) << 1)
+                    self.granted.add(result)
+                    self.grants |= grant
+            options.append((mask, graph.cost[source], node))
+        self.effort_left += EFFORT_PER_NODE * len(options)
         return options
 
-    def expand(self, states: dict[int, Trail], eclass: int) -> bool:
+    def expand(self, states: States, eclass: int) -> bool:
         bit = self.bits.get(eclass, 0)
-        owing = [owed for owed in states if owed & bit]
+        owing = bit and [state for state in states if state & bit]
         if not owing:
             return False
-        options = self.options(eclass)
-        for owed in owing:
-            trail = states.pop(owed)
+        self.mind_the_clock()
+        options, grants = self.options(eclass), self.grants
+        for state in owing:
+            trail = states.pop(state)
             if len(states) > MAX_STATES:
                 self.was_cut = True
                 continue
-            rest, paid = owed ^ bit, trail[0]
+            rest, paid = state ^ bit, trail[0]
             for mask, cost, node in options:
-                rival = states.get(rest | mask)
+                after = rest | mask
+                if after & grants:
+                    after &= ~((after & grants) >> 1)
+                rival = states.get(after)
                 if rival is None or paid + cost < rival[0]:
-                    states[rest | mask] = (paid + cost, node, trail)
+                    states[after] = (paid + cost, node, trail)
         return True
 
-    def expand_cycle(self, states: dict[int, Trail], block: list[int]) -> dict[int, Trail]:
+    def expand_cycle(self, states: States, block: list[int]) -> States:
         """Shortest paths to the states that owe nothing in `block`."""
-        inside = self.mask(block)
+        inside = sum(map(self.bit, block))
         options = [(self.bits[eclass], self.options(eclass)) for eclass in block]
-        heap = [(trail[0], owed) for owed, trail in states.items()]
+        heap = [(trail[0], state) for state, trail in states.items()]
         heapq.heapify(heap)
         expanded: list[int] = []
         while heap:
-            paid, owed = heapq.heappop(heap)
-            if not owed & inside or any(other & owed == other for other in expanded):
+            paid, state = heapq.heappop(heap)
+            burden = state ^ self.grants
+            if not state & inside or any(other & burden == other for other in expanded):
                 continue
             if len(expanded) == self.width * 4:
                 self.was_cut = True
                 for eclass in reversed(block):
                     self.expand(states, eclass)
-                    self.swept[eclass] = True
+                    self.swept.add(eclass)
                 break
             self.mind_the_clock()
-            expanded.append(owed)
-            trail = states[owed]
+            expanded.append(burden)
+            trail = states[state]
             for bit, choices in options:
-                if owed & bit:
-                    for mask, cost, node in choices:
-                        after = owed ^ bit | mask
-                        if after not in states or paid + cost < states[after][0]:
-                            states[after] = (paid + cost, node, trail)
-                            heapq.heappush(heap, (paid + cost, after))
-        return {owed: trail for owed, trail in states.items() if not owed & inside}
+                for mask, cost, node in choices if state & bit else ():
+                    after = state ^ bit | mask
+                    after &= ~((after & self.grants) >> 1)
+                    if after not in states or paid + cost < states[after][0]:
+                        states[after] = (paid + cost, node, trail)
+                        heapq.heappush(heap, (paid + cost, after))
+        return {state: trail for state, trail in states.items() if not state & inside}
 
-    def pruned(self, states: dict[int, Trail]) -> dict[int, Trail]:
-        """Drop each state that owes a superset at no less cost, then cut the rest to the width."""
-        ranked = sorted([(trail[0], owed) for owed, trail in states.items()])
-        kept = self.undominated(ranked, self.width + 1)
+    def pruned(self, states: States) -> States:
+        """Drop the dominated states, then cut the rest to the width."""
+        if len(states) > CROWDED and self.scope.allowance:
+            states = self.assuming(states)
+        self.effort_left -= len(states)
+        if self.scope.fallback and (self.effort_left < 0 or self.was_cut):
+            self.width = self.scope.fallback
+        ranked = sorted(states, key=lambda state: states[state][0])
+        kept = undominated(ranked, self.grants, self.width + 1, self.mind_the_clock)
         if len(kept) > self.width:
-            self.was_cut, self.width = True, self.cut_width
-            kept = self.undominated(self.estimated(ranked), self.width)
-        return {owed: states[owed] for owed in kept}
+            self.was_cut, self.width = True, self.scope.fallback or self.width
+            if self.beam is None:
+                self.beam = Beam(self.graph, self.route.guide, self.route.blocks[: self.height])
+            ranked = self.beam.ranked(states, self.bits, self.mind_the_clock)
+            kept = undominated(ranked, self.grants, self.width, self.mind_the_clock)
+        self.widest = max(self.widest, len(kept))
+        return {state: states[state] for state in kept}
 
-    def undominated(self, ranked: list[tuple[float, int]], limit: int) -> list[int]:
-        kept: list[int] = []
-        for _, owed in ranked:
-            if len(kept) > 256:
-                self.mind_the_clock()
-            for other in kept:
-                if other & owed == other:
-                    break
-            else:
-                kept.append(owed)
-                if len(kept) == limit:
-                    break
-        return kept
-
-    def estimated(self, ranked: list[tuple[float, int]]) -> list[tuple[float, int]]:
-        """The same states, ranked by what is paid plus the guide's price of what is owed."""
-        cones = self.cones or self.stack_cones()
-        common = varying = ranked[0][1]
-        for _, owed in ranked:
-            common &= owed
-            varying |= owed
-        certain = self.certain[-1] | cones.union(c for c, bit in self.bits.items() if bit & common)
-        cone_of = {
-            bit: cones.union((eclass,)) & ~certain
-            for eclass, bit in self.bits.items()
-            if bit & varying
-        }
-        result = []
-        base = None
-        for paid, owed in ranked:
-            self.mind_the_clock()
-            cone, rest = 0, owed ^ common
-            while rest:
-                bit = rest & -rest
-                cone |= cone_of[bit]
-                rest ^= bit
-            if base is None:
-                base = cone
-            estimate = paid + cones.weight(cone & ~base) - cones.weight(base & ~cone)
-            result.append((estimate, paid, owed))
-        result.sort()
-        return [(paid, owed) for _, paid, owed in result]
-
-    def stack_cones(self) -> Cones:
-        self.cones, roots = Cones(self.graph), set(self.graph.roots)
-        for block in self.blocks:
-            for eclass in block:
-                self.cones.push(self.guide[eclass])
-                needed = self.cones.union((eclass,)) if eclass in roots else 0
-                self.certain.append((self.certain[-1] << 1 | needed) & WINDOW_MASK)
-        return self.cones
-
-
-def _cheapest(states: list[tuple[int, Trail]]) -> dict[int, Trail]:
-    return dict(sorted(states, key=lambda state: -state[1][0]))
+    def assuming(self, states: States) -> States:
+        route, distant = self.route, self.height - LASTING
+        for eclass in [c for c in self.bits if route.height[c] < distant and c not in self.assumed]:
+            if route.prices[eclass] + sum(self.assumed.values()) <= self.scope.allowance:
+                self.assumed[eclass] = route.prices[eclass]
+                states = self.owing(states, [eclass])
+        return states

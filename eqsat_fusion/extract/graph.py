@@ -25,6 +25,8 @@ class Graph:
     cost: list[float]
     children: list[tuple[int, ...]]
     roots: tuple[int, ...]
+    # By class, if known: its place in an order, children first, of a graph with more edges.
+    levels: list[int] | None = None
 
     @cached_property
     def members(self) -> list[list[int]]:
@@ -42,6 +44,17 @@ class Graph:
             for child in children:
                 users[child].append(node)
         return users
+
+    @cached_property
+    def bundles(self) -> set[int]:
+        """The classes that stand for a node with several results, each taken out of it for free."""
+        takers = {node for node, cost in enumerate(self.cost) if not cost}
+        takers = {node for node in takers if len(self.children[node]) == 1}
+        return {
+            eclass
+            for eclass, users in enumerate(self.users)
+            if len(users) > 1 and takers.issuperset(users)
+        }
 
     def reached(self, picks: Mapping[int, int], roots: Iterable[int] | None = None) -> Picks:
         """The picks that the roots need, children first. Raises Cycle, or KeyError for a gap."""

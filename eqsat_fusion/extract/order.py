@@ -9,34 +9,66 @@ def sweep_order(graph: Graph, picks: Picks, small_cycle: int) -> list[list[int]]
     A block is one class, or all of a cycle of at most `small_cycle` classes. A larger cycle is
     laid out so that `picks`, which covers every class, needs only earlier classes.
     """
-    components = graph.components
+    levels = graph.levels or class_levels(graph)
+    components = sorted(graph.components, key=lambda component: levels[component[0]])
+    chosen = {eclass: rank for rank, eclass in enumerate(graph.reached(picks))}
+    blocks: list[list[int]] = []
+    for component in components:
+        if len(component) == 1:
+            blocks.append(component)
+        else:
+            classes = _unrolled(graph, picks, sorted(component, key=lambda c: chosen.get(c, -1)))
+            blocks += [classes] if len(classes) <= small_cycle else [[each] for each in classes]
+    return blocks
+
+
+def class_levels(graph: Graph) -> list[int]:
+    """Each class's place in a narrow order, children first. The classes of a cycle share one."""
     component_of = graph.component_of
     below: list[list[int]] = []
     depth: list[int] = []
-    for index, component in enumerate(components):
+    for index, component in enumerate(graph.components):
         lower = {component_of[child] for eclass in component for child in graph.below[eclass]}
         lower.discard(index)
         below.append(sorted(sorted(lower), key=depth.__getitem__))
         depth.append(len(component) + (depth[below[-1][-1]] if lower else 0))
+    roots = sorted((component_of[root] for root in graph.roots), key=lambda index: -depth[index])
+    places = {index: place for place, index in enumerate(_narrow(below, roots))}
+    return [places.get(index, -1) for index in component_of]
 
-    chosen = {eclass: rank for rank, eclass in enumerate(graph.reached(picks))}
-    blocks: list[list[int]] = []
-    seen = [False] * len(components)
-    stack = sorted((component_of[root] for root in graph.roots), key=depth.__getitem__)
-    while stack:
-        index = stack.pop()
-        if index >= 0:
-            if not seen[index]:
+
+def _narrow(below: list[list[int]], roots: list[int]) -> list[int]:
+    """A depth-first order from the first root. What the others add is put beside what it needs.
+
+    Were it put on top, an output of every layer would keep every layer owed at once.
+    """
+    level: dict[int, int] = {}
+    seen = [False] * len(below)
+    for root in roots:
+        added, stack = [], [root]
+        while stack:
+            index = stack.pop()
+            if index < 0:
+                added.append(~index)
+            elif not seen[index]:
                 seen[index] = True
                 stack.append(~index)
                 stack.extend(below[index])
-        elif len(components[~index]) == 1:
-            blocks.append(components[~index])
-        else:
-            component = sorted(components[~index], key=lambda eclass: chosen.get(eclass, -1))
-            classes = _unrolled(graph, picks, component)
-            blocks += [classes] if len(classes) <= small_cycle else [[each] for each in classes]
-    return blocks
+        start = len(level)
+        for index in added:
+            level[index] = (
+                max([level[child] for child in below[index]], default=-1) if start else -1
+            )
+        if level[root] < 0:
+            level.update((index, start + rank) for rank, index in enumerate(added))
+            continue
+        # What needs nothing placed waits for its first user.
+        loose = {index for index in added if level[index] < 0}
+        level.update(dict.fromkeys(loose, level[root]))
+        for index in reversed(added):
+            for child in loose.intersection(below[index]):
+                level[child] = min(level[child], level[index])
+    return sorted(level, key=level.__getitem__)
 
 
 def _unrolled(graph: Graph, picks: Picks, component: list[int]) -> list[int]:

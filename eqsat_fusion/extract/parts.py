@@ -31,6 +31,7 @@ def independent_parts(reduced: Reduced) -> list[Reduced]:
             [graph.cost[node] for node in nodes],
             [tuple(map(new_id.__getitem__, graph.children[node])) for node in nodes],
             tuple(new_id[eclass] for eclass in classes if eclass in roots),
+            graph.levels and [graph.levels[eclass] for eclass in classes],
         )
         parts.append(Reduced(part, [reduced.origin[node] for node in nodes], []))
     return sorted(parts, key=lambda part: len(part.origin))

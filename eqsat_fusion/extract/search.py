@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from eqsat_fusion.extract.frontier import sweep
+from eqsat_fusion.extract.frontier import Scope, sweep
 from eqsat_fusion.extract.graph import Picks
 from eqsat_fusion.extract.greedy import greedy
 from eqsat_fusion.extract.landmarks import Ascent
@@ -14,6 +14,8 @@ from eqsat_fusion.extract.simplify import Reduced, reachable, undominated, usabl
 ROUNDING = 1e-12
 MAX_PASSES = 10
 CORE_WIDTH = 32
+# The share of the cost that a sweep may leave unproven, to stay narrow.
+ALLOWANCE = 0.002
 # Shrinking rebuilds the graph, which is not worth it if more than this share of the nodes stays.
 MOST_KEPT = 0.8
 
@@ -31,6 +33,8 @@ class Search:
         # The widest beam tried, and whether another could differ.
         self.width = 0
         self.can_widen = True
+        # Whether the last sweep left out no state and no node.
+        self.is_swept = False
         self.used_ilp = self.timed_out = False
 
     @property
@@ -67,17 +71,18 @@ class Search:
     def prove(self, bound: float) -> None:
         self.bound = self.cost if bound >= self.cost * (1 - ROUNDING) else max(self.bound, bound)
 
-    def sweep(self, width: int, cut_width: int | None = None) -> bool:
+    def sweep(self, width: int, fallback: int | None = None) -> bool:
         """Run the frontier with at most `width` states, and say whether it found better."""
-        swept = sweep(self.graph, self.picks, width, self.deadline, cut_width)
+        scope = Scope(width, fallback, ALLOWANCE * self.cost)
+        swept = sweep(self.graph, self.picks, scope, self.deadline)
         if swept is None:
             self.timed_out = True
             return False
         improved = self.offer(swept.picks)
-        self.width = cut_width or width
-        self.can_widen = swept.was_cut or improved
-        if swept.exact:
-            self.prove(self.cost)
+        self.width = swept.width
+        self.is_swept = swept.bound > 0
+        self.can_widen = swept.was_cut or (improved and not self.is_swept)
+        self.prove(swept.bound)
         return improved
 
     def sweep_core(self, nodes: Iterable[int], assumed: Iterable[int], hints: list[float]) -> None:
@@ -98,7 +103,7 @@ class Search:
         roots = [eclass for eclass in assumed if core.graph.members[eclass]]
         core = undominated(without_roots(core, [*core.graph.roots, *roots]))
         guide = greedy(replace(core.graph, cost=[hints[node] for node in core.origin]))
-        swept = sweep(core.graph, guide, CORE_WIDTH, self.deadline)
+        swept = sweep(core.graph, guide, Scope(CORE_WIDTH), self.deadline)
         self.timed_out |= swept is None
         picks = swept.picks if swept else guide
         return {eclass: core.origin[node] for eclass, node in picks.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from eqsat_fusion.extract.graph import Graph, Picks
 from eqsat_fusion.extract.greedy import settle
+from eqsat_fusion.extract.order import class_levels
 
 # A node is compared with this many cheaper ones of its class, so a huge class stays linear.
 RIVALS = 64
@@ -225,6 +226,7 @@ def without_roots(reduced: Reduced, roots: list[int]) -> Reduced:
             children[node] = tuple(
                 [c for c in needs if c not in certain or component_of[c] == home]
             )
-    return replace(
-        reduced, graph=replace(graph, children=children, roots=tuple(dict.fromkeys(roots)))
-    )
+    # The edges that go are still the best guide to an order.
+    levels = graph.levels or class_levels(graph)
+    graph = replace(graph, children=children, roots=tuple(dict.fromkeys(roots)), levels=levels)
+    return replace(reduced, graph=graph)

@@ -21,6 +21,7 @@ FAR = 3
 BRANCH_WORK = 200_000
 
 FIRST_WIDTH = 64
+EXACT_WIDTH = 2048
 # The beam that finishes a first sweep which turned out too wide to be exact.
 FALLBACK_WIDTH = 4
 # This bounds a sweep's memory.
@@ -64,7 +65,7 @@ def _run(searches: list[Search], steps: Iterable[Callable[[Search], None]], targ
 
 
 def _start(search: Search) -> None:
-    search.sweep(FIRST_WIDTH, FALLBACK_WIDTH)
+    search.sweep(EXACT_WIDTH, FALLBACK_WIDTH)
 
 
 def _prune(search: Search) -> None:

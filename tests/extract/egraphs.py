@@ -31,6 +31,28 @@ def random_problem(seed, most_classes=9):
     return Problem(nodes, (classes - 1, *rng.choices(range(classes), k=rng.randint(0, 3))))
 
 
+def bundle_problem(seed):
+    """Like `random_problem`, with nodes that have several results, each taken out for free."""
+    rng = random.Random(seed)
+    classes = rng.randint(4, 7)
+    back_edges = rng.choice([0.0, 0.0, 0.2])
+
+    def needs(below):
+        pool = range(classes if rng.random() < back_edges else below)
+        return tuple(rng.choices(pool, k=rng.randint(1, 3))) if pool else ()
+
+    nodes = [
+        Choice(eclass, rng.randint(0, 20), needs(eclass))
+        for eclass in range(classes)
+        for _ in range(rng.randint(1, 2))
+    ]
+    for bundle in range(classes, classes + rng.randint(1, 4)):
+        results = rng.sample(range(classes), rng.randint(2, 3))
+        nodes.append(Choice(bundle, rng.randint(5, 25), needs(min(results))))
+        nodes += [Choice(result, 0, (bundle,)) for result in results]
+    return Problem(nodes, (classes - 1, *rng.choices(range(classes), k=rng.randint(0, 2))))
+
+
 def cover_problem(seed, items=7, sets=9):
     """Set cover whose sets can also be had from each other: no reduction solves it."""
     rng = random.Random(seed)

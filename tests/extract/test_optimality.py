@@ -4,20 +4,34 @@ import itertools
 import math
 import time
 from functools import cache
+from unittest.mock import patch
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from eqsat_fusion.extract import EXTRACTORS, Infeasible, covers, extract, frontier, ilp, simplify
+from eqsat_fusion.extract import (
+    EXTRACTORS,
+    Infeasible,
+    covers,
+    extract,
+    frontier,
+    ilp,
+    route,
+    simplify,
+    states,
+)
 from eqsat_fusion.extract.checks import indexed
 from eqsat_fusion.extract.search import Search
 from eqsat_fusion.extract.simplify import Reduced, reachable, usable
-from tests.extract.egraphs import cost_of, cover_problem, optimum, random_problem
+from tests.extract.egraphs import bundle_problem, cost_of, cover_problem, optimum, random_problem
 
 
 @cache
 def cases():
     problems = [random_problem(seed) for seed in range(3000)]
     problems += [cover_problem(seed, 5, 6) for seed in range(150)]
+    problems[:0] = [bundle_problem(seed) for seed in range(700)]
     return [(problem, optimum(problem)) for problem in problems]
 
 
@@ -102,15 +116,47 @@ def test_dropping_nodes_by_their_slack_keeps_the_optimum():
 @pytest.mark.parametrize("small_cycle", [1, 3, 10])
 @pytest.mark.parametrize("width", [1, 3, 1000])
 def test_a_sweep_is_exact_whenever_it_says_so(small_cycle, width, monkeypatch):
-    monkeypatch.setattr(frontier, "SMALL_CYCLE", small_cycle)
+    monkeypatch.setattr(route, "SMALL_CYCLE", small_cycle)
     verdicts = set()
     for problem, best in feasible(2):
         search = unsimplified(problem)
-        swept = frontier.sweep(search.graph, search.picks, width, math.inf)
-        assert not swept.exact or same(search.graph.total(swept.picks), best)
-        verdicts.add(swept.exact)
+        swept = frontier.sweep(search.graph, search.picks, frontier.Scope(width), math.inf)
+        assert not swept.bound or same(search.graph.total(swept.picks), best)
+        assert not swept.bound or same(swept.bound, best)
+        verdicts.add(swept.bound == best or swept.bound > 0)
     assert True in verdicts
     assert False in verdicts or (small_cycle, width) == (10, 1000)
+
+
+def test_a_sweep_that_assumes_classes_still_gives_a_true_bound(monkeypatch):
+    monkeypatch.setattr(frontier, "CROWDED", 1)
+    monkeypatch.setattr(frontier, "LASTING", 1)
+    loose = 0
+    for problem, best in feasible():
+        search = unsimplified(problem)
+        scope = frontier.Scope(1000, allowance=best / 2)
+        swept = frontier.sweep(search.graph, search.picks, scope, math.inf)
+        assert swept.bound <= best * (1 + 1e-9)
+        assert not swept.bound or search.graph.total(swept.picks) <= swept.bound + best * 0.501
+        loose += 0 < swept.bound < best * 0.999
+    assert loose > 100
+
+
+@given(
+    st.lists(st.sets(st.integers(0, 7)), min_size=1, max_size=300),
+    st.integers(1, 300),
+    st.sampled_from([1, 9, 64]),
+)
+@settings(derandomize=True, database=None, deadline=None)
+def test_dominance_at_any_length_of_state(sets, limit, spacing):
+    # Even members are owed and odd ones are grants that a state lacks.
+    sets = list(dict.fromkeys(map(frozenset, sets)))
+    grants = sum(1 << spacing * bit for bit in (1, 3, 5, 7))
+    masks = {each: sum(1 << spacing * bit for bit in each) ^ grants for each in sets}
+    expected = [masks[a] for i, a in enumerate(sets) if not any(b <= a for b in sets[:i])]
+    for many in (0, math.inf):
+        with patch.multiple(states, _MANY=many, _BATCH=3):
+            assert states.undominated(list(masks.values()), grants, limit, int) == expected[:limit]
 
 
 @pytest.mark.parametrize("block", [1, 2, 4096])
