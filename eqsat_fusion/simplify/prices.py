@@ -52,7 +52,7 @@ class Prices:
         return (
             launches * (1 + self.copying(node))
             + _SMALLEST_PRODUCT * self._multiplies(node) / self._product
-            + (_NODE if node.source is not None else _NODE + _NEW)
+            + max(launches, 1) * (_NODE if node.source is not None else _NODE + _NEW)
         )
 
     def copying(self, node: ENode) -> float:

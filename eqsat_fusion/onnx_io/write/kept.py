@@ -26,6 +26,11 @@ def write_kept(out: Emitter, node: Node, foreign: OnnxOp, outputs: Sequence[str]
     proto.input[:] = map(out.name, slots)
     if not source.domain:
         _move(out, proto, slots, opset)
+    if node.op == "BatchNormalization" and len(source.output) > 1:
+        # ONNX Runtime updates the running statistics in place, so no other node may read them.
+        for at, tensor in enumerate(slots[3:], 3):
+            if tensor.constant is not None:
+                proto.input[at] = out.pool.private(tensor.constant.value(), tensor.name)
     remaining = iter(outputs)
     proto.output[:] = [name and next(remaining) for name in source.output]
     outer = dict(zip(protos.captured_names(source), map(out.name, captured), strict=False))

@@ -51,6 +51,12 @@ class Pool:
             self._named[constant] = self._named[twin]
         return self._named[constant]
 
+    def private(self, array: np.ndarray, stem: str) -> str:
+        """A constant that nothing else will share."""
+        name = self._names.fresh(stem)
+        self.constants[name] = Constant.of(array)
+        return name
+
     def _twin(self, constant: Constant) -> Constant:
         """The first constant with the same bytes. Large computed ones are not compared."""
         is_cheap = constant.type.size <= CACHED_ELEMENTS or (

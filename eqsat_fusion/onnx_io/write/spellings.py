@@ -252,16 +252,12 @@ def _layer_norm(out: Emitter, node: Node) -> str:
     return _expanded(out, node, expand)
 
 
-def _filled(out: Emitter, x: Tensor, value: int) -> str:
-    """One value for each channel."""
-    if isinstance(x.shape[1], Symbolic):
-        return out.emit("Expand", out.constant(value, x.dtype), out.shape(x.shape[1:2]))
-    return out.constant([value] * x.shape[1], x.dtype)
-
-
 @_spells("GroupNormalization")
 def _group_norm(out: Emitter, node: Node) -> str:
-    missing = [_filled(out, node.inputs[0], value) for value in (1, 0)[len(node.inputs) - 1 :]]
+    x, defaults = node.inputs[0], (1, 0)[len(node.inputs) - 1 :]
+    if defaults and isinstance(x.shape[1], Symbolic):
+        return _expanded(out, node, EXPANSIONS[node.op])
+    missing = [out.constant([value] * x.type.sizes[1], x.dtype) for value in defaults]
     groups = node.attrs["groups"]
     return out.emit(node.op, *node.inputs, *missing, num_groups=groups, **_norm_attributes(node))
 
@@ -270,7 +266,11 @@ def _group_norm(out: Emitter, node: Node) -> str:
 def _batch_norm(out: Emitter, node: Node) -> str:
     if len(node.inputs) == 5:
         return out.emit(node.op, *node.inputs, **node.attrs)
-    running = [_filled(out, node.inputs[0], value) for value in (0, 1)]
+    x = node.inputs[0]
+    if isinstance(x.shape[1], Symbolic):
+        return _expanded(out, node, EXPANSIONS[node.op])
+    # ONNX Runtime updates the running statistics in place, so no other node may read them.
+    running = [out.pool.private(np.ones(x.shape[1], x.dtype), f"{out.stem}/running") for _ in "mv"]
     result = out.emit(node.op, *node.inputs, *running, training_mode=1, **node.attrs)
     out.nodes[-1].output.extend(out.names.fresh(f"{result}/{name}") for name in ("mean", "var"))
     return result

@@ -1,0 +1,78 @@
+import sys
+
+import numpy as np
+import pytest
+
+from eqsat_fusion import onnx_io
+from tests.checks import parsed
+
+VALUES = np.float32([1, -2, np.nan, np.inf, 0])
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "cause"),
+    [
+        (VALUES[None], VALUES, "shape [1, 5], not [5]"),
+        (VALUES.astype("float64"), VALUES, "float64, not float32"),
+        (np.float32([1, -2, 0, np.inf, 0]), VALUES, "0.0 at [2], where nan"),
+        (np.float32([1, -2, np.nan, -np.inf, 0]), VALUES, "-inf at [3]"),
+        (np.float32([1, -2, np.nan, np.inf, np.nan]), VALUES, "nan at [4]"),
+        (np.float32([1.002, -2, np.nan, np.inf, 0]), VALUES, "1.002 at [0]"),
+        (np.float32([1.1, 1, -3e38]), np.float32([1, 1, -3e38]), "1.1 at [0]"),
+        (np.float32([2e-5, 1e-5]), np.float32([1e-5, 1e-5]), "at [0]"),
+        (np.int64([2**60 + 1]), np.int64([2**60]), "at [0]"),
+        ([VALUES], [VALUES, VALUES], "list of 2"),
+    ],
+)
+def test_compare_names_the_first_output_that_differs(actual, expected, cause):
+    result = onnx_io.compare({"a": VALUES, "b": actual}, {"a": VALUES, "b": expected})
+    assert not result.ok and "'b'" in result.message and cause in result.message
+
+
+def test_compare_allows_the_rounding_of_the_coarsest_type():
+    near, far = ({"y": VALUES * np.float32(1 + error)} for error in (1e-6, 2e-3))
+    assert onnx_io.compare(near, {"y": VALUES}).ok
+    assert not onnx_io.compare(far, {"y": VALUES}).ok
+    assert onnx_io.compare(far, {"y": VALUES}, np.dtype("float16")).ok
+    assert not onnx_io.compare({}, {"y": VALUES}).ok
+
+
+EMBEDDING = """g (int64[b,s] ids, int64[b,s] attention_mask) => (float[b,s] y)
+    <float[5] table = {1, 2, 3, 4, 5}, int64 two = {2}> {
+    shifted = Add (ids, two)  rows = Gather (table, shifted)
+    keep = Cast <to = 1> (attention_mask)  y = Mul (rows, keep) }"""
+
+
+def test_samples_are_seeded_and_valid():
+    inputs = onnx_io.sample_inputs(parsed(EMBEDDING), {"b": 3})
+    assert inputs["ids"].shape == (3, 128) and set(inputs["ids"].flat) == {0, 1, 2}
+    mask = inputs["attention_mask"]
+    assert mask[:, 0].all() and not mask[:, -1].any() and (np.diff(mask) <= 0).all()
+    again, other = (onnx_io.sample_inputs(parsed(EMBEDDING), {"b": 3}, seed=s) for s in (0, 1))
+    assert (again["ids"] == inputs["ids"]).all() and (other["ids"] != inputs["ids"]).any()
+
+
+def test_the_oracle_is_onnx_runtime_or_else_the_reference_evaluator(monkeypatch):
+    model = parsed(EMBEDDING)
+    inputs = onnx_io.sample_inputs(model)
+    first = onnx_io.reference_outputs(model, inputs)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    second = onnx_io.reference_outputs(model, inputs)
+    assert (first.runtime, second.runtime) == ("ONNX Runtime", "the reference evaluator")
+    assert onnx_io.compare(first, second).ok and onnx_io.check_export(model, model).ok
+
+
+def test_the_check_finds_what_is_right_at_one_size_only():
+    mean = parsed("g (float[b,s] x) => (float y) { y = ReduceMean <keepdims = 0> (x) }")
+    fixed = parsed("""g (float[b,s] x) => (float y) <float n = {128}> {
+        t = ReduceSum <keepdims = 0> (x)  y = Div (t, n) }""")
+    assert onnx_io.check_export(mean, fixed, {"b": 1, "s": 128}).ok
+    result = onnx_io.check_export(mean, fixed)
+    assert not result.ok and "b=2" in result.message
+
+
+def test_the_check_takes_both_branches():
+    text = """g (float[2] x, bool c) => (float[2] y) {{ y = If (c) <
+        then_branch = a () => (float[2] p) {{ p = Neg (x) }},
+        else_branch = b () => (float[2] q) {{ q = {} (x) }} > }}"""
+    assert not onnx_io.check_export(parsed(text.format("Exp")), parsed(text.format("Sin"))).ok

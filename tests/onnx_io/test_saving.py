@@ -1,0 +1,64 @@
+import numpy as np
+import onnx
+import pytest
+
+import eqsat_fusion as ef
+from eqsat_fusion import onnx_io
+from eqsat_fusion.cli import main
+from eqsat_fusion.onnx_io import limits
+from tests.checks import parsed
+from tests.onnx_io.test_bad_input import layer
+
+
+def test_a_saved_file_is_the_model_that_to_model_gives(tmp_path):
+    graph = onnx_io.load_graph(layer())
+    onnx_io.save_model(graph, tmp_path / "out.onnx")
+    assert onnx.load(tmp_path / "out.onnx") == onnx_io.to_model(graph)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.onnx"]
+
+
+def test_a_model_too_large_for_one_file_gets_external_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROTO_BYTES", 10_000)
+    path, checked = tmp_path / "out.onnx", []
+
+    def verify(draft):
+        checked.append(onnx_io.check_export(layer(), draft).ok)
+
+    onnx_io.save_model(onnx_io.load_graph(layer()), path, verify=verify)
+    assert checked == [True] and path.stat().st_size < 1000
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.onnx", "out.onnx.data"]
+    # Written over itself, while its own data is being read.
+    assert main(["optimize", str(path), "-o", str(path), "--check"]) == 0
+    onnx.checker.check_model(path)
+    assert onnx_io.check_export(layer(), path).ok
+
+
+def test_a_text_file_can_be_written_and_checked(tmp_path):
+    onnx_io.save_model(onnx_io.load_graph(layer()), tmp_path / "out.onnxtxt")
+    assert onnx_io.check_export(layer(), tmp_path / "out.onnxtxt").ok
+
+
+def test_a_failed_check_names_the_output_and_leaves_the_old_file(tmp_path, capsys):
+    source, target, rules = tmp_path / "in.onnx", tmp_path / "out.onnx", tmp_path / "wrong.egg"
+    text = "g (float[8] x) => (float[8] a, float[8] b) { a = Neg (x)  t = Tanh (x)  b = Abs (t) }"
+    onnx.save(parsed(text), source)
+    target.write_text("old")
+    rules.write_text('(rewrite (Abs (Tanh x)) (Abs x) :name "wrong" :ruleset reassociate)')
+    assert main(["optimize", str(source), "-o", str(target), "--check", "--rules", str(rules)]) == 1
+    assert "the output 'b' is" in capsys.readouterr().out
+    assert target.read_text() == "old" and len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("name", ["missing/out.onnx", "."])
+def test_a_path_that_cannot_be_written(tmp_path, name):
+    with pytest.raises(ef.Error, match=r"cannot write|folder"):
+        onnx_io.save_model(onnx_io.load_graph(layer()), tmp_path / name)
+
+
+def test_the_input_model_is_left_as_it_was():
+    model = layer()
+    before = model.SerializeToString()
+    result = ef.optimize(model)
+    result.to_onnx().graph.initializer[0].raw_data = b""
+    result.run({"x": np.ones((1, 64), np.float32)})
+    assert model.SerializeToString() == before

@@ -1,0 +1,145 @@
+"""The forms that are chosen for a runtime."""
+
+import pytest
+
+from eqsat_fusion import onnx_io
+from tests.checks import parsed
+from tests.differential import exported_alone
+from tests.onnx_io.support import ops_of, opset_of, optimized
+from tests.onnx_io.test_export import unary, with_weights
+
+GELU = "u = Div (x, root)  e = Erf (u)  a = Add (e, one)  m = Mul (x, a)  g = Mul (m, half)"
+NUMBERS = "<float root = {1.4142135}, float one = {1}, float half = {0.5}>"
+
+
+def test_the_opset_rises_only_as_far_as_the_new_ops_need():
+    model = unary(f"{GELU}  y = Relu (g)", 11, NUMBERS)
+    exported = optimized(model)
+    assert opset_of(exported) == 20 and ops_of(exported) == {"Gelu": 1, "Relu": 1}
+    assert ops_of(optimized(model, opset=17)) == ops_of(model)
+    held = optimized(unary(f"{GELU}  y = Hardmax (g)", 11, NUMBERS))
+    assert opset_of(held) == 11
+
+
+def test_a_new_node_records_its_origins():
+    model = unary(f"{GELU}  y = Relu (g)", 17, NUMBERS)
+    for node in model.graph.node:
+        node.name = f"n_{node.output[0]}"
+    gelu, relu = optimized(model).graph.node
+    assert [entry.value for entry in gelu.metadata_props] == ["n_u, n_e, n_a, n_m, n_g"]
+    assert (relu.name, list(relu.input), list(relu.metadata_props)) == ("n_y", ["g"], [])
+
+
+@pytest.mark.parametrize("shape", ["2,5,16", "b,s,16"])
+def test_a_product_and_its_bias_are_one_gemm(shape):
+    model = unary("p = MatMul (x, w)  y = Add (c, p)", 17, shape=shape)
+    model = with_weights(model, w=(16, 8), c=(8,))
+    found = ops_of(optimized(model))
+    assert (found["Gemm"], found["Add"]) == (1, 0)
+    assert ops_of(optimized(model, math="exact")) == ops_of(model)
+
+
+def test_a_product_is_not_computed_twice_to_save_a_launch():
+    body = "p = MatMul (x, w)  a = Add (p, c)  b = Add (p, d)  y = Max (a, b)"
+    found = ops_of(optimized(with_weights(unary(body, 17), w=(6, 8), c=(8,), d=(8,))))
+    assert found["MatMul"] + found["Gemm"] == 1
+
+
+def test_a_shared_weight_is_not_copied_to_fold_a_scale():
+    body = "a = MatMul (x, w)  b = Mul (a, k)  c = Tanh (b)  y = MatMul (c, w)"
+    model = with_weights(unary(body, 17, shape="1,2,128"), w=(128, 128), k=(128,))
+    assert optimized(model).ByteSize() < 1.05 * model.ByteSize()
+
+
+def test_a_tied_weight_is_read_transposed():
+    body = "a = MatMul (x, w)  b = Tanh (a)  t = Transpose (w)  y = MatMul (b, t)"
+    model = with_weights(unary(body, 17, shape="1,2,256"), w=(256, 100))
+    exported = optimized(model)
+    assert exported.ByteSize() < 1.05 * model.ByteSize() and ops_of(exported).total() == 3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a, b, c = Split <axis = 2> (x)  m = Max (a, b)  y = Min (m, c)",
+        "e = Exp (x)  t = Tanh (x)  y = Sum (x, e, t)",
+    ],
+)
+def test_an_op_of_many_operands_or_results_stays_one_node(body):
+    model = unary(body, 13)
+    assert ops_of(optimized(model)) == ops_of(model)
+
+
+def test_quantised_products_stay_as_runtimes_match_them():
+    constants = "<float s = {0.1}, int8[6,2] q = {1,2,3,4,5,6,7,8,9,1,2,3}, float[2] c = {1, 2}>"
+    body = """a = QuantizeLinear (x, s)  b = DequantizeLinear (a, s)  w = DequantizeLinear (q, s)
+        p = MatMul (b, w)  y = Add (p, c)"""
+    model = unary(body, 17, constants)
+    assert ops_of(optimized(model)) == ops_of(model)
+
+
+def attention(fill, guard="p = Identity (soft)", mask="b,1,1,s"):
+    return parsed(f"""g (float[b,s,8] x, bool[{mask}] keep) => (float[b,s,8] y)
+        <int64[4] split = {{0,0,2,4}}, int64[3] join = {{0,0,8}}, float zero = {{0}},
+         float two = {{2}}, float fill = {{{fill}}}> {{
+        heads = Reshape (x, split)  other = Sin (heads)  q = Transpose <perm = [0,2,1,3]> (heads)
+        k = Transpose <perm = [0,2,3,1]> (other)  raw = MatMul (q, k)  scaled = Div (raw, two)
+        bias = Where (keep, zero, fill)  scores = Add (scaled, bias)  soft = Softmax (scores)
+        {guard}  o = MatMul (p, q)  t = Transpose <perm = [0,2,1,3]> (o)
+        y = Reshape (t, join) }}""")
+
+
+GUARD = "bad = IsNaN (soft)  p = Where (bad, zero, soft)"
+
+
+@pytest.mark.parametrize(
+    ("model", "is_fused"),
+    [
+        (attention("-inf", GUARD), True),
+        (attention("-3.4028235e38", GUARD), True),
+        (attention("-3.4028235e38"), True),
+        (attention("-10000", mask="b,1,s,s"), True),
+        (attention("-inf"), False),
+    ],
+)
+def test_attention_keeps_what_a_fully_masked_row_gives(model, is_fused):
+    exported = optimized(model)
+    found = ops_of(exported)
+    assert (found["Attention"], found["Transpose"] == 0) == (is_fused, is_fused)
+    inputs = onnx_io.sample_inputs(model, {"b": 2, "s": 5})
+    inputs["keep"][0] = False
+    outputs = (onnx_io.reference_outputs(each, inputs) for each in (exported, model))
+    assert onnx_io.compare(*outputs).ok
+    assert ops_of(optimized(model, opset=22))["Attention"] == 0
+
+
+@pytest.mark.parametrize(("second", "is_fused"), [("angle", True), ("other", False)])
+def test_a_rotary_embedding_needs_tables_whose_halves_are_equal(second, is_fused):
+    model = parsed(f"""g (float[b,3,s,4] x, float[s,2] angle, float[s,2] other)
+        => (float[b,3,s,4] y) {{
+        both = Concat <axis = 1> (angle, {second})  cos = Cos (both)  sin = Sin (both)
+        low, high = Split <axis = 3, num_outputs = 2> (x)  minus = Neg (high)
+        turned = Concat <axis = 3> (minus, low)
+        p = Mul (x, cos)  q = Mul (sin, turned)  y = Add (q, p) }}""")
+    assert ops_of(optimized(model))["RotaryEmbedding"] == is_fused
+
+
+def test_the_onnxruntime_dialect_uses_its_fused_ops():
+    body = """c = Conv (x, k)  r = Relu (c)  p = MatMul (r, w)  a = Add (p, b)  t = Tanh (a)
+        s = Sigmoid (t)  y = Mul (t, s)"""
+    model = with_weights(unary(body, 17), k=(3, 4, 1), w=(6, 5), b=(5,))
+    exported = optimized(model, dialect="onnxruntime")
+    assert ops_of(exported) == {"FusedConv": 1, "FusedGemm": 1, "QuickGelu": 1}
+    assert opset_of(exported) == 17
+    assert {node.domain for node in optimized(model).graph.node} == {""}
+
+
+def test_an_optimized_model_is_a_fixed_point():
+    once = optimized(attention("-inf", GUARD))
+    assert ops_of(optimized(once)) == ops_of(once)
+
+
+def test_the_same_input_gives_the_same_bytes():
+    model = attention("-10000")
+    first, second = (exported_alone(model).SerializeToString() for _ in range(2))
+    assert first == second
