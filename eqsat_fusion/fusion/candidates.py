@@ -4,47 +4,40 @@ from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import Any
 
 from eqsat_fusion.egraph.snapshot import ENode
-from eqsat_fusion.fusion.cuts import Cut, joined
-from eqsat_fusion.fusion.forms import Forms, kind_of
+from eqsat_fusion.fusion.cuts import ANCHORS, Cut, joined
+from eqsat_fusion.fusion.forms import Forms, is_reduction, kind_of
 from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
-from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.fusion.ranking import Ranked, best_first
 
 DEFAULT_CUTS = 8
 LATE_CUTS = 1  # kept for each class once the time limit has passed
 MAX_OPS = 96  # in one kernel
-
-
-@dataclass(eq=False, slots=True)
-class Ranked:
-    """A cut, with what ranks it before it is tiled. All three are in cycles."""
-
-    cut: Cut
-    work: float  # beyond the launch and one pass over its leaves and its root
-    traffic: float = 0.0
-    flow: float = 0.0  # with its share of the cost of everything below it
+# A kernel that costs this much more than its parts apart will not pay with more ops either.
+HOPELESS = 1.1
 
 
 class Enumeration:
-    """`candidates` has the ways to store each class. `failures` says why one op alone has none."""
+    """`candidates` has the ways to store each class. `failures` says why one op alone has none.
+
+    With `by_cycles`, a kernel is left out if smaller ones do the same in no more cycles.
+    """
 
     def __init__(
         self,
         forms: Forms,
         pricer: Pricer,
-        keep: Collection[int] = (),
-        inline: Collection[int] = (),
-        cuts: int = DEFAULT_CUTS,
-        deadline: float = math.inf,
+        keep: Collection[int],
+        inline: Collection[int],
+        cuts: int,
+        deadline: float,
+        by_cycles: bool,
     ) -> None:
-        self.forms, self.pricer = forms, pricer
+        self.forms, self.pricer, self.by_cycles = forms, pricer, by_cycles
         self.keep, self.inline = frozenset(keep), frozenset(inline)
         self.candidates: dict[int, list[Candidate]] = {}
         self.failures: dict[ENode, Unschedulable] = {}
@@ -59,69 +52,72 @@ class Enumeration:
             self._visit(eclass, cuts if self.is_complete else min(cuts, LATE_CUTS))
 
     def _visit(self, eclass: int, limit: int) -> None:
-        candidates, offered, grown = [], [], []
-        for node in self.forms.nodes[eclass]:
-            try:
-                alone = self.pricer.alone(node)
-            except Unschedulable as failure:
-                self.failures[node] = failure
-                continue
-            if self.inline.isdisjoint(node.children):
-                candidates.append(alone)
-            if alone.role is Role.HOST:
-                continue
-            single = self._ranked(alone.cut, 0)
-            self._work[node] = self._learn(single, alone) if alone.role is Role.TILED else 0
-            # Reading through a Reshape alone is the same as reading its free alias.
-            if candidates[-1:] == [alone] and (alone.role is Role.TILED or eclass in self.inline):
-                offered.append(single)
-            grown += self._grown(single, limit)
-        priced = 1 if self._is_passage(eclass) else len(grown)
-        for ranked in self._best_first(grown, limit):
-            is_forced = self._is_forced(ranked.cut)
-            if limit <= 0 and not is_forced:
-                continue
-            if is_forced or (priced > 0 and self._needs_launch(ranked.cut)):
-                try:
-                    candidates.append(self.pricer.tiled(ranked.cut))
-                except Unschedulable:
-                    continue
-                self._learn(ranked, candidates[-1])
-                candidates += self._with_more_outputs(ranked.cut)
-                priced -= 1
-            offered.append(ranked)
-            limit -= not is_forced
-        self._offered[eclass] = [] if eclass in self.keep else offered
-        self.candidates[eclass] = [] if eclass in self.inline else candidates
-        flows = (
-            c.cost.cycles + sum(self._share[leaf] for leaf in c.cut.leaves) for c in candidates
-        )
+        candidates = self.candidates[eclass] = []
+        offered = self._offered[eclass] = []
+        grown = [cut for node in self.forms.nodes[eclass] for cut in self._start(node, limit)]
+        forced = [ranked for ranked in grown if self.inline and self._is_forced(ranked.cut)]
+        if any(map(is_reduction, self.forms.nodes[eclass])):
+            # A norm's parts are for use apart: in one kernel they are the norm again.
+            grown = [
+                ranked
+                for ranked in grown
+                if is_reduction(ranked.cut.root) or not any(map(is_reduction, ranked.cut.anchors))
+            ]
+        offered += (ranked for ranked in forced[: 4 * limit + 4] if self._price(ranked))
+        free = best_first(self.forms, [each for each in grown if each not in forced], limit // 4)
+        # Where few kernels will end, most cuts are only handed on to the reader.
+        is_passage = self._is_passage(eclass)
+        enough = len(candidates) + (math.ceil(limit / 8) if is_passage else math.inf)
+        room = len(offered) + limit
+        for ranked in free[: limit + limit // 2]:
+            if len(offered) < room and (len(candidates) >= enough or self._price(ranked)):
+                offered.append(ranked)
+        flows = (c.cost.cycles + sum(self._share[i] for i in c.cut.leaves) for c in candidates)
         self._share[eclass] = min(flows, default=0) / self.forms.uses.get(eclass, 1)
+        if not is_passage:
+            candidates += [more for each in candidates for more in self._with_more_outputs(each)]
+        if eclass in self.keep:
+            offered.clear()
+        if eclass in self.inline:
+            candidates.clear()
+
+    def _start(self, node: ENode, limit: int) -> list[Ranked]:
+        """Enter the node alone, and give the larger cuts that end in it."""
+        try:
+            alone = self.pricer.alone(node)
+        except Unschedulable as failure:
+            self.failures[node] = failure
+            return []
+        is_legal = self.inline.isdisjoint(node.children)
+        if is_legal:
+            self.candidates[node.eclass].append(alone)
+        if alone.role is Role.HOST:
+            return []
+        single = self._ranked(alone.cut, 0)
+        self._work[node] = self._learn(single, alone) if alone.role is Role.TILED else 0
+        # Reading through a Reshape alone is the same as reading its free alias.
+        if is_legal and (alone.role is Role.TILED or node.eclass in self.inline):
+            self._offered[node.eclass].append(single)
+        return [ranked for ranked in self._grown(single, limit) if ranked is not single]
 
     def _grown(self, single: Ranked, limit: int) -> list[Ranked]:
-        """The cuts of several ops that end in one node."""
         snapshot, position = self.forms.snapshot, self.forms.position
         node, partial = single.cut.root, [single]
         for child in dict.fromkeys(node.children):
-            options = [
-                option
-                for option in self._offered.get(child, ())
-                if (option.cut.root, node) in snapshot.fusible
-            ]
+            offered = self._offered.get(child, ())
+            options = [each for each in offered if (each.cut.root, node) in snapshot.fusible]
             for base in partial[:]:
                 for option in options if child in base.cut.leaves else ():
                     cut = joined(snapshot, position, base.cut, option.cut)
                     if isinstance(cut, Cut) and len(cut.nodes) <= MAX_OPS:
                         twice = base.cut.nodes.keys() & option.cut.nodes.keys()
-                        work = (
-                            base.work + option.work - sum(self._work[cut.nodes[c]] for c in twice)
-                        )
-                        partial.append(self._ranked(cut, work))
+                        saved = sum(self._work[cut.nodes[eclass]] for eclass in twice)
+                        partial.append(self._ranked(cut, base.work + option.work - saved))
             if child in self.inline:
                 partial = [ranked for ranked in partial if child not in ranked.cut.leaves]
-            if len(node.children) > 2 and len(partial) > 4 * limit + 1:
-                partial = [partial[0], *self._best_first(partial[1:], limit)[: 4 * limit]]
-        return [ranked for ranked in partial if ranked is not single]
+            if len(node.children) > 2 and len(partial) > 2 * limit + 1:
+                partial[1:] = best_first(self.forms, partial[1:], limit // 4)[: 2 * limit]
+        return partial
 
     def _ranked(self, cut: Cut, work: float) -> Ranked:
         traffic, below = self._transfer[cut.root.eclass], 0.0
@@ -135,82 +131,83 @@ class Enumeration:
         ranked.work = candidate.cost.cycles - self.pricer.hardware.launch_cycles - ranked.traffic
         return ranked.work
 
-    def _best_first(self, cuts: list[Ranked], limit: int) -> list[Ranked]:
-        """The cuts worth keeping, unlike ones first.
+    def _price(self, ranked: Ranked) -> bool:
+        """Enter the cut as a candidate if it is one, and say whether it is worth growing."""
+        root = ranked.cut.root
+        # A kernel that ends in a Reshape is that kernel without it, and a free alias.
+        is_alias = root.op == "Reshape" and root.children[0] not in self.inline
+        if is_alias or root.eclass in self.inline:
+            return True
+        try:
+            candidate = self.pricer.tiled(ranked.cut)
+        except Unschedulable:
+            return False
+        self._learn(ranked, candidate)
+        apart = self._cycles_apart(candidate) if len(ranked.cut.anchors) > 1 else math.inf
+        if candidate.cost.cycles <= apart:
+            self.candidates[root.eclass].append(candidate)
+        return candidate.cost.cycles <= HOPELESS * apart
 
-        Flow alone would keep eight variants of one kernel. So first comes the best cut for each
-        set of anchors; then, for each, the one that moves least and the best for each set of shared
-        values that it recomputes; and only then a few runners-up.
-        """
-        distinct = {frozenset(ranked.cut.nodes.values()): ranked for ranked in cuts}.values()
-        groups: dict[Any, list[Ranked]] = defaultdict(list)
-        forced = []
-        for ranked in sorted(distinct, key=lambda ranked: ranked.flow):
-            if self.inline and self._is_forced(ranked.cut):
-                forced.append(ranked)
-            else:
-                anchors = (
-                    (a.children[0], kind_of(a) is Kind.REDUCTION) for a in ranked.cut.anchors
-                )
-                groups[tuple(sorted(anchors))].append(ranked)
-        best, unlike, rest = [], [], []
-        uses = self.forms.uses
-        for first, *others in groups.values():
-            best.append(first)
-            lightest = min([first, *others], key=lambda ranked: ranked.traffic)
-            seen = {frozenset(c for c in first.cut.nodes if uses.get(c, 1) > 1)}
-            for ranked in others:
-                shared = frozenset(c for c in ranked.cut.nodes if uses.get(c, 1) > 1)
-                if ranked is lightest:
-                    best.append(ranked)
-                else:
-                    (rest if shared in seen else unlike).append(ranked)
-                seen.add(shared)
-        firsts = {id(group[0]) for group in groups.values()}
-        best.sort(key=lambda ranked: id(ranked) not in firsts)
-        unlike.sort(key=lambda ranked: ranked.flow)
-        rest.sort(key=lambda ranked: ranked.flow)
-        return [*forced[: 4 * limit + 4], *best, *unlike, *rest[: limit // 4]]
+    def _cycles_apart(self, whole: Candidate) -> float:
+        """The cycles in which the candidates so far give the same outputs from the same leaves."""
+        if not self.by_cycles:
+            return math.inf
+        cycles = dict.fromkeys(whole.cut.leaves, 0.0)
+        total = 0.0
+        for node in whole.nodes:
+            best = math.inf
+            for part in self.candidates[node.eclass]:
+                if part.cost.cycles < best and part.cut.leaves <= cycles.keys():
+                    best = min(
+                        best, part.cost.cycles + sum(map(cycles.__getitem__, part.cut.leaves))
+                    )
+            if node.eclass in whole.outputs:
+                total, best = total + best, 0.0
+            cycles[node.eclass] = best
+        return total
 
     def _is_forced(self, cut: Cut) -> bool:
         """Whether all that it holds beside its root may not be stored."""
         return cut.nodes.keys() - {cut.root.eclass} <= self.inline
 
-    def _needs_launch(self, cut: Cut) -> bool:
-        """A kernel that ends in a Reshape is that kernel without it, and a free alias."""
-        is_alias = cut.root.op == "Reshape" and cut.root.children[0] not in self.inline
-        return not is_alias and cut.root.eclass not in self.inline
-
     def _is_passage(self, eclass: int) -> bool:
-        """Whether its one reader is a post-op of it alone, so that few kernels end here."""
-        readers, classes = self.forms.readers[eclass], self.forms.snapshot.classes
-        if len(readers) != 1 or eclass in self._roots:
-            return False
-        sources, (reader,) = self.forms.nodes[eclass], readers
-        return self.pricer.bytes[reader] <= self.pricer.bytes[eclass] and any(
-            kind_of(node) is Kind.ELEMENTWISE
-            and all(child == eclass or classes[child].constant for child in node.children)
-            and all((source, node) in self.forms.snapshot.fusible for source in sources)
-            for node in self.forms.nodes[reader]
-        )
-
-    def _with_more_outputs(self, cut: Cut) -> Iterator[Candidate]:
-        """The kernel again, also storing inner values that others read."""
+        """Whether it has one reader, no anchor, that can take it on chip and is no larger."""
         forms = self.forms
+        if len(forms.readers[eclass]) != 1 or eclass in self._roots:
+            return False
+        (reader,) = forms.readers[eclass]
+        for node in forms.nodes[reader]:
+            if eclass in node.children:
+                sources = forms.nodes[eclass]
+                if kind_of(node) in ANCHORS or forms.position[reader] < forms.position[eclass]:
+                    return False
+                if not all((source, node) in forms.snapshot.fusible for source in sources):
+                    return False
+                if node.op == "Reshape" and not self._is_passage(reader):
+                    return False
+        return self.pricer.bytes[reader] <= self.pricer.bytes[eclass]
+
+    def _with_more_outputs(self, candidate: Candidate) -> Iterator[Candidate]:
+        """The kernel again, also storing inner values that others read."""
+        forms, cut, root = self.forms, candidate.cut, candidate.cut.root
+        inner = {
+            eclass for eclass in forms.shared.intersection(cut.nodes) if forms.is_needed(eclass)
+        }
+        if root.op == "Moments":  # the norm's second half reads the same operand
+            inner |= cut.nodes.keys() & {root.children[0], forms.storage(root.children[0])}
+        elif not forms.is_needed(root.eclass):
+            return
         wanted = [
             eclass
-            for eclass in cut.nodes
-            if eclass != cut.root.eclass
-            and forms.is_needed(eclass)
-            and (eclass in self._roots or not forms.readers[eclass] <= cut.nodes.keys())
-            and eclass not in self.inline
+            for eclass in sorted(inner - self.inline - {root.eclass})
+            if (eclass in self._roots or not forms.readers[eclass] <= cut.nodes.keys())
             and not any(forms.depends_on(leaf, eclass) for leaf in cut.leaves)
         ]
-        # A rewritten form bypasses its operands' usual readers, which then only seem to need them.
-        if not wanted or not (forms.is_needed(cut.root.eclass) or cut.root.op == "Moments"):
-            return
-        for stored in [wanted, *([eclass] for eclass in wanted if 1 < len(wanted) <= 3)]:
+        subsets = [wanted, *([eclass] for eclass in wanted if 1 < len(wanted) <= 3)]
+        for stored in subsets if wanted else ():
             try:
-                yield self.pricer.tiled(cut, stored)
+                more = self.pricer.tiled(cut, stored)
             except Unschedulable:
                 continue
+            if more.cost.cycles < self._cycles_apart(more):
+                yield more

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from typing import Any
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.extract import Choice, Problem, extract
@@ -20,6 +21,10 @@ FUNCTIONS = frozenset(
 def kind_of(node: ENode) -> Kind | None:
     """None for a foreign op and for its outputs."""
     return OPS[node.op].kind if node.op in OPS and not node.is_foreign else None
+
+
+def is_reduction(node: ENode) -> bool:
+    return kind_of(node) is Kind.REDUCTION
 
 
 class Forms:
@@ -42,6 +47,16 @@ class Forms:
         self.uses = {eclass: max(1, len(readers)) for eclass, readers in self.readers.items()}
         for root in self.roots:
             self.uses[root] = len(self.readers[root]) + 1
+        self.shared = frozenset(eclass for eclass, uses in self.uses.items() if uses > 1)
+        self._storage: dict[int, int] = {}
+        for eclass, nodes in self.nodes.items():
+            for node in nodes:
+                if node.op == "Reshape" and not node.is_foreign:
+                    self._storage[eclass] = self.storage(node.children[0])
+
+    def storage(self, eclass: int) -> int:
+        """The class that this one is a Reshape of, or else itself."""
+        return self._storage.get(eclass, eclass)
 
     def is_needed(self, eclass: int) -> bool:
         """Whether the shortest program computes this class."""
@@ -82,7 +97,11 @@ class Forms:
     def _without_spelled_out(self, eclass: int) -> list[ENode]:
         """The class's nodes, less the formulas that spell out a function which was recognised."""
         classes, shortest = self.snapshot.classes, self._shortest.get(eclass)
-        nodes = [node for node in classes[eclass].nodes if eclass not in node.children]
+        distinct: dict[Any, ENode] = {}
+        for node in [*filter(None, [shortest]), *classes[eclass].nodes]:
+            operands = sorted(node.children) if node.op in ("Add", "Mul") else node.children
+            distinct.setdefault((node.op, node.attrs, *operands), node)
+        nodes = [node for node in distinct.values() if eclass not in node.children]
         functions = [node for node in nodes if node.op in FUNCTIONS]
         if not functions and shortest is not None and shortest.source is None:
             functions = [
@@ -91,11 +110,12 @@ class Forms:
             functions += [shortest] * bool(functions)
         if not functions:
             return nodes
-        operands = {child for function in functions for child in function.children}
+        arguments = {child for function in functions for child in function.children}
+        names = {function.op for function in functions}
 
         def is_operand(child: int) -> bool:
             forms = classes[child].nodes
-            return child in operands or not forms or any(node.op in FUNCTIONS for node in forms)
+            return child in arguments or not forms or any(node.op in names for node in forms)
 
         return [
             node

@@ -130,7 +130,8 @@ class Planner:
         outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
         forms = Forms(snapshot, [*outputs, *keep, *also])
         pricer = Pricer(snapshot, self.request.hardware, self.tilings)
-        return Enumeration(forms, pricer, keep, inline, self.request.cuts, self.deadline)
+        by_cycles = self.request.cost is None
+        return Enumeration(forms, pricer, keep, inline, self.request.cuts, self.deadline, by_cycles)
 
     def select(self, snapshot: Snapshot) -> Selection:
         started = time.perf_counter()

@@ -1,0 +1,35 @@
+"""A classic fuser: no rewriting, and only the fusions that pattern-matching compilers all have.
+
+Those are element-wise chains, an op with its element-wise post-ops, and element-wise ops with a
+reduction. To be fair to it, it sees through Reshapes, its kernels are chosen by our cost model and
+extractor, and they run under our scheduler.
+"""
+
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.fusion.baseline import unrewritten
+from eqsat_fusion.fusion.forms import kind_of
+from eqsat_fusion.fusion.names import with_inner
+from eqsat_fusion.fusion.plan import Plan
+from eqsat_fusion.fusion.planner import Planner, Request
+from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.ops import Kind
+
+
+def _is_elementwise(node: ENode) -> bool:
+    return kind_of(node) is Kind.ELEMENTWISE or node.op == "Reshape"
+
+
+def _allow_classic_fusions(snapshot: Snapshot) -> None:
+    for consumer in (node for eclass in snapshot.classes for node in eclass.nodes):
+        for producer in (n for child in consumer.children for n in snapshot.classes[child].nodes):
+            is_post_op = kind_of(producer) is not None and _is_elementwise(consumer)
+            if is_post_op or (_is_elementwise(producer) and kind_of(consumer) is Kind.REDUCTION):
+                snapshot.fusible[producer, consumer] = "classic"
+
+
+def classic_plan(graph: Graph, hardware: Hardware) -> Plan:
+    snapshot = unrewritten(graph)
+    for scope in with_inner(snapshot):
+        _allow_classic_fusions(scope)
+    return Planner(snapshot, Request(hardware, time_limit=60), {}).select(snapshot).plan

@@ -1,0 +1,58 @@
+"""Whole models on the accelerator: unfused, under a classic fuser, and ours."""
+
+from statistics import geometric_mean
+
+import eqsat_fusion as ef
+from bench.classic import classic_plan
+from bench.common import TRANSFORMERS, model_paths, parser, publish, table
+from eqsat_fusion import onnx_io
+from eqsat_fusion.accelerator import lower
+
+METHOD = """## Whole models
+
+Simulated on `npu` with the `best` schedule, at batch 1 and sequence 128. Unfused is one kernel an
+op. Classic has no rewriting and fuses element-wise chains, post-ops, and element-wise ops with a
+reduction; it gets our cost model, extractor and scheduler. The error is the largest difference
+between the simulator's outputs and ONNX Runtime's."""
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--no-values", action="store_true", help="time the uOps only")
+    options = arguments.parse_args()
+    rows, gains = [], {}
+    for name, path in model_paths(options).items():
+        result = ef.optimize(path, time_limit=60)
+        inputs = None if options.no_values else onnx_io.sample_inputs(path)
+        ours, error = result.simulate(inputs), ""
+        if inputs is not None:
+            comparison = onnx_io.compare(ours.outputs, onnx_io.reference_outputs(path, inputs))
+            error = f"{comparison.max_error:.0e}" if comparison.ok else "FAILED"
+        plans = result.baseline_plan, classic_plan(result.saturated.graph, result.hardware)
+        unfused, classic = (lower(plan, result.hardware).simulate() for plan in plans)
+        gains[name] = classic.cycles / ours.cycles
+        rows.append(
+            [
+                name,
+                " / ".join(f"{run.launches:,}" for run in (unfused, classic, ours)),
+                " / ".join(f"{run.dram_bytes / 1e6:,.0f}" for run in (unfused, classic, ours)),
+                f"{ours.cycles / 1e6:.2f}",
+                f"{unfused.cycles / ours.cycles:.2f}×",
+                f"{gains[name]:.2f}×",
+                error,
+            ]
+        )
+        print(*rows[-1], flush=True)
+    header = (
+        *("model", "launches: unfused / classic / ours", "DRAM MB: unfused / classic / ours"),
+        *("our Mcycles", "faster than unfused", "faster than classic", "error"),
+    )
+    summary = f"Against classic, the least gain is {min(gains.values()):.2f}×"
+    if transformers := [gain for name, gain in gains.items() if name in TRANSFORMERS]:
+        mean = geometric_mean(transformers)
+        summary += f", and the geometric mean over the {len(transformers)} transformers {mean:.2f}×"
+    publish("models", f"{METHOD}\n\n{table(header, rows)}\n\n{summary}.")
+
+
+if __name__ == "__main__":
+    main()
