@@ -7,8 +7,8 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from eqsat_fusion.cpu.values import Value, as_bits, halide_type
-from eqsat_fusion.ir.types import BOOL, FLOAT64, widened
+from eqsat_fusion.cpu.values import Value, as_bits, halide_type, stored_dtype
+from eqsat_fusion.ir.types import BOOL, FLOAT64, HALVES, widened
 
 INT64 = np.dtype("int64")
 # Powers up to this one are multiplied out.
@@ -35,6 +35,13 @@ class Arithmetic:
         """Hide where `x` came from: LLVM takes a result of fast maths never to be NaN."""
         bits = as_bits(x.expr)
         return self.bind(x.with_bits(bits | hl.cast(bits.type(), self.zero)))
+
+    def rounded(self, x: Value, dtype: np.dtype) -> Value:
+        """To the precision of `dtype`, as if stored and loaded."""
+        if dtype not in HALVES:
+            return x
+        stored = self.bind(Value(self.bind(x).stored(dtype), stored_dtype(dtype)))
+        return Value.loaded(stored.expr, dtype)
 
     def where(self, condition: Value, x: Value, y: Any) -> Value:
         return Value(hl.select(condition.expr != 0, x.expr, x.lift(y).expr), x.dtype)

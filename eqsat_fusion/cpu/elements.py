@@ -98,21 +98,22 @@ class Elements:
                 self.at(x, at)
                 for x, at in zip(node.inputs, aligned_indices(node, index), strict=True)
             ]
-            value = node.spec.formula(self.math, node.attrs, *operands).rounded(tensor.dtype)
+            value = node.spec.formula(self.math, node.attrs, *operands)
+            value = self.math.rounded(value, tensor.dtype)
         return self.math.bind(value)
 
     def _padded(self, node: Node, index: Index) -> Value:
         source = list(index)
         for axis, size in enumerate(node.inputs[0].type.sizes):
             if size != node.output.shape[axis]:
-                source[axis] = _clamped(index[axis] - node.attrs["before"][axis], size)
+                source[axis] = clamped(index[axis] - node.attrs["before"][axis], size)
         return self.at(node.inputs[0], source)
 
     def _concatenated(self, node: Node, index: Index) -> Value:
         axis, start, result = node.attrs["axis"], 0, None
         for part in node.inputs:
             size = part.type.sizes[axis]
-            inside = _clamped(index[axis] - start, size)
+            inside = clamped(index[axis] - start, size)
             value = self.at(part, [*index[:axis], inside, *index[axis + 1 :]])
             if result is not None:
                 chosen = hl.select(hl.i32(index[axis]) < start, result.expr, value.expr)
@@ -129,11 +130,11 @@ class Elements:
                 chosen[-1] = axis
             size = data.type.sizes[axis]
             at = hl.i32(self.math.cast(self.at(indices, chosen), INT64).expr)
-            source[axis] = _clamped(hl.select(at < 0, at + size, at), size)
+            source[axis] = clamped(hl.select(at < 0, at + size, at), size)
         return self.at(data, source)
 
 
-def _clamped(at: Any, size: int) -> Any:
+def clamped(at: Any, size: int) -> Any:
     return hl.clamp(hl.i32(at), 0, size - 1) if size > 1 else 0
 
 

@@ -77,7 +77,9 @@ def _pipeline(
 ) -> Pipeline:
     nests = {}
     for stage in members:
-        nests[stage] = Nest(stage, tiles[stage], sources, 1 if stage in places else threads)
+        place = places.get(stage)
+        slides = place is not None and place.slides
+        nests[stage] = Nest(stage, tiles[stage], sources, 1 if place else threads, slides)
         sources.funcs[stage.result] = nests[stage].func
     for stage in members[:-1]:
         host, depth, slides = places[stage]

@@ -8,7 +8,7 @@ from typing import Any
 
 import halide as hl
 
-from eqsat_fusion.cpu.elements import Elements, Sources
+from eqsat_fusion.cpu.elements import Elements, Sources, clamped
 from eqsat_fusion.cpu.stages import Stage
 from eqsat_fusion.cpu.sums import Point, Sum, schedule_tile
 from eqsat_fusion.cpu.tiles import PANELS, TILES, Tile
@@ -20,8 +20,11 @@ SMALLEST_SHARED_PART = 1 / 8
 
 
 class Nest:
-    def __init__(self, stage: Stage, tile: Tile, sources: Sources, threads: int) -> None:
+    def __init__(
+        self, stage: Stage, tile: Tile, sources: Sources, threads: int, slides: bool
+    ) -> None:
         self.stage, self.tile, self.sources, self.threads = stage, tile, sources, threads
+        self.slides = slides
         result, anchor = stage.result, stage.anchor
         self.axes = {axis: hl.Var() for axis in reversed(sources.layouts.order(result))}
         self.func = hl.Func()
@@ -55,7 +58,8 @@ class Nest:
 
         def indices(point: Point) -> tuple[list[Any], list[Any]]:
             """In the part, and in the result."""
-            index = [outer.get(axis, 0) for axis in range(result.ndim)]
+            along = dict(zip(outer, point.outer, strict=True))
+            index = [along.get(axis, 0) for axis in range(result.ndim)]
             if columns.axis is not None:
                 first = columns.start(sizes[columns.axis], point.panel, point.vector, hl.min)
                 index[columns.axis] = first + point.lane
@@ -68,7 +72,9 @@ class Nest:
 
         point = Point(hl.Var(), hl.Var(), hl.Var(), hl.Var(), hl.Var(), tuple(outer.values()))
         elements, accumulators = Elements(self.sources, point.variables), []
-        inside, index = indices(point)
+        # Halide may start a strided window before the first row, and must not read there.
+        safe = tuple(clamped(variable, sizes[axis]) for axis, variable in outer.items())
+        inside, index = indices(point._replace(outer=safe) if self.slides else point)
         if anchor is not None and part is not result:
             elements.assume(anchor.output, index, elements.at(part, inside))
         elif anchor is not None:

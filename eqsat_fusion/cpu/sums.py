@@ -56,7 +56,7 @@ class Sum:
         total = self.math.cast(self.math.opaque(total), node.output.dtype)
         if node.op == "AveragePool":
             total = total / math.prod(node.attrs["kernel"])
-        self.value = self.math.bind(total.rounded(node.output.dtype))
+        self.value = self.math.bind(self.math.rounded(total, node.output.dtype))
 
     def _in_tile(self) -> Value:
         node, point = self.node, self.point

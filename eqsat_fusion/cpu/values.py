@@ -18,6 +18,8 @@ from eqsat_fusion.ir.types import BOOL, FLOAT32, HALVES, widened
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:
     """The type that Halide sees in a buffer of `dtype`."""
+    if dtype.name == "uint64":
+        return np.dtype("Q")  # the one of its two spellings that the bindings know
     return np.dtype(f"u{dtype.itemsize}") if dtype in (BOOL, *HALVES) else dtype
 
 
@@ -38,6 +40,26 @@ def literal(number: Any, dtype: np.dtype) -> Any:
     for shift in range(16, 8 * dtype.itemsize, 16):
         expr = expr | (hl.cast(word, bits >> shift & 0xFFFF) << hl.cast(word, shift))
     return hl.reinterpret(halide_type(dtype), expr)
+
+
+def _float16_bits(single: Any) -> Any:
+    """Halide's cast may call a library function that its runtime lacks."""
+    bits = as_bits(single)
+    size = bits & 0x7FFFFFFF
+    # Adding a half leaves a subnormal result in the low bits, rounded.
+    subnormal = as_bits(hl.strict_float(hl.reinterpret(hl.Float(32), size) + hl.f32(0.5)))
+    normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
+    number = hl.select(size < 113 << 23, subnormal & 0x7FF, hl.min(normal, hl.u32(0x7C00)))
+    return hl.u16(hl.select(size > 0x7F800000, hl.u32(0x7E00), number) | (bits >> 31 << 15))
+
+
+def _from_float16_bits(bits: Any) -> Any:
+    """Halide's cast takes its result never to be NaN."""
+    size = bits & 0x7FFF
+    subnormal = as_bits(hl.f32(hl.i32(size)) * hl.f32(2.0**-24))
+    normal = (size << 13) + hl.select(size < 0x7C00, hl.u32(112 << 23), hl.u32(224 << 23))
+    magnitude = hl.select(size < 0x400, subnormal, normal)
+    return hl.reinterpret(hl.Float(32), magnitude | (bits >> 15 << 31))
 
 
 def _arithmetic(apply: Callable[..., Any], reflected: bool = False) -> Callable[..., Value]:
@@ -75,7 +97,7 @@ class Value:
     @classmethod
     def loaded(cls, stored: Any, dtype: np.dtype) -> Value:
         if dtype.name == "float16":
-            stored = hl.f32(hl.reinterpret(hl.Float(16), stored))
+            stored = _from_float16_bits(hl.u32(stored))
         elif dtype in HALVES:
             stored = hl.reinterpret(hl.Float(32), hl.u32(stored) << 16)
         return cls(stored, widened(dtype))
@@ -86,13 +108,10 @@ class Value:
             return self.expr
         single = self.expr if self.dtype == FLOAT32 else hl.f32(self.expr)
         if dtype.name == "float16":
-            return as_bits(hl.cast(hl.Float(16), single))
+            return _float16_bits(single)
         bits = as_bits(single)
         nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return hl.u16(hl.select(single == single, nearest_even, hl.u32(0x7FC0)))
-
-    def rounded(self, dtype: np.dtype) -> Value:
-        return Value.loaded(self.stored(dtype), dtype) if dtype in HALVES else self
 
     def lift(self, other: Any) -> Value:
         return other if isinstance(other, Value) else Value.of(other, self.dtype)
@@ -110,9 +129,11 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
     __and__, __or__, __xor__ = map(_arithmetic, (operator.and_, operator.or_, operator.xor))
     __lshift__, __rshift__ = _shift(operator.lshift), _shift(operator.rshift)
-    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
-    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-    __eq__ = _comparison(operator.eq)
+    __lt__, __eq__ = _comparison(operator.lt), _comparison(operator.eq)
+    __gt__ = _comparison(lambda x, y: y < x)
+    # Halide's own ≤ is "not >", which holds for NaN.
+    __le__ = _comparison(lambda x, y: (x < y) | (x == y))
+    __ge__ = _comparison(lambda x, y: (y < x) | (x == y))
 
     def __neg__(self) -> Value:
         if self.is_float:
