@@ -12,7 +12,7 @@ from eqsat_fusion.fusion.forms import Forms, is_reduction, kind_of
 from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
-from eqsat_fusion.fusion.ranking import Ranked, best_first
+from eqsat_fusion.fusion.ranking import Flows, Ranked, best_first
 
 DEFAULT_CUTS = 8
 LATE_CUTS = 1  # kept for each class once the time limit has passed
@@ -42,8 +42,7 @@ class Enumeration:
         self.candidates: dict[int, list[Candidate]] = {}
         self.failures: dict[ENode, Unschedulable] = {}
         self.is_complete = True
-        self._transfer = [size / pricer.hardware.dram.bytes_per_cycle for size in pricer.bytes]
-        self._share = [0.0] * len(pricer.bytes)  # of a class's flow, that one reader pays
+        self._flows = Flows(forms, pricer)
         self._work: dict[ENode, float] = {}
         self._offered: dict[int, list[Ranked]] = {}  # the cuts that a reader may grow
         self._roots = frozenset(forms.roots)
@@ -72,8 +71,7 @@ class Enumeration:
         for ranked in free[: limit + limit // 2]:
             if len(offered) < room and (len(candidates) >= enough or self._price(ranked)):
                 offered.append(ranked)
-        flows = (c.cost.cycles + sum(self._share[i] for i in c.cut.leaves) for c in candidates)
-        self._share[eclass] = min(flows, default=0) / self.forms.uses.get(eclass, 1)
+        self._flows.settle(eclass, candidates)
         if not is_passage:
             candidates += [more for each in candidates for more in self._with_more_outputs(each)]
         if eclass in self.keep:
@@ -93,8 +91,8 @@ class Enumeration:
             self.candidates[node.eclass].append(alone)
         if alone.role is Role.HOST:
             return []
-        single = self._ranked(alone.cut, 0)
-        self._work[node] = self._learn(single, alone) if alone.role is Role.TILED else 0
+        single = self._flows.ranked(alone.cut, 0)
+        self._work[node] = self._flows.learn(single, alone) if alone.role is Role.TILED else 0
         # Reading through a Reshape alone is the same as reading its free alias.
         if is_legal and (alone.role is Role.TILED or node.eclass in self.inline):
             self._offered[node.eclass].append(single)
@@ -112,24 +110,12 @@ class Enumeration:
                     if isinstance(cut, Cut) and len(cut.nodes) <= MAX_OPS:
                         twice = base.cut.nodes.keys() & option.cut.nodes.keys()
                         saved = sum(self._work[cut.nodes[eclass]] for eclass in twice)
-                        partial.append(self._ranked(cut, base.work + option.work - saved))
+                        partial.append(self._flows.ranked(cut, base.work + option.work - saved))
             if child in self.inline:
                 partial = [ranked for ranked in partial if child not in ranked.cut.leaves]
             if len(node.children) > 2 and len(partial) > 2 * limit + 1:
                 partial[1:] = best_first(self.forms, partial[1:], limit // 4)[: 2 * limit]
         return partial
-
-    def _ranked(self, cut: Cut, work: float) -> Ranked:
-        traffic, below = self._transfer[cut.root.eclass], 0.0
-        for leaf in cut.leaves:
-            traffic += self._transfer[leaf]
-            below += self._share[leaf]
-        return Ranked(cut, work, traffic, traffic + work + below)
-
-    def _learn(self, ranked: Ranked, candidate: Candidate) -> float:
-        """Replace a cut's estimated work by what its tiling shows."""
-        ranked.work = candidate.cost.cycles - self.pricer.hardware.launch_cycles - ranked.traffic
-        return ranked.work
 
     def _price(self, ranked: Ranked) -> bool:
         """Enter the cut as a candidate if it is one, and say whether it is worth growing."""
@@ -142,7 +128,7 @@ class Enumeration:
             candidate = self.pricer.tiled(ranked.cut)
         except Unschedulable:
             return False
-        self._learn(ranked, candidate)
+        self._flows.learn(ranked, candidate)
         apart = self._cycles_apart(candidate) if len(ranked.cut.anchors) > 1 else math.inf
         if candidate.cost.cycles <= apart:
             self.candidates[root.eclass].append(candidate)
@@ -194,7 +180,8 @@ class Enumeration:
             eclass for eclass in forms.shared.intersection(cut.nodes) if forms.is_needed(eclass)
         }
         if root.op == "Moments":  # the norm's second half reads the same operand
-            inner |= cut.nodes.keys() & {root.children[0], forms.storage(root.children[0])}
+            operand = (forms.storage(root.children[0]), root.children[0])
+            inner.update([eclass for eclass in operand if eclass in cut.nodes][:1])
         elif not forms.is_needed(root.eclass):
             return
         wanted = [

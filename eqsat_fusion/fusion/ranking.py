@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from eqsat_fusion.fusion.cuts import Cut
 from eqsat_fusion.fusion.forms import Forms, is_reduction
+from eqsat_fusion.fusion.pricing import Candidate, Pricer
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +16,49 @@ class Ranked:
     work: float  # beyond the launch and the traffic
     traffic: float  # one pass over its leaves and its root
     flow: float  # both, with its share of the cost of everything below it
+
+
+class Flows:
+    """What a cut's leaves cost to have, so that cuts of different depths compare.
+
+    This is a logic mapper's area flow, but a shared class passes on only the cost since the shared
+    classes before it. Otherwise recomputing one Add of a residual stream would seem to cost half
+    of the network.
+    """
+
+    def __init__(self, forms: Forms, pricer: Pricer) -> None:
+        self._forms, self._launch = forms, pricer.hardware.launch_cycles
+        self._transfer = [size / pricer.hardware.dram.bytes_per_cycle for size in pricer.bytes]
+        self._share = [0.0] * len(pricer.bytes)  # what one reader of a class pays
+        self._unshared = [0.0] * len(pricer.bytes)  # of that, what no other reader helps to pay
+
+    def ranked(self, cut: Cut, work: float) -> Ranked:
+        traffic, below = self._transfer[cut.root.eclass], 0.0
+        for leaf in cut.leaves:
+            traffic += self._transfer[leaf]
+            below += self._share[leaf]
+        return Ranked(cut, work, traffic, traffic + work + below)
+
+    def learn(self, ranked: Ranked, candidate: Candidate) -> float:
+        """Replace a cut's estimated work by what its tiling shows."""
+        ranked.work = candidate.cost.cycles - self._launch - ranked.traffic
+        return ranked.work
+
+    def settle(self, eclass: int, candidates: list[Candidate]) -> None:
+        """Fix a class's flow by the best of its candidates."""
+        if not candidates:
+            return
+        if candidates[0].cut.root.op == "Moments":  # its reader also pays for its operand
+            self._share[eclass] = self._unshared[eclass] = candidates[0].cost.cycles
+            return
+        best = min(candidates, key=lambda candidate: _with_leaves(candidate, self._share))
+        unshared, uses = _with_leaves(best, self._unshared), self._forms.uses.get(eclass, 1)
+        self._share[eclass] = unshared / uses if uses > 1 else _with_leaves(best, self._share)
+        self._unshared[eclass] = 0 if uses > 1 else unshared
+
+
+def _with_leaves(candidate: Candidate, flows: list[float]) -> float:
+    return candidate.cost.cycles + sum(flows[leaf] for leaf in candidate.cut.leaves)
 
 
 def best_first(forms: Forms, cuts: list[Ranked], runners_up: int) -> list[Ranked]:
