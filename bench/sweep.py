@@ -18,11 +18,11 @@ from bench.common import parser, publish, table
 WORKERS = 2
 SPEC = """
 models = [{model}]
-extractors = ["tree", "greedy"]
-time_limit = 600
+extractors = ["tree", "greedy", "frontier", "auto"]
+time_limit = 60
 rule_sets = {{ default = {{}}, exact = {{ math = "exact" }} }}
 vary.sram.bytes = [65536, 131072, 262144, 524288, 1048576]
-vary.dram.bytes_per_cycle = [4, 8, 12, 16, 24, 32, 48, 64, 96, 128]
+vary.dram.bytes_per_cycle = [8, 16, 32, 64, 128]
 """
 COMMAND = [sys.executable, "-c", "import sys, eqsat_fusion.cli as c; sys.exit(c.main())", "sweep"]
 
@@ -91,7 +91,7 @@ def main() -> None:
     header = "run", "points run", "saturations", "failed rows", "rows equal to the first's", "time"
     publish(
         "sweep",
-        f"## Sweeps\n\n{name} under 2 rule sets × 5 SRAM sizes × 10 bandwidths × 2 extractors. "
+        f"## Sweeps\n\n{name} under 2 rule sets × 5 SRAM sizes × 5 bandwidths × 4 extractors. "
         "The second run had one worker killed and was then stopped by Ctrl-C; the killed point "
         "stays a failed row. Rows are compared on every column but the seconds.\n\n"
         + table(header, rows),

@@ -102,7 +102,7 @@ def plan_view(
         facts = {"covers": kernel.origins, "loads": kernel.inputs, "stores": kernel.outputs}
         boxes[key] = Box(
             (_kernel_item(kernel, [key_of[name] for name in kernel.inputs if name in key_of]),),
-            (shortened([*kernel.ops, *kernel.outputs][-1]), cost),
+            (shortened(", ".join(kernel.outputs or kernel.ops)), cost),
             (*stored, *leaving, *kernel.origins, *inner, *weights),
             "\n".join(f"{verb} {', '.join(names)}" for verb, names in facts.items()),
             "output" if leaving else "",

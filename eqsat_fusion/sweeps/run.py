@@ -78,24 +78,19 @@ def run_points(
     known = journal.figures
     done = {key for key in known if known[key]["status"] == "ok" or not retry_failed}
     owed = {point.key: point for point in points if point.key not in done}
-    runner = Runner(owed.values(), journal)
-
-    def finished() -> SweepTable:
-        rows = [row_of(p.settings(), known[p.key]) for p in points if p.key in known]
-        table = SweepTable(rows, len(owed), runner.saturations)
-        if folder is not None and rows:
-            table.save(folder / CSV_NAME)
-        return table
-
+    table = SweepTable([], computed=len(owed))
     try:
         with ExitStack() as stack:
             local = stack.enter_context(closing(Processes(workers)))
             is_remote = scheduler is not None and bool(owed)
             pool = stack.enter_context(closing(Cluster(str(scheduler)))) if is_remote else local
             total = len({point.key for point in points})
-            runner.run(local, pool, stack.enter_context(_bar(total, total - len(owed), progress)))
+            advance = stack.enter_context(_bar(total, total - len(owed), progress))
+            table.saturations = Runner(owed.values(), journal, local, pool, advance).run()
     finally:
-        table = finished()
+        table.rows = [row_of(p.settings(), known[p.key]) for p in points if p.key in known]
+        if folder is not None and table.rows:
+            table.save(folder / CSV_NAME)
     if folder is not None:
         plots = {"extraction.png": table.plot_extraction(), "hardware.png": table.plot_hardware()}
         for name, figure in plots.items():
