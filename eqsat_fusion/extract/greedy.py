@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from eqsat_fusion.extract.cones import Cones
 from eqsat_fusion.extract.graph import Graph, Picks
 
+# Tree costs above this count as equal, which keeps the memory linear.
+TREE_LIMIT = 1 << 16384
+
 
 def settle(graph: Graph, price: Callable[[int], float]) -> Iterator[tuple[int, int, float]]:
     """Yield (class, node, price), cheapest first. A node is priced once its children are out."""
@@ -29,10 +32,14 @@ def settle(graph: Graph, price: Callable[[int], float]) -> Iterator[tuple[int, i
 
 def tree(graph: Graph) -> Picks:
     """The cheapest choice if a class were paid for at each use."""
-    values = [0.0] * graph.class_count
+    # Such sums double at each residual block. Floats would soon round away the cost of a node.
+    ratios = [cost.as_integer_ratio() for cost in graph.cost]
+    scale = max((denominator for _, denominator in ratios), default=1)
+    costs = [numerator * (scale // denominator) for numerator, denominator in ratios]
+    values: list[float] = [0] * graph.class_count
 
     def price(node: int) -> float:
-        return graph.cost[node] + sum(values[child] for child in graph.children[node])
+        return min(costs[node] + sum([values[child] for child in graph.children[node]]), TREE_LIMIT)
 
     picks = {}
     for eclass, node, value in settle(graph, price):

@@ -43,6 +43,14 @@ def test_greedy_counts_a_shared_class_once_and_tree_twice():
     assert extract(Problem(nodes, (2,)), "greedy").cost == 5
 
 
+def test_tree_costs_beyond_any_float_still_tell_nodes_apart():
+    nodes = [Choice(0, 1, ())]
+    for top in range(2, 4001, 2):
+        nodes.append(Choice(top - 1, 1, (top - 2,)))
+        nodes += [Choice(top, cost, (top - 1, top - 2)) for cost in (0.75, 0.5)]
+    assert extract(Problem(nodes, (4000,)), "tree").cost == 1 + 2000 * 1.5
+
+
 @pytest.mark.parametrize("extractor", EXTRACTORS)
 def test_no_roots_need_nothing(extractor):
     result = extract(Problem([], ()), extractor)
