@@ -36,7 +36,7 @@ def moved_through_dram(code: Code) -> set[str]:
         for step in code.steps
         if isinstance(step, Launch)
         for port, name in enumerate(step.tensors)
-        if port not in step.resident
+        if port not in step.routine.on_chip
     } - set(code.constants)
 
 

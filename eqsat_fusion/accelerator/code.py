@@ -20,7 +20,6 @@ class Launch:
     predicted: Cost
     routine: Routine
     tensors: tuple[str, ...]  # by port
-    resident: Mapping[int, int] = field(default_factory=dict)  # SRAM addresses, by on-chip port
 
     @property
     def inputs(self) -> tuple[str, ...]:

@@ -99,19 +99,19 @@ class _Walk:
         for port, extent in self.verified[routine].items():
             self.sram.write(self.owners[launch.tensors[port]], extent)
         for port in routine.outputs:
-            if port in launch.resident:
+            if port in launch.routine.on_chip:
                 self.sram.write(launch.tensors[port], self._on_chip(launch, port))
             else:
                 self._write_off_chip(launch.tensors[port])
         # Checked after the writes, which overlap in time with every read.
         for port, name in enumerate(launch.tensors):
-            if port not in launch.resident:
+            if port not in launch.routine.on_chip:
                 self.require_off_chip([name])
             elif self.sram.held.get(self.owners[name]) != self._on_chip(launch, port):
-                raise Fault(f"{name!r} is not in SRAM at {launch.resident[port]:#06x}")
+                raise Fault(f"{name!r} is not in SRAM at {launch.routine.on_chip[port]:#06x}")
 
     def _on_chip(self, launch: Launch, port: int) -> Extent:
-        extent = self._extent(launch.tensors[port], launch.resident[port])
+        extent = self._extent(launch.tensors[port], launch.routine.on_chip[port])
         if extent.start < 0 or extent.end > launch.routine.reserved:
             raise Fault(f"{launch.tensors[port]!r} lies outside the SRAM that is reserved")
         return extent

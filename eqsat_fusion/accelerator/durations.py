@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.accelerator.hazards import engine_numbers
+from eqsat_fusion.accelerator.issue import CHANNEL
 from eqsat_fusion.accelerator.table import Form, Routine
 from eqsat_fusion.accelerator.uops import Tile, Uop
 from eqsat_fusion.fusion.nest import Engine
@@ -26,7 +28,7 @@ class Work(NamedTuple):
 
 
 def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndarray, Work]:
-    """By uOp, its cycles and whether it takes the DRAM channel; and the sum of all their work."""
+    """By uOp, its cycles and its engine or the DRAM channel; and the sum of all their work."""
     cycles, on_channel = np.zeros(len(routine.uops), np.int64), np.zeros(len(routine.uops), bool)
     totals = [0] * len(Work._fields)
     products = [form for form in routine.uops.forms if form.columns.engine is Engine.MATRIX]
@@ -36,7 +38,7 @@ def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndar
         work = work._replace(cycles=np.ceil(work.cycles - 1e-6))
         cycles[form.places], on_channel[form.places] = work.cycles, work.dram_bytes
         totals = [sum_ + int(form.column(v).sum()) for sum_, v in zip(totals, work, strict=True)]
-    return cycles, on_channel, Work(*totals)
+    return cycles, np.where(on_channel, CHANNEL, engine_numbers(routine.uops)), Work(*totals)
 
 
 def _shape(operand: Any) -> tuple[Any, ...]:

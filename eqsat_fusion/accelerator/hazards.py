@@ -1,4 +1,6 @@
-"""Which earlier uOps each uOp must wait for, from its SRAM addresses alone."""
+"""Which uOps must wait for which, from their SRAM addresses alone."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,7 +9,17 @@ from eqsat_fusion.fusion.nest import Engine
 from eqsat_fusion.hardware import Hardware
 
 ENGINES = list(Engine)
-NONE = -1
+
+
+class Hazards(NamedTuple):
+    """Pairs of uOps: `after` starts only once `before` has left its engine."""
+
+    before: np.ndarray
+    after: np.ndarray
+    completes: np.ndarray  # whether it also waits out the latency of `before`
+
+    def joined(self, *others: "Hazards") -> "Hazards":
+        return Hazards(*map(np.concatenate, zip(self, *others, strict=True)))
 
 
 def engine_numbers(uops: UopTable) -> np.ndarray:
@@ -15,12 +27,15 @@ def engine_numbers(uops: UopTable) -> np.ndarray:
     return np.array(numbers, np.int8)[uops.form_numbers]
 
 
-def dependencies(uops: UopTable, hardware: Hardware) -> np.ndarray:
-    """By engine and then by uOp: the last uOp of that engine that must complete first, or NONE.
+def in_order(queues: np.ndarray) -> Hazards:
+    """Each uOp after the one before it in its queue."""
+    order = np.argsort(queues, kind="stable").astype(np.int32)
+    same = np.diff(queues[order]) == 0
+    return Hazards(order[:-1][same], order[1:][same], np.zeros(same.sum(), bool))
 
-    A read waits for earlier writes to its buffer, and a write for other engines' reads and writes.
-    Each engine starts and completes its own uOps in order, so its latest one stands for all.
-    """
+
+def hazards(uops: UopTable, hardware: Hardware) -> Hazards:
+    """A read or write follows the buffer's last write, and a write follows the reads since."""
     accesses = [
         (form.places, form.column(tile.address), form.column(tile.end(hardware)), writes)
         for form in uops.forms
@@ -30,25 +45,22 @@ def dependencies(uops: UopTable, hardware: Hardware) -> np.ndarray:
     # Two buffers overlap only if one holds the other's first byte, so those bytes stand for all.
     cells = sorted({cell for _, starts, _, _ in accesses for cell in np.unique(starts).tolist()})
     bounds = [(starts.min(), ends.max()) for _, starts, ends, _ in accesses]
-    engines = engine_numbers(uops)
-    waits = np.full((len(ENGINES), len(uops)), NONE, np.int32)
+    engines, found = engine_numbers(uops), []
     for cell in cells:
         touching = [
             places[(starts <= cell) & (cell < ends)] * 2 + writes
             for (places, starts, ends, writes), (low, high) in zip(accesses, bounds, strict=True)
             if low <= cell < high
         ]
-        keys = np.sort(np.concatenate([np.empty(0, np.int64), *touching]))
-        places, is_write = (keys // 2).astype(np.int32), keys % 2 == 1
-        for engine in np.unique(engines[places]):
-            own = engines[places] == engine
-            last_access = np.where(own, NONE, _latest_before(places, own))
-            awaited = np.where(is_write, last_access, _latest_before(places, own & is_write))
-            np.maximum.at(waits[engine], places, awaited)
-    return waits
-
-
-def _latest_before(places: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    latest = np.full_like(places, NONE)
-    np.maximum.accumulate(np.where(counted, places, NONE)[:-1], out=latest[1:])
-    return latest
+        keys = np.concatenate([np.empty(0, np.int64), *touching]).astype(np.int32)
+        reads, writes = (np.sort(keys[keys % 2 == kind]) // 2 for kind in (0, 1))
+        last = writes.searchsorted(reads) - 1
+        before, after = writes[last[last >= 0]], reads[last >= 0]
+        found.append(Hazards(before, after, np.ones(len(before), bool)))
+        is_overwritten = last + 1 < len(writes)
+        before = np.concatenate([writes[:-1], reads[is_overwritten]])
+        after = np.concatenate([writes[1:], writes[last[is_overwritten] + 1]])
+        before, after = before[before != after], after[before != after]
+        # One engine's accesses arrive in order, so its writes need not wait for each other.
+        found.append(Hazards(before, after, engines[before] != engines[after]))
+    return in_order(engines[:0]).joined(*found)

@@ -83,8 +83,8 @@ class _Writer:
             "tensors": launch.tensors,
             "outputs": [routine.outputs.start, routine.outputs.stop],
         }
-        if routine.reserved or launch.resident:
-            data |= {"reserved": routine.reserved, "resident": list(launch.resident.items())}
+        if routine.reserved or routine.on_chip:
+            data |= {"reserved": routine.reserved, "resident": list(routine.on_chip.items())}
         yield _line("launch", data)
         for form in forms:
             yield _line("form", dump_form(form))

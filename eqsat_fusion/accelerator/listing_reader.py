@@ -131,7 +131,7 @@ class _Reader:
         resident = {natural(port): natural(at) for port, at in data.get("resident", [])}
         if not first < stop <= len(ports) or any(port >= len(ports) for port in resident):
             raise Error("its outputs and resident ports must be among its tensors")
-        header = ports, range(first, stop), frozenset(resident), natural(data.get("reserved", 0))
+        outputs, reserved = range(first, stop), natural(data.get("reserved", 0))
         texts, forms, starts = [], [], []
         while self._at("form"):
             texts.append(self.pending[-1][1])
@@ -145,13 +145,13 @@ class _Reader:
                 raise Error(f"a uOp of this form starts with {start!r}")
             numbers.append(self.number)
             ends.append(line[len(start) :])
-        key = (header, *texts, *ends)
+        key = (ports, outputs, reserved, *resident.items(), *texts, *ends)
         if key not in self.routines:
             uops = []
             for self.number, end in zip(numbers, ends, strict=True):
                 uops.append(_uop(end, forms))
-            self.routines[key] = Routine(UopTable.of(uops), *header)
-        return Launch(*described, self.routines[key], tensors, resident)
+            self.routines[key] = Routine(UopTable.of(uops), ports, outputs, resident, reserved)
+        return Launch(*described, self.routines[key], tensors)
 
 
 def _names(names: Any, types: dict[str, TensorType]) -> tuple[str, ...]:

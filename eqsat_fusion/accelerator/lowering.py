@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.accelerator.overlap import spread_transfers
+from eqsat_fusion.accelerator.overlap import in_parts, overlapped
 from eqsat_fusion.accelerator.sequence import sequence
 from eqsat_fusion.accelerator.table import Form, Routine, UopTable
 from eqsat_fusion.accelerator.uops import Chunk, Operation, Remote, Tile, Uop
 from eqsat_fusion.errors import Error
+from eqsat_fusion.fusion.loops import LoopTree
 from eqsat_fusion.fusion.nest import Engine, LoopKind, Operand, Step
-from eqsat_fusion.fusion.pipeline import Buffering, LoopTree, feeds_a_product, held_level
-from eqsat_fusion.fusion.slots import assign_slots
+from eqsat_fusion.fusion.slots import Buffering, assign_slots, needed_early
 from eqsat_fusion.fusion.spans import NO_LOOP, Access, Span, Split, measure, ranges
 from eqsat_fusion.fusion.tiling import Tiling
 from eqsat_fusion.hardware import Hardware, rates
@@ -33,7 +34,7 @@ def validate_tiling(tiling: Tiling) -> None:
         if split.pieces < 1 or split.grain < 1:
             raise Error(f"bad tiling: loop {index} has {split.pieces} pieces of {split.grain}")
         low, high = ranges(loop.span, split)
-        if loop.kind is LoopKind.SLIVER:
+        if loop.kind in (LoopKind.SLIVER, LoopKind.STRIP):
             outer = Split() if loop.refines == NO_LOOP else tiling.splits[loop.refines]
             complete = (split.outer or Split()) == outer
             complete &= (high - low).sum() == measure(loop.span.sources[0], outer)[0]
@@ -48,8 +49,9 @@ def lower_kernel(
     tiling: Tiling,
     hardware: Hardware,
     reserved: int = 0,
-    on_chip: frozenset[int] = frozenset(),
+    on_chip: Mapping[int, int] | None = None,
 ) -> Routine:
+    """`on_chip` gives the SRAM address of each port that the tiling takes to be there."""
     validate_tiling(tiling)
     steps = tiling.nest.steps
     tree = LoopTree(tiling.nest, tiling.order, [split.pieces for split in tiling.splits])
@@ -61,12 +63,34 @@ def lower_kernel(
     rows = sequence(tiling)
     runs = [_Runs(tiling, step, rows, number) for number, step in enumerate(steps)]
     buffers = _allocate(tiling, tree, runs, hardware, reserved)
-    forms = [entry.form(buffers) for entry in runs]
-    if tiling.buffering is not Buffering.SINGLE:
-        forms = spread_transfers(forms, [not tree.is_streamed(step.loops) for step in steps])
+    on_chip = on_chip or {}
+    for step in steps:
+        if step.is_in_place:
+            buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 1, rows[:0, 0])
+    forms = []
+    early, busiest = needed_early(tiling.nest), max(tree.runs.values())
+    for entry in runs:
+        if not entry.step.is_in_place:
+            form = entry.form(buffers)
+            if not tiling.is_naive and _moves_beside_a_stream(entry.step, tree, buffers, early):
+                form = in_parts(form, busiest // len(entry.places))
+            forms.append(form)
     ports = tuple(tensor.type for tensor in (*graph.inputs, *(t for _, t in graph.outputs)))
     outputs = range(len(graph.inputs), len(ports))
-    return Routine(UopTable(forms), ports, outputs, on_chip, reserved)
+    routine = Routine(UopTable(forms), ports, outputs, on_chip, reserved)
+    return routine if tiling.is_naive else overlapped(routine, hardware)
+
+
+def _moves_beside_a_stream(
+    step: Step, tree: LoopTree, buffers: dict[Step, _Buffer], early: set[Step]
+) -> bool:
+    """Whether it is a transfer outside the innermost loops that need not hold them up."""
+    if step.view is None or tree.is_streamed(step.loops):
+        return False
+    if step.engine is Engine.STORE:
+        return any(buffers[source].copies > 1 for source in step.sources)
+    is_chained = any(other.engine is Engine.MATRIX for other in early)
+    return not step.operands and (buffers[step].copies > 1 or step not in early or is_chained)
 
 
 class _Buffer(NamedTuple):
@@ -87,15 +111,15 @@ class _Buffer(NamedTuple):
 def _allocate(
     tiling: Tiling, tree: LoopTree, runs: list[_Runs], hardware: Hardware, reserved: int
 ) -> dict[Step, _Buffer]:
-    early, top = feeds_a_product(tiling.nest), reserved
+    top = reserved
     buffers: dict[Step, _Buffer] = {}
     numbers = {entry.step: number for number, entry in enumerate(runs)}
     for slot in assign_slots(tiling.nest):
         first = slot.steps[0]
         longest = (measure(span, _split(tiling, span))[1] for span in first.access)
         size = math.prod(longest) * rates.itemsize(hardware, first.dtype)
-        level = Buffering.STREAMS if tree.is_streamed(first.loops) else held_level(slot, early)
-        doubled = level is not None and level <= tiling.buffering and slot.is_shared_by_engines
+        level = Buffering.STREAMS if tree.is_streamed(first.loops) else slot.level
+        doubled = bool(level & tiling.buffering) and slot.gains_from_a_copy
         refills = runs[numbers[first]].refills()
         copies = 2 if doubled and len(refills) > 1 else 1
         buffers |= {step: _Buffer(numbers[step], top, size, copies, refills) for step in slot.steps}

@@ -46,8 +46,8 @@ class Machine:
 
     def _launch(self, launch: Launch) -> None:
         ports = [
-            self.sram.array(launch.resident[port], tensor_type.sizes, tensor_type.dtype)
-            if port in launch.resident
+            self.sram.array(launch.routine.on_chip[port], tensor_type.sizes, tensor_type.dtype)
+            if port in launch.routine.on_chip
             else np.require(self._read(launch.tensors[port]), requirements="C")
             for port, tensor_type in enumerate(launch.routine.ports)
         ]

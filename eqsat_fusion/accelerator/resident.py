@@ -16,7 +16,7 @@ import numpy as np
 from eqsat_fusion.accelerator.allocation import Extent, first_fit, tensor_bytes
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch
 from eqsat_fusion.accelerator.lowering import lower_kernel
-from eqsat_fusion.accelerator.overlap import hoisted
+from eqsat_fusion.accelerator.overlap import in_parts, overlapped
 from eqsat_fusion.accelerator.table import Form, Routine, UopTable
 from eqsat_fusion.accelerator.timing import time_routine
 from eqsat_fusion.accelerator.uops import Remote, Tile, Uop
@@ -46,7 +46,7 @@ class _Setting(NamedTuple):
 
     graph: Graph
     reserved: int = 0
-    on_chip: frozenset[int] = frozenset()
+    on_chip: tuple[tuple[int, int], ...] = ()  # ports, with their addresses
     prefetched: tuple[tuple[TensorType, int], ...] = ()  # with their addresses
 
 
@@ -126,10 +126,7 @@ class _Search:
         launch, outcome = self.launches[index], self._outcome(index)
         assert outcome is not None
         tensors = launch.tensors + tuple(self._prefetched(index))
-        resident = self._resident(index)
-        return Launch(
-            launch.ops, launch.origins, outcome.predicted, outcome.routine, tensors, resident
-        )
+        return Launch(launch.ops, launch.origins, outcome.predicted, outcome.routine, tensors)
 
     def _cost(self, steps: Sequence[int]) -> tuple[float, float]:
         cycles, dram_bytes = 0, 0
@@ -152,7 +149,7 @@ class _Search:
         setting = _Setting(
             self.graphs[index],
             max((extent.end for extent in self.stays[index].values()), default=0),
-            frozenset(self._resident(index)),
+            tuple(self._resident(index).items()),
             tuple((self.code.types[name], at) for name, at in self._prefetched(index).items()),
         )
         if setting not in self.outcomes:
@@ -162,15 +159,17 @@ class _Search:
     def _lowered(self, setting: _Setting) -> _Outcome | None:
         graph, reserved, on_chip, prefetched = setting
         try:
-            tiling = choose_tiling(graph, self.hardware, reserved=reserved, on_chip=on_chip)
-            routine = lower_kernel(graph, tiling, self.hardware, reserved, on_chip)
+            tiling = choose_tiling(
+                graph, self.hardware, reserved=reserved, on_chip=frozenset(dict(on_chip))
+            )
+            routine = lower_kernel(graph, tiling, self.hardware, reserved, dict(on_chip))
         except (Unschedulable, Error):
             return None  # too little room is left
         predicted = tiling.cost
         for value, (tensor_type, address) in enumerate(prefetched, len(tiling.nest.steps)):
             routine = _with_prefetch(routine, tensor_type, value, address)
             predicted += Cost(dram_bytes=tensor_bytes(tensor_type, self.hardware))
-        return self._timed(routine, predicted)
+        return self._timed(overlapped(routine, self.hardware) if prefetched else routine, predicted)
 
     def _timed(self, routine: Routine, predicted: Cost) -> _Outcome:
         timeline = time_routine(routine, self.hardware)
@@ -178,13 +177,12 @@ class _Search:
 
 
 def _with_prefetch(routine: Routine, tensor_type: TensorType, value: int, address: int) -> Routine:
-    """The routine with one more port, which it loads whole, in parts between its own work."""
+    """The routine with one more port, which it loads whole, after all its own work."""
     forms, box = routine.uops.forms, whole(tensor_type.sizes)
     remote = Remote(len(routine.ports), Strided.dense(tensor_type.sizes), box)
     target = Tile(value, tensor_type.dtype, address, box, box)
     load = Form(
         Uop(Engine.LOAD, (0,) * len(box), target, (), remote), np.array([len(routine.uops)])
     )
-    work = np.sort(np.concatenate([f.places for f in forms if f.columns.engine is not Engine.LOAD]))
-    uops = UopTable([*forms, hoisted(load, work, 1, len(work))])
+    uops = UopTable([*forms, in_parts(load)])
     return dataclasses.replace(routine, uops=uops, ports=(*routine.ports, tensor_type))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +81,8 @@ class Routine:
     uops: UopTable
     ports: tuple[TensorType, ...]  # the inputs, then the outputs, then what it prefetches
     outputs: range  # among the ports
-    on_chip: frozenset[int] = frozenset()  # ports whose tensor stays in SRAM between kernels
+    # The SRAM address of each port whose tensor stays there between kernels.
+    on_chip: Mapping[int, int] = field(default_factory=dict)
     reserved: int = 0  # bytes at the bottom of SRAM that hold such tensors
 
 

@@ -105,6 +105,11 @@ class _Checker:
         buffer = self.buffers.get(tile.address)
         if not _inside(tile.box, tile.held):
             raise Fault(f"it reads outside its tile at {tile.address:#06x}")
+        if self.routine.on_chip.get(tile.value) == tile.address:
+            port = self.routine.ports[tile.value]
+            is_input = tile.value < self.routine.outputs.start
+            if is_input and (port.dtype, port.size) == (tile.dtype, volume(tile.held)):
+                return
         if buffer is None or not buffer.holds(tile):
             lost = self.overwritten.get(tile.address)
             if lost is not None and lost[:-1] == tile[:-1]:

@@ -20,6 +20,7 @@ from eqsat_fusion.hardware.rates import ceil_div, holds_outputs
 
 ROWS, COLUMNS, DEPTH = range(3)
 WHOLE = 1 << 60
+STRIPS = 8
 DEPTH_GRAIN = 16  # keeps the chunks of a row a whole number of bursts
 
 
@@ -50,8 +51,17 @@ def choices_for(nest: Nest, hardware: Hardware, effort: Effort) -> Choices:
             # Its columns are some later product's rows, and are cut small enough as those.
             outer = knobs[loop.refines].splits
             knobs[index] = Knob(ROWS, tuple(Split(1, loop.span.high, split) for split in outer))
+        elif loop.kind is LoopKind.STRIP:
+            axis, outer = knobs[loop.refines]
+            knobs[index] = Knob(axis, tuple(_strips(loop, split) for split in outer))
     knobs |= _depth_knobs(nest, hardware, effort, grains)
     return Choices([knobs[loop] for loop in range(len(nest.loops))], _orders(nest, effort, column))
+
+
+def _strips(loop: Loop, outer: Split) -> Split:
+    longest = measure(loop.span.sources[0], outer)[1]
+    width = ceil_div(longest, STRIPS)
+    return Split(ceil_div(longest, width), width, outer)
 
 
 def _column_loop(nest: Nest) -> int:
@@ -70,10 +80,11 @@ def _orders(nest: Nest, effort: Effort, column: int) -> list[tuple[int, ...]]:
     rows = {
         step.access[axis].loop for step in nest.steps if step.product for axis in step.product.rows
     }
-    others = [loop for loop in nest.grid if loop != column]
+    strips = [loop for loop in nest.grid if nest.loops[loop].kind is LoopKind.STRIP]
+    others = [loop for loop in nest.grid if loop not in (column, *strips)]
     batch = [loop for loop in others if loop not in rows]
     inner = [loop for loop in others if loop in rows]
-    orders = [(*batch, *inner, column), (*batch, column, *inner)]
+    orders = [(*batch, *inner, column, *strips), (*batch, column, *inner, *strips)]
     return orders[: 2 if inner and effort is not Effort.NAIVE else 1]
 
 
@@ -119,7 +130,7 @@ def _split(extent: int, grain: int, tile: int) -> Split:
 def _tile_sizes(extent: int, grain: int, smallest: int, ratio: float) -> list[int]:
     """From the whole extent downward: the first few equal shares, then a geometric series."""
     units = ceil_div(extent, grain)
-    sizes = [ceil_div(units, pieces) * grain for pieces in range(1, 7)]
+    sizes = [ceil_div(units, pieces) * grain for pieces in range(1, 9)]
     while sizes[-1] > grain:
         sizes.append(max(1, int(sizes[-1] // grain / ratio)) * grain)
     while sizes[-1] > 1:
@@ -193,16 +204,35 @@ def _row_splits(
     found: dict[tuple[Split, ...], None] = {}
     for budget in sorted({min(budget, largest) for budget in budgets}, reverse=True):
         for innermost in (WHOLE, 1 << math.isqrt(budget).bit_length())[: 1 + square]:
-            tiles = list(extents)
-            for family in families:
-                left = budget
-                for loop in reversed(family):
-                    limit = innermost if loop == family[-1] and len(family) > 1 else WHOLE
-                    tile = min(left, extents[loop], limit)
-                    tiles[loop] = min(tiles[loop], tile)
-                    left //= tile
-            found[tuple(map(_split, extents, grains, tiles))] = None
+            found[_filled(extents, grains, families, budget, innermost)] = None
+        if any(grains[loop] > 1 for loop in widest[:-1]) and budget < largest:
+            # Whole groups of an outer axis, lest each of a group's tiles compute what they share.
+            splits = _filled(extents, grains, families, budget, WHOLE)
+            whole_groups = map(_whole_groups, extents, grains, splits)
+            found[tuple(whole_groups)] = None
     return list(zip(*found, strict=True))
+
+
+def _filled(
+    extents: tuple[int, ...],
+    grains: tuple[int, ...],
+    families: tuple[tuple[int, ...], ...],
+    budget: int,
+    innermost: int,
+) -> tuple[Split, ...]:
+    tiles = list(extents)
+    for family in families:
+        left = budget
+        for loop in reversed(family):
+            limit = innermost if loop == family[-1] and len(family) > 1 else WHOLE
+            tile = min(left, extents[loop], limit)
+            tiles[loop] = min(tiles[loop], tile)
+            left //= tile
+    return tuple(map(_split, extents, grains, tiles))
+
+
+def _whole_groups(extent: int, grain: int, split: Split) -> Split:
+    return _split(extent, grain, grain) if split.pieces > 1 and split.grain < grain else split
 
 
 def _column_knobs(
@@ -254,7 +284,7 @@ def _depth_knobs(
     extents = [nest.loops[loop].span.high for loop in loops]
     longest, grain = max(extents), grains[loops[0]]
     smallest = grain if effort is Effort.COARSE else _smallest_tile(longest, hardware)
-    chunks = _tile_sizes(longest, grain, smallest, 1.5)
+    chunks = _tile_sizes(longest, grain, smallest, 1.2 if len(loops) == 1 else 1.5)
     # (the last product's chunk, the others'): one may be held whole while the other streams.
     settings = [(chunk, chunk) for chunk in chunks]
     if effort is Effort.NAIVE:

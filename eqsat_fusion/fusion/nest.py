@@ -38,6 +38,7 @@ class LoopKind(enum.Enum):
     GRID = "grid"  # over the output's tiles
     REDUCTION = "reduction"  # over the chunks of a reduced axis
     DEPTH = "depth"  # over the chunks of a contraction's summed axis
+    STRIP = "strip"  # over strips of the output's tile, once its products are done
     SLIVER = "sliver"  # over a product's columns, inside its depth loop
 
 
@@ -46,7 +47,7 @@ class Loop:
     kind: LoopKind
     span: Span
     owner: Step | None = None  # the step whose own loop this is
-    refines: int = NO_LOOP  # for a sliver loop: the loop of the columns that it cuts
+    refines: int = NO_LOOP  # for slivers and strips: the loop whose tiles they cut
 
 
 @dataclass(eq=False, slots=True)
@@ -75,6 +76,7 @@ class Step:
     port: int = -1  # a transfer's tensor: the kernel's inputs, then its outputs
     view: Strided | None = None  # of that tensor's storage
     store: Step | None = None  # where an inner value is an output too
+    is_in_place: bool = False  # a load of what lies densely in SRAM already, which moves nothing
 
     @property
     def sources(self) -> list[Step]:
@@ -88,22 +90,31 @@ class Nest:
 
     @property
     def grid(self) -> list[int]:
-        return [index for index, loop in enumerate(self.loops) if loop.kind is LoopKind.GRID]
+        """The loops around the output's store."""
+        return [index for index, loop in enumerate(self.loops) if loop.owner is None]
 
 
-def build_nest(graph: Graph, frugal: bool = False) -> Nest:
+def build_nest(
+    graph: Graph,
+    frugal: bool = False,
+    on_chip: frozenset[int] = frozenset(),
+    strip_axis: int | None = None,
+) -> Nest:
     """The nest of a graph of primitives.
 
     A `frugal` nest holds as little as it can: it streams every reduction, and loads a tensor
-    once for each of its readers.
+    once for each of its readers. The ports `on_chip` are kept in SRAM between kernels. With a
+    `strip_axis`, what follows the products runs in strips along that axis of the output.
     """
-    return _Builder(graph, frugal).build()
+    return _Builder(graph, frugal, on_chip).build(strip_axis)
 
 
 class _Builder:
-    def __init__(self, graph: Graph, frugal: bool) -> None:
+    def __init__(self, graph: Graph, frugal: bool, on_chip: frozenset[int]) -> None:
         self.graph = graph
         self.frugal = frugal
+        self.on_chip = on_chip
+        self.strips = NO_LOOP
         self.loops: list[Loop] = []
         self.requests: dict[Tensor, list[Operand]] = defaultdict(list)
         self.steps: dict[Tensor, list[Step]] = {}
@@ -122,8 +133,8 @@ class _Builder:
             if not self.reread.isdisjoint(node.inputs):
                 self.reread.add(node.output)
 
-    def build(self) -> Nest:
-        root = self._root_store()
+    def build(self, strip_axis: int | None) -> Nest:
+        root = self._root_store(strip_axis)
         for tensor in [node.output for node in reversed(self.graph.nodes)] + self.graph.inputs:
             self.steps[tensor] = self._steps_for(tensor, root)
         for port, (_, tensor) in enumerate(self.graph.outputs[:-1], len(self.graph.inputs)):
@@ -132,7 +143,7 @@ class _Builder:
         _visit(root, order)
         return Nest(self.loops, list(order))
 
-    def _root_store(self) -> Step:
+    def _root_store(self, strip_axis: int | None) -> Step:
         """Trailing views become the store's strides, and a cheap activation rides on it."""
         output = tensor = self.graph.outputs[-1][1]
         view = Strided.dense(tensor.type.sizes)
@@ -141,7 +152,15 @@ class _Builder:
         activation = None
         if tensor.producer and tensor.producer.spec.on_store:
             activation, tensor = tensor.producer, tensor.producer.inputs[0]
-        access = tuple(self._loop(LoopKind.GRID, size) for size in view.shape)
+        # An axis that its op computes whole, such as a pair of statistics, is not looped over.
+        grain = (tensor not in self.stored and _grain(tensor)) or (1,) * len(view.shape)
+        access = tuple(
+            self._loop(LoopKind.GRID, size) if unit < size else spans.fixed(0, size)
+            for size, unit in zip(view.shape, grain, strict=True)
+        )
+        if strip_axis is not None:
+            self.strips = len(self.loops)
+            access = self._sliced(access, strip_axis, LoopKind.STRIP)
         port = len(self.graph.inputs) + len(self.graph.outputs) - 1
         step = Step(Engine.STORE, output, access, self._loops_of(access), output.dtype, activation)
         step.port, step.view, step.operands = port, view, [self._request(tensor, access)]
@@ -182,10 +201,13 @@ class _Builder:
         """One step for each group of readers that can share a tile."""
         node = None if tensor in self.stored else tensor.producer
         sizes = tensor.type.sizes
-        grain = node and node.spec.grain(node.attrs, sizes, *(x.type.sizes for x in node.inputs))
+        grain = node and _grain(tensor)
+        is_in_place = node is None and self._lies_densely_on_chip(tensor)
         groups: list[tuple[Access, list[Operand]]] = []
         for operand in sorted(self.requests[tensor], key=_moving_axes):
-            access = operand.access
+            access = tuple(spans.fixed(0, n) for n in sizes) if is_in_place else operand.access
+            if node and self.strips != NO_LOOP and node.spec.kind is Kind.CONTRACTION:
+                access = self._without_strips(access)
             if grain:
                 access = tuple(map(spans.widened, access, grain, sizes))
             for index, (held, readers) in enumerate(groups):
@@ -202,13 +224,19 @@ class _Builder:
             step = Step(Engine.LOAD, tensor, access, self._loops_of(access), tensor.dtype, node)
             step.written = access
             if node is None:
-                step.port, step.view = self.stored[tensor]
+                (step.port, step.view), step.is_in_place = self.stored[tensor], is_in_place
             else:
                 self._compute(step, node, is_root=tensor is root.operands[0].tensor)
             for operand in readers:
                 operand.step = step
             steps.append(step)
         return steps
+
+    def _lies_densely_on_chip(self, tensor: Tensor) -> bool:
+        port, view = self.stored[tensor]
+        if port not in self.on_chip or tensor.type.size != self.graph.inputs[port].type.size:
+            return False
+        return view.reshape([tensor.type.size]) == Strided.dense([tensor.type.size])
 
     def _compute(self, step: Step, node: Node, is_root: bool) -> None:
         spec, shapes = node.spec, [x.type.sizes for x in (node.output, *node.inputs)]
@@ -248,14 +276,30 @@ class _Builder:
         columns = step.access[axis]
         outer = None if columns.loop == NO_LOOP else self.loops[columns.loop].kind
         if columns.high - columns.low > 1 and outer not in (LoopKind.DEPTH, LoopKind.SLIVER):
-            span = spans.slivers(columns, len(self.loops))
-            self._add_loop(Loop(LoopKind.SLIVER, span, step, columns.loop))
-            step.written = (*step.access[:axis], span, *step.access[axis + 1 :])
+            step.written = self._sliced(step.access, axis, LoopKind.SLIVER, step)
+
+    def _sliced(
+        self, access: Access, axis: int, kind: LoopKind, owner: Step | None = None
+    ) -> Access:
+        span = spans.slivers(access[axis], len(self.loops))
+        self._add_loop(Loop(kind, span, owner, access[axis].loop))
+        return (*access[:axis], span, *access[axis + 1 :])
+
+    def _without_strips(self, access: Access) -> Access:
+        whole = tuple(filter(None, (spans.unsliced(span, self.strips) for span in access)))
+        if len(whole) < len(access):
+            raise Unschedulable("a stencil cannot read a product in strips")
+        return whole
+
+
+def _grain(tensor: Tensor) -> tuple[int, ...] | None:
+    node = tensor.producer
+    return node and node.spec.grain(node.attrs, *(x.type.sizes for x in (tensor, *node.inputs)))
 
 
 def _moving_axes(operand: Operand) -> tuple[int, int]:
     """Sorts the larger tiles first, so that the smaller can be found inside them."""
-    moving = sum(span.loop != NO_LOOP for span in operand.access)
+    moving = sum((span.loop != NO_LOOP) + spans.is_sliver(span) for span in operand.access)
     return moving, -math.prod(span.high - span.low for span in operand.access)
 
 

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from eqsat_fusion.fusion.nest import Engine, Nest, Step
 from eqsat_fusion.ir.ops import Kind
+
+
+class Buffering(enum.IntFlag):
+    """Which buffers have two copies. They are granted in this order, each kind if it fits."""
+
+    SINGLE = 0
+    STREAMS = 1  # those refilled in an innermost loop; the rest are held across inner loops
+    OPERANDS = 2  # loaded for an inner loop
+    RESULTS = 4  # accumulators and outputs
+    CHAINS = 8  # computed for an inner loop
 
 
 @dataclass(eq=False, slots=True)
@@ -15,11 +26,24 @@ class Slot:
 
     steps: list[Step] = field(default_factory=list)
     engines: set[Engine] = field(default_factory=set)
+    level: Buffering = Buffering.SINGLE  # its kind, when it is held across inner loops
 
     @property
-    def is_shared_by_engines(self) -> bool:
-        """Only then is a second copy of any use: one engine works in order anyway."""
-        return len(self.engines) > 1
+    def gains_from_a_copy(self) -> bool:
+        """Only the vector unit and the array each finish one uOp before they start the next."""
+        return len(self.engines) > 1 or Engine.LOAD in self.engines
+
+
+def needed_early(nest: Nest) -> set[Step]:
+    """The steps that must finish before the array, or an inner loop, can go on."""
+    has_product = any(step.product for step in nest.steps)
+    early: set[Step] = set()
+    for step in reversed(nest.steps):
+        if step.engine is Engine.LOAD and not has_product:
+            early.add(step)
+        if step in early or step.own_loops or step.product:
+            early.update(step.sources)
+    return early
 
 
 def readers_of(nest: Nest) -> dict[Step, list[Step]]:
@@ -36,7 +60,7 @@ def assign_slots(nest: Nest) -> list[Slot]:
     slot_of: dict[Step, Slot] = {}
     free: list[Slot] = []
     for step in nest.steps:
-        if step.engine is Engine.STORE:
+        if step.engine is Engine.STORE or step.is_in_place:
             continue
         engines = {step.engine, *(reader.engine for reader in readers[step])}
         dying = [s for s in dict.fromkeys(step.sources) if _dies_at(s, step, readers[s])]
@@ -50,17 +74,26 @@ def assign_slots(nest: Nest) -> list[Slot]:
         slot.engines |= engines
         slot_of[step] = slot
         released = (slot_of[source] for source in dying)
-        free += [
-            spare for spare in released if spare is not slot and not spare.is_shared_by_engines
-        ]
+        free += [spare for spare in released if spare is not slot and not spare.gains_from_a_copy]
+    early = needed_early(nest)
+    for slot in slots:
+        first = slot.steps[0]
+        if first in early:
+            slot.level = Buffering.OPERANDS if first.engine is Engine.LOAD else Buffering.CHAINS
+        elif Engine.STORE in slot.engines or first.engine is Engine.MATRIX:
+            slot.level = Buffering.RESULTS
     return slots
 
 
 def _dies_at(source: Step, step: Step, readers: list[Step]) -> bool:
     """Whether `step` is the last to read the tile. A reader in a deeper loop reads it again."""
-    return readers[-1] is step and all(
-        reader.loops == source.loops and not reader.own_loops and reader.engine is Engine.VECTOR
-        for reader in readers
+    return (
+        not source.is_in_place
+        and readers[-1] is step
+        and all(
+            reader.loops == source.loops and not reader.own_loops and reader.engine is Engine.VECTOR
+            for reader in readers
+        )
     )
 
 

@@ -88,10 +88,26 @@ def slivers(span: Span, loop: int) -> Span:
     return Span(loop, span.low, span.high, 1, (span,))
 
 
+def is_sliver(span: Span) -> bool:
+    return len(span.sources) == 1 and span.reach is None
+
+
+def unsliced(span: Span, loop: int) -> Span | None:
+    """The span for all the slivers of `loop` together. A hull of slivers has none."""
+    if span.loop != loop:
+        return span
+    if span.reach is None:
+        return span.sources[0] if is_sliver(span) else None
+    source = unsliced(span.sources[0], loop)
+    return source and through(source, span.reach, span.size)
+
+
 def contains(outer: Access, inner: Access) -> bool:
     """Whether a tile of `outer` always holds the tile of `inner`."""
     return all(
-        a == b or (a.loop == NO_LOOP and a.low <= b.low and b.high <= a.high)
+        a == b
+        or (a.loop == NO_LOOP and a.low <= b.low and b.high <= a.high)
+        or (is_sliver(b) and b.sources[0] == a)
         for a, b in zip(outer, inner, strict=True)
     )
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.fusion.choices import Effort, choices_for
+from eqsat_fusion.fusion.choices import STRIPS, Effort, choices_for
+from eqsat_fusion.fusion.floors import least_work
+from eqsat_fusion.fusion.groups import with_groups_as_batches
 from eqsat_fusion.fusion.nest import Nest, Unschedulable, build_nest
-from eqsat_fusion.fusion.pipeline import Buffering, Pipeline
+from eqsat_fusion.fusion.pipeline import Pipeline
 from eqsat_fusion.fusion.plan import Cost
-from eqsat_fusion.fusion.slots import assign_slots
-from eqsat_fusion.fusion.spans import Split
+from eqsat_fusion.fusion.slots import Buffering, assign_slots, needed_early
+from eqsat_fusion.fusion.spans import NO_LOOP, Split, measure
 from eqsat_fusion.fusion.workload import Workload
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
@@ -21,6 +25,12 @@ from eqsat_fusion.ir.primitives import primitives
 # Between tilings of nearly equal cycles, take the one that moves fewer bytes in fewer uOps.
 CHANNEL_WEIGHT = 0.1
 ITERATION_WEIGHT = 2
+ITERATION_POWER = 0.004  # twice the iterations must save 0.3%
+# Re-reading operands can save cycles, at a cost in energy and in bandwidth for others. A tiling
+# that moves more than this multiple of the least possible must be faster by `dram.thrift`.
+THRIFTY_TRAFFIC = 1.5
+# A kernel within this multiple of its floor is not searched further.
+ROOM_TO_GAIN = 1.1
 # With room for this many array tiles, smaller blocks are tried only if nothing else fits.
 ROOMY_TILES = 64
 
@@ -32,6 +42,7 @@ class Tiling:
     order: tuple[int, ...]  # of the grid loops, outermost first
     buffering: Buffering
     cost: Cost
+    is_naive: bool = False  # its uOps stay in the order of the nest
 
 
 class TooLarge(Unschedulable):
@@ -53,42 +64,94 @@ def choose_tiling(
     `reserved` bytes of SRAM are not the kernel's, and the ports `on_chip` are kept there.
     """
     simple = primitives(graph)
-    capacity = hardware.sram.bytes - reserved
-    efforts = [Effort.NAIVE if naive else Effort.FINE]
-    tile_bytes = hardware.array.rows * hardware.array.cols * (hardware.element_bytes or 4)
-    if not naive and capacity >= ROOMY_TILES * tile_bytes:
-        efforts.insert(0, Effort.COARSE)
-    needed = math.inf
-    for frugal in (False, True):
-        nest = build_nest(simple, frugal)
+    search = _Search(hardware, hardware.sram.bytes - reserved, on_chip, naive, simple)
+    best = search.best(build_nest(simple, False, on_chip))
+    if not naive and (axis := search.strip_axis(best)) is not None:
+        with contextlib.suppress(Unschedulable):
+            stripped = search.best(build_nest(simple, False, on_chip, axis))
+            best = min(filter(None, [best, stripped]), key=lambda s: s.score, default=None)
+    best = best or search.best(build_nest(simple, True, on_chip))
+    if best is None and (batched := with_groups_as_batches(simple)):
+        best = search.best(build_nest(batched, True, on_chip))
+    if best is None:
+        raise TooLarge(int(search.needed), search.capacity)
+    return best.tiling
+
+
+class _Scored(NamedTuple):
+    score: float
+    tiling: Tiling
+
+
+class _Search:
+    def __init__(
+        self, hardware: Hardware, capacity: int, on_chip: frozenset[int], naive: bool, graph: Graph
+    ) -> None:
+        self.hardware = hardware
+        self.capacity = capacity
+        self.on_chip = on_chip
+        self.naive = naive
+        self.least = least_work(graph, hardware)
+        self.needed = math.inf  # by the smallest tiles so far
+        self.efforts = [Effort.NAIVE if naive else Effort.FINE]
+        tile_bytes = hardware.array.rows * hardware.array.cols * (hardware.element_bytes or 4)
+        if not naive and capacity >= ROOMY_TILES * tile_bytes:
+            self.efforts.insert(0, Effort.COARSE)
+
+    def best(self, nest: Nest) -> _Scored | None:
         slots = assign_slots(nest)
-        for effort in efforts:
-            choices = choices_for(nest, hardware, effort)
-            pipeline = Pipeline(Workload(nest, choices.knobs, hardware, on_chip), slots, capacity)
-            needed = min(needed, np.min(pipeline.sram_bytes))
-            if needed <= capacity:
-                options = [_best(pipeline, order, naive) for order in choices.orders]
-                return min(options, key=lambda option: option[0])[1]
-    raise TooLarge(int(needed), capacity)
+        for effort in self.efforts:
+            choices = choices_for(nest, self.hardware, effort)
+            workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
+            pipeline = Pipeline(workload, slots, self.capacity)
+            self.needed = min(self.needed, smallest := np.min(pipeline.sram_bytes))
+            if smallest <= self.capacity:
+                options = [self._best_in(order, pipeline) for order in choices.orders]
+                return min(options, key=lambda option: option.score)
+        return None
 
+    def strip_axis(self, best: _Scored | None) -> int | None:
+        """Strips are tried where tiles of post-ops take room that the products could use."""
+        if best is None or best.tiling.cost.cycles < ROOM_TO_GAIN * self.least.cycles:
+            return None
+        nest, splits = best.tiling.nest, best.tiling.splits
+        early, output = needed_early(nest), nest.steps[-1]
+        if not any(step.product for step in nest.steps) or not any(
+            slot.steps[0] not in early
+            and not slot.steps[0].product
+            and slot.steps[0].loops >= output.loops
+            for slot in assign_slots(nest)
+        ):
+            return None
+        for axis, span in enumerate(output.access):
+            if span.loop != NO_LOOP and measure(span, splits[span.loop])[1] >= STRIPS // 2:
+                return axis
+        return None
 
-def _best(pipeline: Pipeline, order: tuple[int, ...], naive: bool) -> tuple[float, Tiling]:
-    prediction = pipeline.predict(order)
-    score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
-    score = prediction.iterations if naive else score + ITERATION_WEIGHT * prediction.iterations
-    score = np.where(prediction.sram_bytes <= pipeline.capacity, score, np.inf)
-    best = np.unravel_index(score.argmin(), score.shape) if score.ndim else (0, 0, 0)
+    def _best_in(self, order: tuple[int, ...], pipeline: Pipeline) -> _Scored:
+        prediction = pipeline.predict(order, self.naive)
+        score = count = prediction.iterations
+        if not self.naive:
+            is_spendthrift = prediction.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes
+            score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
+            score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
+            score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
+        score = np.where(pipeline.sram_bytes <= self.capacity, score, np.inf)
+        best = np.unravel_index(score.argmin(), score.shape) if score.ndim else (0, 0, 0)
 
-    def chosen(values: np.ndarray) -> float:
-        if not np.ndim(values):
-            return float(values)
-        return float(values[tuple(map(min, best, np.subtract(values.shape, 1)))])
+        def chosen(values: Any) -> float:
+            if not getattr(values, "ndim", 0):
+                return float(values)
+            return float(
+                values[tuple(min(i, n - 1) for i, n in zip(best, values.shape, strict=True))]
+            )
 
-    tiling = Tiling(
-        pipeline.nest,
-        tuple(knob.splits[best[knob.axis]] for knob in pipeline.workload.knobs),
-        order,
-        Buffering.SINGLE if naive else Buffering(int(chosen(prediction.buffering))),
-        Cost(1, round(chosen(prediction.dram_bytes)), round(chosen(prediction.cycles))),
-    )
-    return chosen(score), tiling
+        tiling = Tiling(
+            pipeline.nest,
+            tuple(knob.splits[best[knob.axis]] for knob in pipeline.workload.knobs),
+            order,
+            Buffering(sum(level for level, fits in prediction.doubled.items() if chosen(fits))),
+            Cost(1, round(chosen(prediction.dram_bytes)), round(chosen(prediction.cycles))),
+            self.naive,
+        )
+        return _Scored(chosen(score), tiling)

@@ -72,19 +72,22 @@ class Workload:
         longest = math.prod(self.lengths(span).longest for span in step.access)
         return longest * rates.itemsize(self.hardware, step.dtype)
 
-    def work(self, step: Step) -> Work:
-        """For a step with loops of its own, that is all their iterations together."""
+    def work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
+        """Its parts, each done once whenever one of some loops moves. Own loops are summed up."""
         if step.view is not None:
-            return self._transfer(step)
+            return [(step.loops, self._transfer(step))]
         if step.engine is Engine.MATRIX:
-            return Work(self._array_cycles(step))
+            return self._product(step)
         node = step.node
         assert node is not None
         taps = node.spec.taps(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
-        return Work(rates.vector_cycles(self.hardware, node.op, self._mean(step.access) * taps))
+        cycles = rates.vector_cycles(self.hardware, node.op, self._mean(step.access) * taps)
+        return [(step.loops, Work(cycles))]
 
     def _transfer(self, step: Step) -> Work:
         assert step.view is not None
+        if step.is_in_place:
+            return Work(0)
         if step.port in self.on_chip:
             return Work(rates.on_chip_cycles(self.hardware, self._mean(step.access)))
         size = rates.itemsize(self.hardware, step.tensor.dtype)
@@ -107,7 +110,7 @@ class Workload:
         axes = zip(step.access, step.view.strides, strict=True)
         return self._mean(tuple(span for span, stride in axes if not stride), 1 << 60)
 
-    def _array_cycles(self, step: Step) -> Any:
+    def _product(self, step: Step) -> list[tuple[frozenset[int], Work]]:
         product = step.product
         assert product is not None
         rows = tuple(step.access[axis] for axis in product.rows)
@@ -116,14 +119,20 @@ class Workload:
         folds = self._mean(batch) * self._column_folds(step)
         chunks = self.trips[step.own_loops[0]] if step.own_loops else 1
         fill = rates.fill_cycles(self.hardware)
-        if not rates.holds_outputs(self.hardware):
-            folds = folds * self._depth_folds(step)
-            return folds * (fill + self._mean(rows))
-        folds = folds * self._row_folds(rows)
-        # A tile that has the array to itself stays in it from one chunk to the next.
-        if not any(source.engine is Engine.MATRIX for source in _upstream(step)):
-            chunks = np.where(folds <= 1, 1, chunks)
-        return folds * (fill * chunks + product.depth)
+        # A tile that has the array to itself stays in it from one uOp to the next.
+        is_alone = not any(source.product for source in _upstream(step))
+        if rates.holds_outputs(self.hardware):
+            folds = folds * self._row_folds(rows)
+            if is_alone:
+                chunks = np.where(folds <= 1, 1, chunks)
+            return [(step.loops, Work(folds * (fill * chunks + product.depth)))]
+        folds = folds * self._depth_folds(step)
+        weights = step.operands[1].step
+        if weights is None or sum(bool(other.product) for other in self.nest.steps) > 1:
+            return [(step.loops, Work(folds * (fill + self._mean(rows))))]
+        stays = folds <= math.prod(self.trips[loop] for loop in step.own_loops)
+        streaming = Work(folds * (fill * (1 - stays) + self._mean(rows)))
+        return [(step.loops, streaming), (weights.loops, Work(fill * stays))]
 
     def _column_folds(self, step: Step) -> Any:
         assert step.product is not None
