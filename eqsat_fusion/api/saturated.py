@@ -27,7 +27,7 @@ from eqsat_fusion.fusion.pricing import Tilings
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.onnx_io import load_graph, read_model
+from eqsat_fusion.onnx_io import load_graph, load_near, read_model
 from eqsat_fusion.onnx_io.model import Dims, Shapes, Source
 
 log = logging.getLogger("eqsat_fusion")
@@ -69,9 +69,9 @@ class Saturated(Drawable):
         if isinstance(source, Graph):  # the user may go on building it
             model = read_model(load_graph(model))
         self.model, self.settings = model, settings
-        self.nominal_sizes = model.unbound(dims, shapes)
+        wanted = model.unbound(dims, shapes)
         self.dims, self.shapes = dict(dims or {}), dict(shapes or {})
-        self.graph = load_graph(model, dims, shapes, nominal=True)
+        self.graph, self.nominal_sizes = load_near(model, dims, shapes, wanted)
         imported = time.perf_counter()
         log.info("saturating %s ops", f"{len(self.graph.nodes):,}")
         self.snapshot = settings.saturate(self.graph)

@@ -1,9 +1,11 @@
 """Runs the input model as the oracle, and checks an exported model against it."""
 
+import copy
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -13,12 +15,15 @@ from eqsat_fusion.files import PathLike
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.onnx_io.comparison import Comparison, coarsest_float, compare
 from eqsat_fusion.onnx_io.export import to_model
-from eqsat_fusion.onnx_io.load import load_graph
+from eqsat_fusion.onnx_io.load import load_near
 from eqsat_fusion.onnx_io.model import TEXT_SUFFIXES, Dims, Model, Shapes, Source, read_model
+from eqsat_fusion.onnx_io.opaque import RANDOM_OPS
+from eqsat_fusion.onnx_io.protos import subgraphs
 from eqsat_fusion.onnx_io.runtimes import RUNTIMES, Runnable, Session
 from eqsat_fusion.onnx_io.samples import inputs_for
 
 _SIZES = 3
+_Sessions: TypeAlias = Callable[[tuple[str, ...]], Session]  # by the runtimes to try
 
 
 class Outputs(dict[str, Any]):
@@ -49,18 +54,19 @@ def check_export(
 ) -> Comparison:
     """Run both models on the same samples: at three sizes, if any dimension is left unbound."""
     model = read_model(model)
-    trials = _trials(model, dims, shapes)
+    draws = _draws(model.content.graph) if isinstance(model.content, onnx.ModelProto) else []
+    seeds = {node.name: seed for seed, node in enumerate(draws, 1) if node.name}
+    trials = _trials(model, _sessions(runnable(model), seeds, bool(draws)), dims, shapes)
     if not isinstance(exported, onnx.ModelProto):
         is_text = Path(exported).suffix.lower() in TEXT_SUFFIXES
         exported = runnable(read_model(exported)) if is_text else Path(exported)
-    worst = 0.0
-    sessions: dict[str, Session] = {}
+    sessions, worst = _sessions(exported, seeds, bool(draws)), 0.0
     for trial in trials:
         runtime = trial.expected.runtime
         # What ONNX Runtime could run before, it must still run.
         allowed = tuple(RUNTIMES)[: 1 if runtime == next(iter(RUNTIMES)) else None][::-1]
         try:
-            actual = sessions.setdefault(runtime, Session(exported, allowed)).run(trial.inputs)
+            actual = sessions(allowed).run(trial.inputs)
         except Error as error:
             return Comparison(False, math.inf, f"{error}{_at(trial.sizes)}")
         result = compare(actual, trial.expected, trial.precision)
@@ -70,6 +76,25 @@ def check_export(
     count = len({tuple(trial.sizes.values()) for trial in trials})
     sizes = f" at {count} sizes" if count > 1 else _at(trials[0].sizes)
     return Comparison(True, worst, f"the largest difference is {worst:.2g} under {runtime}{sizes}")
+
+
+def _draws(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    inner = (draw for node in graph.node for body in subgraphs(node) for draw in _draws(body))
+    # Dropout draws only when it is given a training mode.
+    own = (n for n in graph.node if n.op_type in RANDOM_OPS and not n.domain)
+    return [*(node for node in own if node.op_type != "Dropout" or any(node.input[2:])), *inner]
+
+
+def _sessions(model: Runnable, seeds: Mapping[str, int], is_random: bool) -> _Sessions:
+    """Random ops get seeds by name and start again at each run, so both models draw alike."""
+    if not is_random:
+        return functools.cache(functools.partial(Session, model))
+    seeded = onnx.load(model) if isinstance(model, Path) else copy.deepcopy(model)
+    for node in _draws(seeded.graph):
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            seed = (int if node.op_type == "Dropout" else float)(seeds.get(node.name, 0))
+            node.attribute.append(onnx.helper.make_attribute("seed", seed))
+    return functools.partial(Session, seeded)
 
 
 class _Trial(NamedTuple):
@@ -95,22 +120,30 @@ def _other_sizes(nominal: Mapping[str, int]) -> Iterator[dict[str, int]]:
         yield {name: leading if size == 1 else inner or size for name, size in nominal.items()}
 
 
-def _trials(model: Model, dims: Dims, shapes: Shapes) -> list[_Trial]:
+def _trials(model: Model, sessions: _Sessions, dims: Dims, shapes: Shapes) -> list[_Trial]:
     """The oracle's answers. Its session ends here, so two models are never in memory together."""
-    session, trials = Session(runnable(model)), list[_Trial]()
-    tried, failures = list[dict[str, int]](), list[str]()
-    for sizes in _other_sizes(model.unbound(dims, shapes)):
-        if sizes in tried or len(tried) - len(failures) == _SIZES:
+    trials, failures = list[_Trial](), list[str]()
+    tried, passed = list[dict[str, int]](), list[dict[str, int]]()
+    for wanted in _other_sizes(model.unbound(dims, shapes)):
+        if wanted in tried or len(passed) == _SIZES:
             continue
-        tried.append(sizes)
+        tried.append(wanted)
         try:
-            graph = load_graph(model, {**(dims or {}), **sizes}, shapes)
+            graph, sizes = load_near(model, dims, shapes, wanted)
+            if sizes in passed:
+                continue
             has_branches = any(node.op == "If" for node in graph.nodes)
             for seed in range(len(trials), len(trials) + 1 + has_branches):
                 inputs = inputs_for(graph, seed)
-                trials.append(_Trial(sizes, inputs, _run(session, inputs), coarsest_float(graph)))
+                try:
+                    expected = _run(sessions(tuple(RUNTIMES)), inputs)
+                except Error as error:
+                    failures.append(f"{error}{_at(sizes)}")
+                    continue
+                trials.append(_Trial(sizes, inputs, expected, coarsest_float(graph)))
+                passed += [sizes] * (sizes not in passed)
         except Error as error:  # a model need not take every size
-            failures.append(f"{error}{_at(sizes)}")
+            failures.append(str(error))
     if not trials:
         raise Error(f"the input model cannot be checked: {failures[0]}")
     return trials

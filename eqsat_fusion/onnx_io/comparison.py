@@ -17,6 +17,7 @@ _TOLERANCES: dict[np.dtype, _Tolerance] = {
     HALVES[0]: (1e-2, 4e-3),
     HALVES[1]: (6e-2, 3e-2),
 }
+_QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 _CHUNK = 1 << 20
 
 
@@ -28,7 +29,12 @@ class Comparison:
 
 
 def coarsest_float(graph: Graph) -> np.dtype:
-    """The least precise floating-point type that the graph computes in."""
+    """The least precise floating-point type that the graph computes in.
+
+    Quantised values count as bfloat16: the slightest rounding can move one by a whole step.
+    """
+    if any(node.op in _QUANTISERS for node in graph.nodes):
+        return HALVES[1]
     dtypes = [tensor.type.known_dtype for node in graph.nodes for tensor in node.outputs]
     dtypes += [coarsest_float(body) for node in graph.nodes for body in node.bodies]
     floats = [dtype for dtype in dtypes if dtype is not None and dtype in FLOATS]

@@ -13,6 +13,7 @@ from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.onnx_io import protos
 from eqsat_fusion.onnx_io.control import ControlFlow
 from eqsat_fusion.onnx_io.convert import CONVERTERS
+from eqsat_fusion.onnx_io.fitting import fitted
 from eqsat_fusion.onnx_io.limits import MAX_NODES
 from eqsat_fusion.onnx_io.model import Dims, Model, Shapes, Source, read_model
 from eqsat_fusion.onnx_io.opaque import import_opaque
@@ -28,18 +29,33 @@ def load_graph(
 ) -> Graph:
     """The model at these sizes. Unbound dimensions take nominal sizes, or else stay symbolic."""
     model = read_model(source)
-    assumed = model.unbound(dims, shapes) if nominal else {}
-    sizes = model.sizes(dims, shapes) | assumed
+    if nominal:
+        return load_near(model, dims, shapes, model.unbound(dims, shapes))[0]
+    sizes = model.sizes(dims, shapes)
     try:
         if isinstance(model.content, Graph):
             return rebuilt(model.content, sizes)
         return _imported(model, model.content, sizes, model.bound_types(sizes, shapes))
     except Error as error:
-        message = f"{model.path}: {error}" if model.path else str(error)
-        if assumed:
-            listed = ", ".join(f"{name}={size}" for name, size in assumed.items())
-            message += f" (with the nominal sizes {listed}; give real ones with --dim or --shape)"
-        raise Error(message) from None
+        raise Error(f"{model.path}: {error}" if model.path else str(error)) from None
+
+
+def load_near(
+    model: Model, dims: Dims, shapes: Shapes, wanted: dict[str, int]
+) -> tuple[Graph, dict[str, int]]:
+    """The model with its unbound dimensions at `wanted`, or at the nearest sizes that it takes."""
+    try:
+        return load_graph(model, {**(dims or {}), **wanted}, shapes), wanted
+    except Error:
+        if not wanted:
+            raise
+    sizes = fitted(load_graph(model, dims, shapes), wanted)
+    try:
+        return load_graph(model, {**(dims or {}), **sizes}, shapes), sizes
+    except Error as error:
+        listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        advice = f"with the nominal sizes {listed}; give real ones with --dim or --shape"
+        raise Error(f"{error} ({advice})") from None
 
 
 def _imported(

@@ -1,5 +1,6 @@
 """Imports a node that the table cannot express, with all that can be known of its types."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from eqsat_fusion.onnx_io.foreign import OnnxOp
 from eqsat_fusion.onnx_io.scope import Site
 from eqsat_fusion.onnx_io.weights import Weights
 
-_RANDOM = frozenset({
+RANDOM_OPS = frozenset({
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
     "RandomUniformLike",
 })  # fmt: skip
@@ -28,7 +29,7 @@ _RANDOM = frozenset({
 
 def draws_randomly(node: NodeProto) -> bool:
     inner = (inner for graph in protos.subgraphs(node) for inner in graph.node)
-    return node.op_type in _RANDOM or any(map(draws_randomly, inner))
+    return node.op_type in RANDOM_OPS or any(map(draws_randomly, inner))
 
 
 def _embed_data(node: NodeProto, weights: Weights) -> None:
@@ -95,14 +96,20 @@ def _inferred(site: Site) -> tuple[dict[str, TypeProto], dict[str, Dim]]:
         if tensor.constant is not None and tensor.type.size <= MAX_SIZES:
             data[name] = numpy_helper.from_array(np.asarray(tensor.constant.value()))
     is_typed = all(proto.WhichOneof("value") for proto in types.values())
+    if site.op == "STFT" and len(site.x.type.known_shape or ()) == 2:  # as PyTorch writes it
+        types[site.proto.input[0]].tensor_type.shape.dim.add(dim_value=1)
     if schema is None or not is_typed or any(True for _ in protos.subgraphs(site.proto)):
         return {}, {}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
-    # Inference refuses some valid constants, such as axes in int32, so the types alone decide.
-    for known in (data, {}):
+    # Inference refuses some constants and ranks that runtimes take, so it is told less and less.
+    shapeless = {name: copy.deepcopy(proto) for name, proto in types.items()}
+    for proto in shapeless.values():
+        if proto.HasField("tensor_type"):
+            proto.tensor_type.ClearField("shape")
+    for given, known in ((types, data), (types, {}), (shapeless, {})):
         try:
             return onnx.shape_inference.infer_node_outputs(
-                schema, site.proto, types | {"": TypeProto()}, known, opset_imports=imports
+                schema, site.proto, given | {"": TypeProto()}, known, opset_imports=imports
             ), dims
         except (InferenceError, ValidationError, ValueError) as error:
             reason = protos.first_line(error)
@@ -139,7 +146,10 @@ def output_types(site: Site) -> tuple[list[TensorType], list[TypeProto | None]]:
     types = []
     for name in site.proto.output:
         if name in inferred and inferred[name].WhichOneof("value"):
-            types.append(protos.tensor_type(inferred[name], named))
+            found = protos.tensor_type(inferred[name], named)
+            if found.known_shape is None and (declared := _declared(site, name).known_shape):
+                found = TensorType(tuple(map(site.run.unknown_size, declared)), found.known_dtype)
+            types.append(found)
         else:
             types.append(_declared(site, name))
     return types, [

@@ -73,6 +73,8 @@ class Session:
                 failures[name] = first_line(error)
                 if name not in self._runners:
                     self._refusals[name] = failures[name]
+                elif name == self.runtime:
+                    break  # it has run this model before, so these inputs are at fault
             else:
                 self.runtime = name
                 return outputs

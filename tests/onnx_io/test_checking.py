@@ -3,8 +3,10 @@ import sys
 import numpy as np
 import pytest
 
+import eqsat_fusion as ef
 from eqsat_fusion import onnx_io
-from tests.checks import parsed
+from tests.checks import assert_right, parsed
+from tests.onnx_io.test_export import with_weights
 
 VALUES = np.float32([1, -2, np.nan, np.inf, 0])
 
@@ -76,3 +78,35 @@ def test_the_check_takes_both_branches():
         then_branch = a () => (float[2] p) {{ p = Neg (x) }},
         else_branch = b () => (float[2] q) {{ q = {} (x) }} > }}"""
     assert not onnx_io.check_export(parsed(text.format("Exp")), parsed(text.format("Sin"))).ok
+
+
+def test_the_check_makes_both_models_draw_alike():
+    text = "g (float[64] x) => (float[64] y) {{ r = RandomNormalLike (x)  y = {} (r, x) }}"
+    model = parsed(text.format("Add"))
+    assert onnx_io.check_export(model, ef.optimize(model).to_onnx()).ok
+    assert not onnx_io.check_export(model, parsed(text.format("Sub"))).ok
+
+
+PATCHES = """g (float[n,channels,height,width] x) => (float[n,2,?] y) <int64[3] rows = {0, 2, -1}> {
+    c = Conv <strides = [16, 16]> (x, w)  r = Reshape (c, rows)  y = Add (r, positions) }"""
+CACHE = """g (float[n,new,4] x, float[n,past,4] cache, float[n,1,total] mask) => (float[n,?,?] y) {
+    keys = Concat <axis = 1> (cache, x)  t = Transpose <perm = [0, 2, 1]> (keys)
+    scores = MatMul (x, t)  y = Add (scores, mask) }"""
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [
+        (
+            with_weights(parsed(PATCHES), w=(2, 3, 16, 16), positions=(196,)),
+            {"n": 1, "channels": 3, "height": 224, "width": 224},
+        ),
+        (parsed(CACHE), {"n": 1, "new": 128, "past": 128, "total": 256}),
+    ],
+)
+def test_nominal_sizes_move_to_where_the_shapes_agree(model, sizes):
+    result = ef.optimize(model)
+    assert result.saturated.nominal_sizes == sizes
+    assert_right(result, model)
+    comparison = onnx_io.check_export(model, result.to_onnx())
+    assert comparison.ok and "3 sizes" in comparison.message
