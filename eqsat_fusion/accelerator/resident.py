@@ -31,6 +31,7 @@ from eqsat_fusion.ir.types import TensorType
 
 # A tensor is tried only if moving it takes this share of the cycles of the kernels that it spans.
 WORTH_TRYING = 0.002
+MOST_RIVALS = 3  # tried as victims for a tensor that has no room
 
 
 class _Stay(NamedTuple):
@@ -59,14 +60,20 @@ class _Outcome(NamedTuple):
 def keep_resident(code: Code, kernels: Sequence[Kernel], hardware: Hardware) -> Code:
     """`kernels` are those that the steps were lowered from."""
     search = _Search(code, kernels, hardware)
-    for stay in [*_between_kernels(code), *_prefetches(code)]:
-        search.consider(stay)
+    stays = sorted(_between_kernels(code), key=lambda stay: code.types[stay.name].size)
+    refused = [stay for stay in stays if not search.improves(stay)]
+    for stay in refused:
+        for rival in search.rivals(stay)[:MOST_RIVALS]:
+            if search.improves(stay, instead_of=rival):
+                break
+    for stay in _prefetches(code):
+        search.improves(stay)
     steps = [search.launch(i) if i in search.launches else s for i, s in enumerate(code.steps)]
     return dataclasses.replace(code, steps=tuple(steps))
 
 
 def _between_kernels(code: Code) -> list[_Stay]:
-    """What only launches write and read, the shortest stays first."""
+    """What only launches write and read."""
     owners, ranges = code.storage(), code.live_ranges()
     calls = [step for step in code.steps if isinstance(step, HostCall)]
     outside = {owners[name] for call in calls for name in call.inputs}
@@ -81,7 +88,7 @@ def _between_kernels(code: Code) -> list[_Stay]:
             if name not in outside and not has_body:
                 launches = tuple(i for i, s in during.items() if isinstance(s, Launch))
                 stays.append(_Stay(name, launches, is_prefetched=False))
-    return sorted(stays, key=lambda stay: len(stay.steps))
+    return stays
 
 
 def _prefetches(code: Code) -> Iterator[_Stay]:
@@ -109,18 +116,26 @@ class _Search:
             if (plain := _Setting(self.graphs[index])) not in self.outcomes:
                 self.outcomes[plain] = self._timed(launch.routine, launch.predicted)
 
-    def consider(self, stay: _Stay) -> None:
+    def improves(self, stay: _Stay, instead_of: _Stay | None = None) -> bool:
+        """Whether the stay makes the program faster. Only then is it kept."""
         size = tensor_bytes(self.code.types[stay.name], self.hardware)
-        extent = first_fit(size, (e for index in stay.steps for e in self.stays[index].values()))
-        before = self._cost(stay.steps)
+        steps = sorted({*stay.steps, *(instead_of or stay).steps})
+        previous, before = {index: self.stays[index] for index in steps}, self._cost(steps)
+        others = {i: {s: e for s, e in previous[i].items() if s != instead_of} for i in steps}
+        extent = first_fit(size, (taken for i in stay.steps for taken in others[i].values()))
         moving = size / self.hardware.dram.bytes_per_cycle
         if extent.end >= self.hardware.sram.bytes or moving < WORTH_TRYING * before[0]:
-            return
-        for index in stay.steps:
-            self.stays[index][stay] = extent
-        if self._cost(stay.steps) >= before:
-            for index in stay.steps:
-                del self.stays[index][stay]
+            return False
+        self.stays |= others | {index: others[index] | {stay: extent} for index in stay.steps}
+        if self._cost(steps) < before:
+            return True
+        self.stays |= previous
+        return False
+
+    def rivals(self, stay: _Stay) -> list[_Stay]:
+        """The stays that meet it, from the highest in SRAM down."""
+        met = {other: extent for i in stay.steps for other, extent in self.stays[i].items()}
+        return sorted(met, key=lambda other: -met[other].end)
 
     def launch(self, index: int) -> Launch:
         launch, outcome = self.launches[index], self._outcome(index)

@@ -137,7 +137,7 @@ class _Search:
             score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
         score = np.where(pipeline.sram_bytes <= self.capacity, score, np.inf)
-        best = np.unravel_index(score.argmin(), score.shape) if score.ndim else (0, 0, 0)
+        best: Any = np.unravel_index(score.argmin(), score.shape) if score.ndim else (0, 0, 0)
 
         def chosen(values: Any) -> float:
             if not getattr(values, "ndim", 0):
