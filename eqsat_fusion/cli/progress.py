@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 QUIET_SECONDS = 2.0
+POLL_SECONDS = 0.1
 REPEAT_SECONDS = 15.0  # a stage that runs this long is announced again
 
 
@@ -24,7 +25,7 @@ class _Stages(logging.Handler):
         started = last = time.monotonic()
         shown = ""
         self.done.wait(QUIET_SECONDS)
-        while not self.done.wait(0.1):
+        while not self.done.wait(POLL_SECONDS):
             now = time.monotonic()
             if self.stage and (self.stage != shown or now - last >= REPEAT_SECONDS):
                 shown, last = self.stage, now

@@ -40,15 +40,16 @@ def attention_decode(g: Builder) -> None:
 
 
 def norm_matmul_gelu(g: Builder) -> None:
-    normed = _spelled_layer_norm(g, "h", g.input("x", (256, 256)))
+    """Rows too long to hold whole, so the product applies the norm's second half as it loads."""
+    normed = _spelled_layer_norm(g, "h", g.input("x", (128, 4096)))
     g.output("y", ops.gelu(g.linear("up", normed, 256)))
 
 
 def matmul_norm_statistics(g: Builder) -> None:
     """The sum is stored for the next residual, so only its statistics are gathered beside it."""
-    x, mask = g.input("x", (256, 512)), g.input("mask", (256, 256), "bool")
-    dropped = ops.dropout(g.linear("out", x, 256), mask, 0.1)
-    total = g.output("residual", dropped + g.input("shortcut", (256, 256)))
+    x, mask = g.input("x", (128, 256)), g.input("mask", (128, 4096), "bool")
+    dropped = ops.dropout(g.linear("out", x, 4096), mask, 0.1)
+    total = g.output("residual", dropped + g.input("shortcut", (128, 4096)))
     g.output("y", g.linear("up", _spelled_layer_norm(g, "h", total), 256))
 
 

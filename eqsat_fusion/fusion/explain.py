@@ -31,7 +31,11 @@ class _Explanation:
     def lines(self) -> Iterator[str]:
         eclass = self.snapshot.classes[self.eclass]
         if not eclass.nodes:
-            what = "an input of the graph" if eclass.input else "a constant, or folded into one"
+            what = (
+                "an input of the graph"
+                if eclass.constant is None
+                else "a constant, or folded into one"
+            )
             yield f"{self.name} is {what}: it starts in DRAM."
             return
         holders = [step for step in self.steps if self.eclass in step.cut.nodes]

@@ -1,0 +1,99 @@
+"""`optimize`, and the bad input that all commands on a model share."""
+
+import json
+
+import onnx
+import pytest
+
+import eqsat_fusion as ef
+from eqsat_fusion import onnx_io
+from eqsat_fusion.cli import main, progress
+from eqsat_fusion.hardware.machine import PRESETS
+
+HEADER = '<ir_version: 10, opset_import: ["" : 21]>\n'
+GOOD = HEADER + "g (float[n,4] x) => (float[n,4] y) { e = Exp(x) y = Relu(e) }"
+NPU = (PRESETS / "npu.toml").read_text()
+FILES = {
+    "good.onnxtxt": GOOD.encode(),
+    "empty.onnx": b"",
+    "notes.onnx": b"Dear reader, this is no model.",
+    "truncated.onnx": onnx_io.to_model(ef.examples.load("mlp")).SerializeToString()[:70_000],
+    "cycle.onnxtxt": GOOD.replace("Exp(x)", "Exp(y)").encode(),
+    "shapes.onnxtxt": (
+        HEADER + "g (float[2,3] a, float[4,5] b) => (float[2,5] y) { y = MatMul(a, b) }"
+    ).encode(),
+    "key.toml": NPU.replace("lanes", "lines").encode(),
+    "tiny.toml": NPU.replace("1048576", "4").encode(),
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    for name, data in FILES.items():
+        (tmp_path / name).write_bytes(data)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_table(capsys):
+    assert main(["optimize", "good.onnxtxt", "--explain", "e"]) == 0
+    out = capsys.readouterr().out
+    for text in ("ops", "launches", "DRAM bytes", "cycles", "n=1", "elementwise-chain"):
+        assert text in out
+
+
+def test_json_and_output(capsys, folder):
+    command = "optimize good.onnxtxt --dim n=64 -o out.onnx --check --json --egraph e.json"
+    assert main(command.split()) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["baseline"]["launches"], report["cost"]["launches"]) == (2, 1)
+    assert report["cost"]["dram_bytes"] == 2 * 64 * 4 * 4
+    assert report["check"]["ok"] and report["kernels"][0]["ops"] == ["Exp", "Relu"]
+    onnx.checker.check_model(folder / "out.onnx", full_check=True)
+    assert main(["extract", "e.json"]) == 0
+
+
+def test_a_failed_check_writes_nothing(capsys, folder):
+    (folder / "false.egg").write_text(
+        '(rewrite (Exp x) (Tanh x) :name "false" :ruleset exact)\n(rewrite (Relu (Exp x)) (Neg x) :name "worse" :ruleset exact)'
+    )
+    (folder / "out.onnx").write_text("earlier")
+    assert main(["optimize", "good.onnxtxt", "--rules", "false.egg", "-o", "out.onnx", "--check"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+    assert (folder / "out.onnx").read_text() == "earlier"
+    assert {path.name for path in folder.iterdir()} == {*FILES, "false.egg", "out.onnx"}
+
+
+def test_progress_goes_to_stderr(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "POLL_SECONDS", 0.001)
+    assert main(["optimize", "encoder", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["changed"] and "choosing kernels" in err
+
+
+@pytest.mark.parametrize("command", ["optimize", "simulate"])
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("missing.onnx", "missing.onnx: no such file"),
+        ("mpl", "the examples are mlp"),
+        ("empty.onnx", "empty"),
+        ("notes.onnx", "not an ONNX model"),
+        ("truncated.onnx", "truncated"),
+        ("cycle.onnxtxt", "cycle"),
+        ("shapes.onnxtxt", "MatMul"),
+        ("good.onnxtxt --dim m=1", "unknown dimension 'm'; expected one of: n"),
+        ("good.onnxtxt --dim n", "--dim n: expected"),
+        ("good.onnxtxt --dim n=1,2", "--dim n=1,2: expected"),
+        ("good.onnxtxt --dim n=-1", "zero or more"),
+        ("good.onnxtxt --shape x=1,5", "does not fit"),
+        ("good.onnxtxt --explain f", "unknown tensor or node 'f'"),
+        ("mlp --hardware key.toml", "lines"),
+        ("mlp --hardware tiny.toml", "too little SRAM"),
+    ],
+)
+def test_bad_input(command, arguments, cause, capsys):
+    assert main([command, *arguments.split()]) == 2
+    out, err = capsys.readouterr()
+    assert not out and cause in err.splitlines()[-1]

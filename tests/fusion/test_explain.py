@@ -1,0 +1,77 @@
+import re
+
+import pytest
+
+import eqsat_fusion as ef
+from eqsat_fusion import ops
+from eqsat_fusion.examples.builder import Builder
+
+
+def explained(example, name, **arguments):
+    return ef.optimize(ef.examples.load(example), **arguments).explain(name)
+
+
+def test_names_the_rule_that_joined_a_node():
+    assert "post-op (exact) joins Conv to Relu" in explained("conv_relu", "conv")
+    assert "conv-pointwise (exact) joins Conv to Conv" in explained("conv_pointwise", "spatial")
+
+
+def test_a_node_can_be_named_as_well_as_its_tensor():
+    graph = ef.examples.load("conv_relu")
+    assert "post-op" in ef.optimize(graph).explain(graph.nodes[0].name)
+
+
+def test_no_rule():
+    text = explained("conv_relu", "conv", without=["post-op"])
+    assert "is stored" in text and "No rule" in text
+
+
+def test_output_keep_input_and_constant():
+    assert "graph output" in explained("mlp", "y")
+    assert "in keep" in explained("mlp", "h1", keep=["h1"])
+    assert "an input" in explained("mlp", "x")
+    assert "a constant" in explained("mlp", "w1")
+
+
+def test_dearer_by_what_inlining_really_costs():
+    graph = Builder("chain")
+    h = (graph.input("x", (256, 512)) @ graph.input("u", (512, 512))).named("h")
+    graph.output("y", h @ graph.input("v", (512, 512)))
+    apart, fused = (ef.optimize(graph, "tile32", math="exact", inline=i) for i in ([], ["h"]))
+    assert f"dearer by {fused.cost.cycles - apart.cost.cycles:,} cycles" in apart.explain("h")
+
+
+def test_sram_too_small_by_just_what_would_make_it_fit():
+    graph = Builder("blur")
+    h = ops.conv(graph.input("x", (1, 1, 64, 64)), graph.weight("a", 1, 1, 9, 9)).named("h")
+    graph.output("y", ops.conv(h, graph.weight("b", 1, 1, 9, 9)))
+    npu = ef.Hardware.load("npu")
+    text = ef.optimize(graph, npu.with_values({"sram.bytes": 1024})).explain("h")
+    short = int(re.search(r"SRAM is too small.* by ([\d,]+) bytes", text)[1].replace(",", ""))
+    enough = npu.with_values({"sram.bytes": 1024 + short})
+    assert len(ef.optimize(graph, enough, inline=["h"]).kernels) == 1
+    with pytest.raises(ef.Error, match="'h' on chip"):
+        ef.optimize(graph, npu.with_values({"sram.bytes": 1023 + short}), inline=["h"])
+
+
+def test_recomputed():
+    assert "recomputed in 2 kernels" in explained("cheap_producer", "shared")
+
+
+def test_a_step_of_a_recognised_formula():
+    graph = ef.examples.load("gelu")
+    erf = next(node for node in graph.nodes if node.op == "Erf")
+    text = ef.optimize(graph).explain(erf.name)
+    assert "fused away" in text and "Gelu" in text and "gelu" in text
+
+
+def test_every_name_of_a_model_has_an_answer():
+    graph = ef.examples.load("encoder")
+    result = ef.optimize(graph)
+    for name in [*graph.tensors, *(node.name for node in graph.nodes)]:
+        assert result.explain(name).startswith(f"{name} is ")
+
+
+def test_an_unknown_name_lists_the_closest():
+    with pytest.raises(ef.Error, match="h1"):
+        explained("mlp", "h3")
