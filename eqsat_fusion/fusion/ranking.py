@@ -16,6 +16,7 @@ class Ranked:
     work: float  # beyond the launch and the traffic
     traffic: float  # one pass over its leaves and its root
     flow: float  # both, with its share of the cost of everything below it
+    spilled: float  # the traffic of the leaves that other kernels must store
 
 
 class Flows:
@@ -33,11 +34,13 @@ class Flows:
         self._unshared = [0.0] * len(pricer.bytes)  # of that, what no other reader helps to pay
 
     def ranked(self, cut: Cut, work: float) -> Ranked:
-        traffic, below = self._transfer[cut.root.eclass], 0.0
+        traffic, below, spilled = self._transfer[cut.root.eclass], 0.0, 0.0
         for leaf in cut.leaves:
             traffic += self._transfer[leaf]
-            below += self._share[leaf]
-        return Ranked(cut, work, traffic, traffic + work + below)
+            if self._share[leaf]:
+                below += self._share[leaf]
+                spilled += self._transfer[leaf]
+        return Ranked(cut, work, traffic, traffic + work + below, spilled)
 
     def learn(self, ranked: Ranked, candidate: Candidate) -> float:
         """Replace a cut's estimated work by what its tiling shows."""
@@ -65,7 +68,7 @@ def best_first(forms: Forms, cuts: list[Ranked], runners_up: int) -> list[Ranked
     """The cuts worth keeping, unlike ones first.
 
     Flow alone would keep eight variants of one kernel. So first comes the best cut for each set of
-    anchors; then, for each set, the one that moves least; then the best for each choice of shared
+    anchors; then, for each set, the one that spills least; then the best for each choice of shared
     values to recompute; and only then a few runners-up.
     """
     distinct = {frozenset(ranked.cut.nodes.values()): ranked for ranked in cuts}.values()
@@ -76,7 +79,7 @@ def best_first(forms: Forms, cuts: list[Ranked], runners_up: int) -> list[Ranked
         groups[tuple(sorted(anchors))].append(ranked)
     lightest, unlike, rest = [], [], []
     for group in groups.values():
-        least = min(group, key=lambda ranked: ranked.traffic)
+        least = min(group, key=lambda ranked: ranked.spilled)
         seen = {forms.shared.intersection(group[0].cut.nodes)}
         for ranked in group[1:]:
             shared = forms.shared.intersection(ranked.cut.nodes)

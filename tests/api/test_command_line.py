@@ -54,11 +54,11 @@ def test_json_and_output(capsys, folder):
 
 
 def test_a_failed_check_writes_nothing(capsys, folder):
-    (folder / "false.egg").write_text(
-        '(rewrite (Exp x) (Tanh x) :name "false" :ruleset exact)\n(rewrite (Relu (Exp x)) (Neg x) :name "worse" :ruleset exact)'
-    )
+    false_rule = '(rewrite (Relu (Exp x)) (Neg x) :name "false" :ruleset exact)'
+    (folder / "false.egg").write_text(false_rule)
     (folder / "out.onnx").write_text("earlier")
-    assert main(["optimize", "good.onnxtxt", "--rules", "false.egg", "-o", "out.onnx", "--check"]) == 1
+    command = "optimize good.onnxtxt --rules false.egg -o out.onnx --check"
+    assert main(command.split()) == 1
     assert "FAILED" in capsys.readouterr().out
     assert (folder / "out.onnx").read_text() == "earlier"
     assert {path.name for path in folder.iterdir()} == {*FILES, "false.egg", "out.onnx"}

@@ -14,7 +14,8 @@ nested (float[8,16] x, float[16,16] w, bool flag) => (float[8,16] y) {
                                             => (bool still, float[8,16] next) {
         still = Identity(going)
         next = If(flag) <
-            then_branch = yes () => (float[8,16] a) { p = MatMul(h, w) s = Sigmoid(p) a = Mul(p, s) },
+            then_branch = yes () => (float[8,16] a) {
+                p = MatMul(h, w) s = Sigmoid(p) a = Mul(p, s) },
             else_branch = no () => (float[8,16] b) { q = Abs(h) b = Tanh(q) }>
     }>
     y = Relu(looped)
