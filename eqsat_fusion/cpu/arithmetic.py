@@ -95,8 +95,10 @@ class Arithmetic:
         if target == BOOL:
             return self.logical_not(x == 0)
         expr = x.expr
-        if x.is_float and target.kind != "f" and target.name not in ("int32", "uint64"):
-            expr = hl.i32(expr) if target.itemsize < 4 else hl.i64(expr)
+        if x.is_float and target.kind != "f" and target.name != "uint64":
+            expr = hl.i32(expr) if target.itemsize < 4 or target.name == "int32" else hl.i64(expr)
+            # Halide would merge this cast with a later one to an unsigned type, and lose the sign.
+            expr = expr | hl.cast(expr.type(), self.zero)
         if target.kind == "i" and not expr.type().is_float():
             # A cast that narrows to a signed type is taken never to wrap.
             wrapped = hl.cast(hl.UInt(8 * target.itemsize), expr)

@@ -78,14 +78,15 @@ def _pipeline(
     nests = {}
     for stage in members:
         place = places.get(stage)
-        slides = place is not None and place.slides
+        slides = place is not None and place.window is not None
         nests[stage] = Nest(stage, tiles[stage], sources, 1 if place else threads, slides)
         sources.funcs[stage.result] = nests[stage].func
     for stage in members[:-1]:
-        host, depth, slides = places[stage]
+        host, depth, window = places[stage]
         nests[stage].func.compute_at(nests[host].func, nests[host].loop(depth))
-        if slides:
+        if window is not None:
             nests[stage].func.store_at(nests[host].func, nests[host].loop(depth - 1))
+            nests[stage].func.fold_storage(nests[stage].axes[window.axis], window.size)
     result, func = members[-1].result, nests[members[-1]].func
     shape = tuple(result.type.sizes[axis] for axis in sources.layouts.order(result)) or (1,)
     dense = Strided.dense(shape)

@@ -36,6 +36,10 @@ def regions_of(node: Node) -> Regions:
     return node.spec.regions(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
 
 
+def group_size(conv: Node) -> int:
+    return conv.output.type.sizes[1] // conv.attrs["groups"]
+
+
 def _dense(sizes: tuple[int, ...], order: Order) -> Strided:
     strides = dict(zip(order, Strided.dense([sizes[axis] for axis in order]).strides, strict=True))
     return Strided(sizes, tuple(strides.get(axis, 0) for axis in range(len(sizes))))
@@ -102,7 +106,7 @@ class Layouts:
         if node.op == "MatMul":
             return plain
         if node.op == "Conv":
-            if node.output.type.sizes[1] // node.attrs["groups"] >= CHANNELS_LAST_FROM:
+            if group_size(node) >= CHANNELS_LAST_FROM:
                 return (*(axis for axis in plain if axis != 1), 1)
             operands = operands[:1]
 

@@ -1,5 +1,8 @@
 """Decides which stages are stored, and which run a piece at a time in the loops of another."""
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +12,44 @@ from eqsat_fusion.cpu.tiles import Tile
 from eqsat_fusion.hardware.host import Core
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.ops.spec import Reach
 from eqsat_fusion.ir.tensor import Tensor
+
+
+class _Link(NamedTuple):
+    """Index i of a loop needs the indices from scale·i + first to scale·i + last of `axis`."""
+
+    axis: int
+    scale: int = 1
+    first: int = 0
+    last: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def overlaps(self) -> bool:
+        return self.width > self.scale
+
+    def through(self, reaches: Sequence[Reach]) -> _Link | None:
+        for axis, reach in enumerate(reaches):
+            if reach.axis == self.axis and reach.divisor == 1:
+                first, last = (end * reach.scale + reach.start for end in (self.first, self.last))
+                return _Link(axis, self.scale * reach.scale, first, last + reach.width - 1)
+        return None
+
+    def joined(self, other: _Link | None) -> _Link | None:
+        if other is None or (other.axis, other.scale) != (self.axis, self.scale):
+            return None
+        return self._replace(first=min(self.first, other.first), last=max(self.last, other.last))
+
+
+class Window(NamedTuple):
+    """The stage keeps its last `size` indices of `axis`, which later iterations read again."""
+
+    axis: int
+    size: int
 
 
 class Place(NamedTuple):
@@ -17,12 +57,7 @@ class Place(NamedTuple):
 
     host: Stage
     depth: int
-    slides: bool  # one iteration needs some of what the one before computed
-
-
-class _Link(NamedTuple):
-    axis: int
-    is_exact: bool  # index i needs index i, and no other
+    window: Window | None
 
 
 def place_stages(
@@ -48,10 +83,15 @@ def place_stages(
                 continue  # it has a nest for each part
             loops = tiles[host].outer[: min(depths.get(host, 0) for depths in around)]
             links = [_links(nodes, host.result, axis).get(stage.result) for axis in loops]
-            depth, slides = _in_step(links, tiles[stage])
-            # Only a stored stage runs its loops from end to end, which sliding needs.
-            if depth and not (slides and host in places):
-                places[stage] = Place(host, depth, slides)
+            if not (followed := _in_step(links, tiles[stage])):
+                continue
+            link = followed[-1]
+            window = (
+                Window(link.axis, 1 << (link.width - 1).bit_length()) if link.overlaps else None
+            )
+            # Only a stored stage runs its loops from end to end, which a window needs.
+            if not (window and host in places):
+                places[stage] = Place(host, len(followed), window)
                 break
     return places
 
@@ -63,33 +103,25 @@ def _is_better_stored(stage: Stage, core: Core) -> bool:
     return stage.result.type.size * stage.result.dtype.itemsize <= core.cache_bytes // 4
 
 
-def _in_step(links: Sequence[_Link | None], tile: Tile) -> tuple[int, bool]:
-    """How many of the host's loops the stage can follow without computing anything twice."""
-    for depth, link in enumerate(links):
-        if link is None or link.axis not in tile.outer:
-            return depth, False
-        if not link.is_exact:
-            return depth + 1, True
-    return len(links), False
+def _in_step(links: Sequence[_Link | None], tile: Tile) -> list[_Link]:
+    """The host's loops that the stage can follow without computing anything twice."""
+    followed = []
+    for link in itertools.takewhile(lambda link: link and link.axis in tile.outer, links):
+        assert link is not None
+        followed.append(link)
+        if link.overlaps:
+            break
+    return followed
 
 
 def _links(nodes: Sequence[Node], result: Tensor, axis: int) -> dict[Tensor, _Link | None]:
     """For each tensor that `result` needs, the axis that moves with this one, if one does."""
-    links: dict[Tensor, _Link | None] = {result: _Link(axis, True)}
+    links: dict[Tensor, _Link | None] = {result: _Link(axis)}
     for node in reversed(nodes):
         if node.output not in links:
             continue
         own = links[node.output]
         for operand, reaches in zip(node.inputs, regions_of(node), strict=True):
-            link = None
-            for position, reach in enumerate(reaches):
-                if own is not None and reach.axis == own.axis and reach.divisor == 1:
-                    is_same = (reach.scale, reach.start, reach.width) == (1, 0, 1)
-                    is_same &= operand.shape[position] == node.output.shape[own.axis]
-                    link = _Link(position, own.is_exact and is_same)
-            other = links.get(operand, link)
-            if link is None or other is None or link.axis != other.axis:
-                links[operand] = None
-            else:
-                links[operand] = _Link(link.axis, link.is_exact and other.is_exact)
+            link = own and own.through(reaches)
+            links[operand] = link and link.joined(links.get(operand, link))
     return links

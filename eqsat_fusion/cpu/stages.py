@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from eqsat_fusion.cpu.layouts import Layouts
+from eqsat_fusion.cpu.layouts import Layouts, group_size
 from eqsat_fusion.cpu.views import base_of, coordinates
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
@@ -76,6 +76,8 @@ def _needs_loops(node: Node, layouts: Layouts) -> bool:
 def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
     if node.spec.kind is Kind.VIEW:
         return True
+    if len(uses) == 1 and _is_cheap_padding(node, uses[0], layouts):
+        return True
     if len(uses) > 1 or uses[0].repeats:
         # Converting or clamping a stored value again costs less than storing the result.
         return (
@@ -89,6 +91,16 @@ def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
     stage, path, _ = uses[0]
     same_lanes = layouts.order(node.output)[-1:] == layouts.order(stage.result)[-1:]
     return same_lanes and not path and stage.anchor is None
+
+
+def _is_cheap_padding(node: Node, use: _Use, layouts: Layouts) -> bool:
+    """A pool or a depthwise Conv has too little work for each element to pay for a padded copy."""
+    if node.op != "Concat" or _needs_loops(node, layouts) or not use.path:
+        return False
+    window, *steps = (step for step, _ in use.path)
+    is_light = window.spec.kind is Kind.WINDOW or window.op == "Conv" and group_size(window) == 1
+    is_padding = sum(base_of(part).constant is None for part in node.inputs) == 1
+    return is_light and is_padding and all(step.op == "Concat" for step in steps)
 
 
 def _through(node: Node, operand: Tensor, use: _Use) -> _Use:

@@ -9,9 +9,9 @@ import numpy as np
 
 from eqsat_fusion.cpu.elements import Argument, Elements, Index, Sources, aligned_indices
 from eqsat_fusion.cpu.functions import Math
-from eqsat_fusion.cpu.layouts import regions_of
+from eqsat_fusion.cpu.layouts import group_size, regions_of
 from eqsat_fusion.cpu.packing import Packing
-from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, Tile, group_size
+from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, Tile
 from eqsat_fusion.cpu.values import Value
 from eqsat_fusion.cpu.views import base_of
 from eqsat_fusion.ir.graph import Node
@@ -20,7 +20,8 @@ from eqsat_fusion.ir.ops.reductions import extreme
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
 
-MOST_UNROLLED_TERMS = 9
+# Of all a tile's sums together. With more, their shared operands spill out of the registers.
+MOST_UNROLLED_TERMS = 100
 # A reduction that adds more terms to one float32 accumulator takes a float64 one.
 LONGEST_FLOAT32_SUM = 2048
 EXTREMES = {"ReduceMax": True, "MaxPool": True, "ReduceMin": False}  # whether it is the largest
@@ -73,8 +74,9 @@ class Sum:
         func.update().reorder(point.lane, point.vector, point.row, *steps)
         for stage in (func, func.update()):
             schedule_tile(stage, self.tile.columns.width, point.lane, point.vector, point.row)
+        tile_size = self.tile.columns.count * self.tile.rows.count
         for count, step in enumerate(steps, 1):
-            if math.prod(extents[:count]) <= MOST_UNROLLED_TERMS:
+            if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
                 func.update().unroll(step)
         return Value(func[point.variables], self.dtype)
 

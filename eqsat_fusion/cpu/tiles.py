@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eqsat_fusion.cpu.layouts import Layouts, regions_of
+from eqsat_fusion.cpu.layouts import Layouts, group_size, regions_of
 from eqsat_fusion.cpu.stages import Stage
 from eqsat_fusion.hardware.host import Core
 from eqsat_fusion.ir.graph import Node
@@ -129,10 +129,6 @@ def _register_tile(
         and (is_product or across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4))
     ]
     return min(options, key=cost)
-
-
-def group_size(conv: Node) -> int:
-    return conv.output.type.sizes[1] // conv.attrs["groups"]
 
 
 def _has_large_weights(anchor: Node, core: Core) -> bool:
