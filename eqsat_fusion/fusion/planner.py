@@ -27,6 +27,7 @@ CostFunction = Callable[[Kernel], float]
 # Between plans of equal cycles, take fewer ops, and then the input's own. Both are exact in binary.
 OP_COST = 2**-6
 REWRITE_COST = 2**-10
+ENUMERATION_SHARE = 0.7  # of the time limit; after it, fewer cuts are kept
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ def joins(snapshot: Snapshot, cut: Cut) -> list[tuple[ENode, ENode, str]]:
 class Planner:
     def __init__(self, snapshot: Snapshot, request: Request, tilings: Tilings) -> None:
         self.request, self.tilings = request, tilings
-        self.deadline = time.monotonic() + request.time_limit
+        now = time.monotonic()
+        self.deadline = now + request.time_limit
+        self.enumeration_deadline = now + ENUMERATION_SHARE * request.time_limit
         self.kept = {locate(snapshot, name): name for name in request.keep}
         self.inlined = {locate(snapshot, name): name for name in request.inline}
         for (scope, eclass), name in self.inlined.items():
@@ -131,7 +134,9 @@ class Planner:
         forms = Forms(snapshot, [*outputs, *keep, *also])
         pricer = Pricer(snapshot, self.request.hardware, self.tilings)
         by_cycles = self.request.cost is None
-        return Enumeration(forms, pricer, keep, inline, self.request.cuts, self.deadline, by_cycles)
+        return Enumeration(
+            forms, pricer, keep, inline, self.request.cuts, self.enumeration_deadline, by_cycles
+        )
 
     def select(self, snapshot: Snapshot) -> Selection:
         started = time.perf_counter()
