@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib.metadata
 import platform
 import time
+from pathlib import Path
 from typing import Any
 
 from eqsat_fusion import api
 from eqsat_fusion.errors import Error
+from eqsat_fusion.files import read_text
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.sweeps.subjects import ModelChoice, RuleSet
 from eqsat_fusion.sweeps.transport import pack, unpack
@@ -27,7 +30,10 @@ def versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:  # a checkout that is only on the path
             version = "unknown"
         found[f"{package.replace('-', '_')}_version"] = version
-    return found
+    # A checkout changes without a new version, and old figures must not pass for its own.
+    sources = sorted(path.as_posix() for path in Path(__file__).parent.parent.rglob("*.py"))
+    code = "".join(map(read_text, sources))
+    return found | {"code_sha256": hashlib.sha256(code.encode()).hexdigest()}
 
 
 def failure(error: Exception | str) -> Figures:

@@ -132,9 +132,8 @@ class Cluster:
 
 
 def _alike(wanted: dict[str, str], task: Callable[..., Any], *arguments: Any) -> Any:
-    sent, own = wanted["eqsat_fusion_version"], versions()["eqsat_fusion_version"]
-    if sent != own:
-        raise Error(f"a Dask worker has eqsat-fusion {own}, and this is {sent}; install the same")
+    if versions()["code_sha256"] != wanted["code_sha256"]:
+        raise Error("a Dask worker has another revision of eqsat-fusion; install this one there")
     return task(*arguments)
 
 
