@@ -61,10 +61,10 @@ def serialized(name: str, constant: Constant) -> tuple[TensorProto, Any]:
     return header, None
 
 
-def lowest_opset(graph: Graph, dialect: str = "standard") -> int:
+def _lowest_opset(graph: Graph, dialect: str) -> int:
     opset, highest = opsets.imported_opsets(graph)[""], opsets.highest_opset(graph)
     for node in opsets.all_nodes(graph):
-        if node.foreign is None and not is_ort_op(node, dialect):
+        if node.foreign is None and not is_ort_op(node, dialect) and not opsets.is_slow(node):
             opset = next((v for v in range(opset, highest + 1) if opsets.is_native(node, v)), opset)
     return opset
 
@@ -73,7 +73,7 @@ def draft(graph: Graph, opset: int | None, dialect: str) -> Draft:
     opsets.check_options(opset, dialect)
     if not graph.outputs:
         raise Error("the graph has no outputs; name one with graph.output(name, tensor)")
-    target = opsets.Target(lowest_opset(graph, dialect) if opset is None else int(opset), dialect)
+    target = opsets.Target(int(opset or _lowest_opset(graph, dialect)), dialect, bool(opset))
     content = graph.source.content if isinstance(graph.source, Model) else None
     source = content if isinstance(content, ModelProto) else ModelProto()
     proto = _header(source, graph)

@@ -16,6 +16,7 @@ from eqsat_fusion.onnx_io.load import load_graph
 from eqsat_fusion.onnx_io.model import Dims, Shapes, Source, read_model
 
 _INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+_SETTINGS = 3  # so few floats beside a large input are likely a speed, a scale or a temperature
 _SHORT = 8  # an integer input of up to so many elements may hold sizes, counts or axes
 
 
@@ -31,6 +32,7 @@ def inputs_for(graph: Graph, seed: int) -> dict[str, Any]:
     random = np.random.default_rng(seed)
     readers = _readers(graph)
     inputs = {}
+    largest = max((t.type.size for t in graph.inputs if t.type.is_static), default=0)
     for tensor in graph.inputs:
         uses = _Uses()
         uses.follow(tensor, readers)
@@ -45,6 +47,10 @@ def inputs_for(graph: Graph, seed: int) -> dict[str, Any]:
             inputs[tensor.name] = _container(tensor.name, _declared(graph, tensor.name), random)
         elif tensor.type.known_shape is None:
             raise Error(f"the input {tensor.name!r} has no shape; give one with --shape")
+        elif tensor.dtype in FLOATS and tensor.type.size <= _SETTINGS < largest / _SHORT:
+            inputs[tensor.name] = np.array(
+                random.uniform(0.8, 1.2, tensor.type.sizes), tensor.dtype
+            )
         else:
             inputs[tensor.name] = _sample(tensor.name, tensor.type, uses, random, seed)
     return inputs

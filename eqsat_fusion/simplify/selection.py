@@ -23,7 +23,7 @@ def runtime_graph(
 ) -> Graph:
     """The graph to export. Give the same `opset` and `dialect` to the exporter."""
     check_options(opset, dialect)
-    target = Target(highest_opset(snapshot.graph) if opset is None else opset, dialect)
+    target = Target(opset or highest_opset(snapshot.graph), dialect, bool(opset))
     return _simplified(snapshot, target, time.monotonic() + time_limit)
 
 

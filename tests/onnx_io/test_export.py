@@ -121,7 +121,8 @@ CONTROL = {
             then_branch = aa () => (float[2,4] r) { r = Exp (x) },
             else_branch = ab () => (float[2,4] r) { r = Identity (x) } > },
         else_branch = b () => (float[2,4] p) { p = Mul (x, m) } >  y = Unsqueeze (t, axes)""",
-    "sequence": """e = Exp (x)  k = Identity (e)  s = SequenceConstruct (x, x)  t = SequenceMap (s) <
+    "sequence": """e = Exp (x)  k = Identity (e)  s = SequenceConstruct (x, x)
+        t = SequenceMap (s) <
         body = b (float[2,4] v) => (float[2,4] w) { w = Add (v, k) } >
         y = ConcatFromSequence <axis = 0, new_axis = 1> (t)""",
 }

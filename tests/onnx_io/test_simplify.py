@@ -39,6 +39,22 @@ def test_a_product_and_its_bias_are_one_gemm(shape):
     assert ops_of(optimized(model, math="exact")) == ops_of(model)
 
 
+def test_a_group_norm_is_one_node_only_at_an_opset_that_is_asked_for():
+    constants = """<int64[3] rows = {0,2,-1}, int64[3] back = {2,4,6}, float[2] one = {1,1},
+        float[2] zero = {0,0}>"""
+    body = """r = Reshape (x, rows)  n = InstanceNormalization (r, one, zero)  b = Reshape (n, back)
+        m = Mul (b, scale)  y = Add (m, bias)"""
+    model = with_weights(unary(body, 17, constants), scale=(4, 1), bias=(1, 4, 1))
+    assert ops_of(optimized(model)) == ops_of(model)
+    assert ops_of(optimized(model, opset=21)) == {"GroupNormalization": 1}
+
+
+def test_a_norm_over_a_symbolic_length_is_an_instance_norm():
+    body = """m = ReduceMean <axes = [2]> (x)  d = Sub (x, m)  q = Mul (d, d)
+        v = ReduceMean <axes = [2]> (q)  e = Add (v, half)  r = Sqrt (e)  y = Div (d, r)"""
+    assert ops_of(optimized(unary(body, 17, NUMBERS, "b,3,s"))) == {"InstanceNormalization": 1}
+
+
 def test_a_product_is_not_computed_twice_to_save_a_launch():
     body = "p = MatMul (x, w)  a = Add (p, c)  b = Add (p, d)  y = Max (a, b)"
     found = ops_of(optimized(with_weights(unary(body, 17), w=(6, 8), c=(8,), d=(8,))))

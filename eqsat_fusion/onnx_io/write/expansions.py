@@ -85,6 +85,12 @@ def _group_norm(attrs: Attrs, x: Tensor, *parameters: Tensor) -> Tensor:
     return affine(y.reshape(x.shape), *per_channel(x, *parameters))
 
 
+def instance_norm(attrs: Attrs, x: Tensor, *parameters: Tensor) -> Tensor:
+    plain = (np.ones(x.type.sizes[1]), np.zeros(x.type.sizes[1]))
+    given = [parameter.reshape(-1) for parameter in parameters]
+    return x.apply("InstanceNormalization", *given, *plain[len(given) :], epsilon=attrs["epsilon"])
+
+
 def _batch_norm(attrs: Attrs, x: Tensor, *parameters: Tensor) -> Tensor:
     if len(parameters) > 2:
         return OPS["BatchNormalization"].expand(attrs, x, *parameters)

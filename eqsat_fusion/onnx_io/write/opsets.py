@@ -50,6 +50,7 @@ _BREAKS = {
 class Target(NamedTuple):
     opset: int
     dialect: str
+    is_asked_for: bool = True  # rather than the lowest that will do
 
 
 def check_options(opset: Any, dialect: str) -> None:
@@ -145,6 +146,11 @@ def _attributes_need(node: Node) -> int:
         case "GroupNormalization":
             return 21
     return OLDEST_OPSET
+
+
+def is_slow(node: Node) -> bool:
+    """Whether ONNX Runtime runs this op slower than its parts, and the input did not have it."""
+    return node.op == "GroupNormalization" and getattr(node.source, "op_type", "") != node.op
 
 
 def trailing(rank: int, axes: tuple[int, ...]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from eqsat_fusion.onnx_io.protos import attributes, onnx_dtype
 from eqsat_fusion.onnx_io.write import expansions
 from eqsat_fusion.onnx_io.write.emitter import Emitter
 from eqsat_fusion.onnx_io.write.expansions import EXPANSIONS
-from eqsat_fusion.onnx_io.write.opsets import ORT_DOMAIN, holds, is_native, trailing
+from eqsat_fusion.onnx_io.write.opsets import ORT_DOMAIN, holds, is_native, is_slow, trailing
 
 Spelling: TypeAlias = Callable[[Emitter, Node], str]
 _SPELLINGS: dict[str, Spelling] = {}
@@ -35,6 +35,8 @@ def spell(out: Emitter, node: Node) -> str:
         return out.emit(
             "QuickGelu", *node.inputs, domain=ORT_DOMAIN, alpha=node.attrs["alpha"] * 1.0
         )
+    if is_slow(node) and not (out.target.is_asked_for and out.target.dialect == "standard"):
+        return _expanded(out, node, EXPANSIONS[node.op])
     # The table's Dropout is given its mask, where ONNX's draws one.
     if node.op == "Dropout" or not is_native(node, out.opset):
         if node.op in EXPANSIONS:
@@ -232,6 +234,9 @@ def _layer_norm(out: Emitter, node: Node) -> str:
     if is_plain and axes == trailing(x.ndim, axes):
         return out.emit(node.op, *node.inputs, axis=-len(axes), **_norm_attributes(node))
 
+    if _is_instance_norm(node):
+        return _expanded(out, node, expansions.instance_norm)
+
     # Runtimes want the axes last, and parameters of just those axes' shape.
     def expand(attrs: Attrs, x: Tensor, *parameters: Tensor) -> Tensor:
         order, absorbed = expansions.moved_last(x, axes), []
@@ -250,6 +255,16 @@ def _layer_norm(out: Emitter, node: Node) -> str:
         return y
 
     return _expanded(out, node, expand)
+
+
+def _is_instance_norm(node: Node) -> bool:
+    """Whether it is one that LayerNormalization fits badly: by channel, or of a symbolic size."""
+    (x, *parameters), axes = node.inputs, node.attrs["axes"]
+    if node.op != "LayerNormalization" or axes != tuple(range(2, x.ndim)) or x.dtype != FLOAT32:
+        return False
+    by_channel = (x.shape[1], *[1] * len(axes))
+    fits = all(p.shape in (by_channel, (1, *by_channel)) for p in parameters)
+    return fits and isinstance(x.shape[1], int) and bool(parameters or symbols(x.shape[2:]))
 
 
 @_spells("GroupNormalization")
