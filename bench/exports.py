@@ -1,0 +1,49 @@
+"""Exports each real model with its sizes left symbolic, and checks the file."""
+
+import tempfile
+from pathlib import Path
+
+import onnx
+
+import eqsat_fusion as ef
+from bench.common import arguments, model_paths, publish, table
+from eqsat_fusion import onnx_io
+from eqsat_fusion.onnx_io.write.launches import count_launches
+
+METHOD = """## Exported models
+
+Each model is exported with its dimensions left symbolic. The file must pass `onnx.checker` with
+shape inference, and `--check`. The last column is the share of the simulated launches, at the
+nominal sizes, that run on the accelerator and not as opaque ops on the host."""
+
+
+def main() -> None:
+    rows = []
+    for name, path in model_paths(arguments(__doc__)).items():
+        result = ef.optimize(path)
+        with tempfile.TemporaryDirectory() as folder:
+            target = Path(folder, "model.onnx")
+            result.save_onnx(target)
+            onnx.checker.check_model(target, full_check=True)
+            comparison = onnx_io.check_export(result.saturated.model, target)
+            before, after = (onnx_io.read_model(each) for each in (result.saturated.model, target))
+        kernels = result.simulate().kernels
+        on_host = sum(kernel.launches for kernel in kernels if kernel.on_host)
+        rows.append(
+            [
+                name,
+                " → ".join(str(count_launches(m.content.graph.node)) for m in (before, after)),
+                " → ".join(str(model.opsets[""]) for model in (before, after)),
+                f"{'' if comparison.ok else 'FAILED: '}{comparison.message}".removeprefix(
+                    "the largest difference is "
+                ),
+                f"{1 - on_host / sum(kernel.launches for kernel in kernels):.1%}",
+            ]
+        )
+        print(*rows[-1], sep=" | ", flush=True)
+    header = ("model", "launches", "opset", "largest difference", "on the accelerator")
+    publish("exports", f"{METHOD}\n\n{table(header, rows)}")
+
+
+if __name__ == "__main__":
+    main()
