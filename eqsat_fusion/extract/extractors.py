@@ -46,7 +46,9 @@ def extract(
     if callable(extractor):
         picks, method = accepted(problem, graph, extractor(problem)), "custom"
     elif extractor in _STRATEGIES:
-        picks, bound, method = _searched(graph, picks, extractor, started + time_limit)
+        # No stretch between two looks at the clock takes much longer than twice the work so far.
+        deadline = started + time_limit - 2 * (time.monotonic() - started)
+        picks, bound, method = _searched(graph, picks, extractor, deadline)
     else:
         method = extractor
     choices = graph.reached(picks)

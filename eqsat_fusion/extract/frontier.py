@@ -5,7 +5,6 @@ long the graph is.
 """
 
 import heapq
-import math
 import time
 from dataclasses import dataclass
 
@@ -21,7 +20,9 @@ CROWDED = 256
 LASTING = 150
 # A sweep that may give up does so when it has handled more states than this, in all and per node.
 EFFORT = 30_000
-EFFORT_PER_NODE = 40
+EFFORT_PER_NODE = 120
+# In a cycle, this many comparisons count as one state.
+COMPARISONS_PER_STATE = 8
 
 # A node to take: the mask of what it needs and grants, its cost and its index.
 Option = tuple[int, float, int]
@@ -65,7 +66,7 @@ class _Sweep:
         self.route, self.graph, self.scope, self.deadline = route, route.graph, scope, deadline
         self.height = len(route.blocks)
         self.width, self.widest = scope.width, 1
-        self.effort_left = EFFORT if scope.fallback else math.inf
+        self.effort_left = EFFORT
         self.swept: set[int] = set()
         self.bits: dict[int, int] = {}
         self.spare_bits: list[int] = []
@@ -108,6 +109,11 @@ class _Sweep:
     def mind_the_clock(self) -> None:
         if time.monotonic() > self.deadline:
             raise TimeoutError
+
+    def spend(self, effort: int) -> None:
+        self.effort_left -= effort
+        if self.scope.fallback and (self.effort_left < 0 or self.was_cut):
+            self.width = self.scope.fallback
 
     def bit(self, eclass: int) -> int:
         bits = self.bits
@@ -152,7 +158,8 @@ class _Sweep:
                     self.granted.add(result)
                     self.grants |= grant
             options.append((mask, graph.cost[source], node))
-        self.effort_left += EFFORT_PER_NODE * len(options)
+        if not self.dropped_nodes:
+            self.effort_left += EFFORT_PER_NODE * len(options)
         return options
 
     def expand(self, states: States, eclass: int) -> bool:
@@ -189,7 +196,8 @@ class _Sweep:
             burden = state ^ self.grants
             if not state & inside or any(other & burden == other for other in expanded):
                 continue
-            if len(expanded) == self.width * 4:
+            self.spend(1 + len(expanded) // COMPARISONS_PER_STATE)
+            if len(expanded) >= self.width * 4:
                 self.was_cut = True
                 for eclass in reversed(block):
                     self.expand(states, eclass)
@@ -211,9 +219,7 @@ class _Sweep:
         """Drop the dominated states, then cut the rest to the width."""
         if len(states) > CROWDED and self.scope.allowance:
             states = self.assuming(states)
-        self.effort_left -= len(states)
-        if self.scope.fallback and (self.effort_left < 0 or self.was_cut):
-            self.width = self.scope.fallback
+        self.spend(len(states))
         ranked = sorted(states, key=lambda state: states[state][0])
         kept = undominated(ranked, self.grants, self.width + 1, self.mind_the_clock)
         if len(kept) > self.width:

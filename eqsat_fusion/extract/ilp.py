@@ -34,7 +34,8 @@ def relax(search: Search) -> None:
             break
         search.prove(solution.bound)
         proof = solution.bound, program.slacks()
-        if _is_open(search):
+        # The first rounding is cheap beside the relaxation, so it is worth doing below the target.
+        if _is_open(search) or not (gaps or search.solved):
             _round(search, solution.values, proof[1])
         gaps.append(search.cost - search.bound)
         has_stalled = len(gaps) > PATIENCE and gaps[-1] > STALLED * gaps[-1 - PATIENCE]

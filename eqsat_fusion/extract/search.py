@@ -83,7 +83,16 @@ class Search:
         self.is_swept = swept.bound > 0
         self.can_widen = swept.was_cut or (improved and not self.is_swept)
         self.prove(swept.bound)
+        if self.is_swept and not self.solved:
+            self._without_assumptions()
         return improved
+
+    def _without_assumptions(self) -> None:
+        """An assumed class seemed free, so see whether the others in use can do without it."""
+        graph, used = self.graph, set(self.graph.reached(self.picks))
+        used |= {bundle for bundle in graph.bundles if used.issuperset(graph.below[bundle])}
+        nodes = [n for c in used for n in graph.members[c] if used.issuperset(graph.children[n])]
+        self.offer(self._core_picks(nodes, (), graph.cost))
 
     def sweep_core(self, nodes: Iterable[int], assumed: Iterable[int], hints: list[float]) -> None:
         """Sweep only `nodes` and the best choice, as if the `assumed` classes were needed anyway.

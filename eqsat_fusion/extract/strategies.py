@@ -21,9 +21,9 @@ FAR = 3
 BRANCH_WORK = 200_000
 
 FIRST_WIDTH = 64
-EXACT_WIDTH = 2048
+EXACT_WIDTH = 4096
 # The beam that finishes a first sweep which turned out too wide to be exact.
-FALLBACK_WIDTH = 4
+FALLBACK_WIDTH = 16
 # This bounds a sweep's memory.
 MAX_WIDTH = 16384
 

@@ -1,5 +1,6 @@
 """E-graphs for the tests, and an exhaustive solver that shares no code with the extractors."""
 
+import itertools
 import math
 import random
 
@@ -75,6 +76,31 @@ def chain_problem(length, seed=0):
             skip = (max(0, eclass - 7),) if eclass % 4 < span else ()
             nodes.append(Choice(eclass, 20 + span * rng.randint(5, 25), (eclass - span, 1, *skip)))
     return Problem(nodes, (length - 1,))
+
+
+def layered_problem(layers, outputs=False, tables=0):
+    """Layers that normalise and then branch three ways. Each branch may redo the norm, and store
+    it too. `outputs` makes a root of a class beside each layer. Each of `tables` is a cheap class
+    that a layer may load or do without."""
+    rng = random.Random(0)
+    nodes = [Choice(table, 300, ()) for table in range(tables)] + [Choice(tables, 1, ())]
+    ids, stream, roots = itertools.count(tables + 1), tables, []
+    for _ in range(layers):
+        norm, *branches, joined = itertools.islice(ids, 5)
+        nodes.append(Choice(norm, 30_000, (stream,)))
+        for branch in branches:
+            nodes += [Choice(branch, 50_000, (norm,)), Choice(branch, 65_000, (stream,))]
+            for cost in (70_000, 71_000):
+                nodes.append(Choice(bundle := next(ids), cost, (stream,)))
+                nodes += [Choice(branch, 0, (bundle,)), Choice(norm, 0, (bundle,))]
+        nodes += [Choice(joined, 40_000, tuple(branches)), Choice(joined, 300_000, (stream,))]
+        for table in rng.sample(range(tables), min(2, tables)):
+            nodes.append(Choice(joined, 40_000 - rng.randint(1, 99), (*branches, table)))
+        if outputs:
+            roots.append(next(ids))
+            nodes += [Choice(roots[-1], 9_000, (branches[0],)), Choice(roots[-1], 70_000, (norm,))]
+        stream = joined
+    return Problem(nodes, (*roots, stream))
 
 
 def cost_of(problem, choices):

@@ -11,7 +11,7 @@ import pytest
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import EXTRACTORS, Choice, Infeasible, Problem, extract
-from tests.extract.egraphs import chain_problem, cost_of, cover_problem
+from tests.extract.egraphs import chain_problem, cost_of, cover_problem, layered_problem
 
 # Classes 1 and 2 cost 4 each alone, or 1 each from class 0, which costs 5.
 SHARED = Problem(
@@ -123,6 +123,21 @@ def test_a_long_network_is_solved_exactly_without_recursion():
     assert all(result.cost == cost_of(problem, result.choices) for result in results.values())
     assert results["auto"].gap == 0
     assert results["auto"].cost < results["greedy"].cost
+
+
+@pytest.mark.parametrize(("outputs", "layer_cost"), [(False, 210_000), (True, 219_000)])
+def test_one_sweep_proves_a_network_with_bundles_and_side_outputs(outputs, layer_cost):
+    result = extract(layered_problem(200, outputs), time_limit=math.inf)
+    assert (result.cost, result.method) == (1 + 200 * layer_cost, "auto (exact)")
+
+
+@pytest.mark.parametrize("extractor", ["auto", "frontier"])
+def test_values_that_all_layers_share_do_not_widen_the_sweep(extractor):
+    problem = layered_problem(200, tables=25)
+    result = extract(problem, extractor, math.inf)
+    assert result.method == f"{extractor} (exact but for shared values)"
+    assert result.lower_bound <= extract(problem, "ilp", math.inf).cost <= result.cost
+    assert result.gap < 0.001
 
 
 def test_a_long_cycle_is_cut_at_its_best_entry():

@@ -79,7 +79,7 @@ def test_bounds_hold_wherever_time_runs_out(extractor, monkeypatch):
     monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
     gaps = set()
     for index, (problem, best) in enumerate(feasible(4) + feasible()[-150:]):
-        result = extract(problem, extractor, time_limit=index % 40)
+        result = extract(problem, extractor, time_limit=index % 43)
         check(problem, best, result)
         assert result.cost <= extract(problem, "greedy").cost
         gaps.add(result.gap == 0)
