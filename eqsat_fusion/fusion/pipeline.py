@@ -7,10 +7,12 @@ unit, or by how long a buffer is held. Its first iteration runs through every st
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy import maximum, minimum
 
 from eqsat_fusion.fusion.loops import LoopTree, either
@@ -25,6 +27,7 @@ Doubled = dict[Buffering, Any]
 # these shares of a store in its own loop, and of the parts of transfers further out.
 STORE_IN_THE_WAY = 0.75
 PARTS_IN_THE_WAY = 0.25
+MOST_TILINGS = 800  # predicting all of them is slower, and gains only 0.2% of the cycles
 
 
 @dataclass(slots=True)
@@ -62,6 +65,15 @@ class Prediction:
     doubled: Doubled
 
 
+def _coarsest(fits: np.ndarray, trips: list[Any]) -> tuple[np.ndarray, ...]:
+    """The knob settings that fit. Of too many, those with the fewest tiles."""
+    found = np.flatnonzero(fits)
+    if len(found) > MOST_TILINGS:
+        tiles = np.broadcast_to(math.prod(trips), fits.shape).take(found)
+        found = found[tiles <= np.partition(tiles, MOST_TILINGS)[MOST_TILINGS]]
+    return np.unravel_index(found, fits.shape)
+
+
 class Pipeline:
     def __init__(self, workload: Workload, slots: list[Slot], capacity: int) -> None:
         self.workload = workload
@@ -69,12 +81,28 @@ class Pipeline:
         self.capacity = capacity
         self.latency = workload.hardware.dram.latency_cycles
         self.early = needed_early(self.nest)
-        self.slots = [(slot, workload.tile_bytes(slot.steps[0])) for slot in slots]
-        self.sram_bytes = sum(size for _, size in self.slots)  # with single buffers
+        sizes = [workload.tile_bytes(slot.steps[0]) for slot in slots]
+        needed = np.array(sum(sizes), ndmin=3)  # with single buffers
+        self.least_sram_bytes = int(needed.min())
+        # From here on, an array has one entry for each tiling that fits: these knob settings.
+        self.settings = _coarsest(
+            np.broadcast_to(needed <= capacity, workload.shape), workload.trips
+        )
+        self._indices: dict[tuple[int, ...], np.ndarray] = {}
+        self.sram_bytes = self._fitting(needed)
+        self.slots = [(slot, self._fitting(size)) for slot, size in zip(slots, sizes, strict=True)]
+        self.trips = list(map(self._fitting, workload.trips))
         self.has_product = any(step.product for step in self.nest.steps)
         self.has_chained_products = any(step.product for step in self.early)
         # Whose buffers are worked on in place until they are stored.
         self.stored = {slot.steps[0].engine for slot in slots if Engine.STORE in slot.engines}
+
+    def _fitting(self, values: Any) -> Any:
+        if not getattr(values, "ndim", 0):
+            return values
+        if values.shape not in self._indices:
+            self._indices[values.shape] = np.ravel_multi_index(self.settings, values.shape, "clip")
+        return values.take(self._indices[values.shape])
 
     @functools.cached_property
     def _work(self) -> dict[tuple[frozenset[int], frozenset[int], str], Work]:
@@ -89,10 +117,10 @@ class Pipeline:
                 if before := groups.get(key):
                     work = Work(before.cycles + work.cycles, before.dram_bytes + work.dram_bytes)
                 groups[key] = work
-        return groups
+        return {key: Work(*map(self._fitting, work)) for key, work in groups.items()}
 
     def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
-        tree = LoopTree(self.nest, order, self.workload.trips)
+        tree = LoopTree(self.nest, order, self.trips)
         doubled = self._doubled(tree, -1 if naive else self.capacity)
         busy: dict[int, Busy] = defaultdict(Busy)
         dram_bytes = 0
@@ -101,7 +129,11 @@ class Pipeline:
             if part.endswith(("load", "store")):
                 dram_bytes = dram_bytes + tree.count(loops) * work.dram_bytes
             for loop, there in tree.homes(place):
-                setattr(busy[loop], part, getattr(busy[loop], part) + cycles * there)
+                setattr(
+                    busy[loop],
+                    part,
+                    getattr(busy[loop], part) + (cycles if there is True else cycles * there),
+                )
         timings: dict[int, Timing] = {}
         for loop in reversed(tree.runs):
             timings[loop] = self._inside(loop, tree, timings)

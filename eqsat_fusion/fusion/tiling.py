@@ -29,8 +29,9 @@ ITERATION_POWER = 0.004  # twice the iterations must save 0.3%
 # Re-reading operands can save cycles, at a cost in energy and in bandwidth for others. A tiling
 # that moves more than this multiple of the least possible must be faster by `dram.thrift`.
 THRIFTY_TRAFFIC = 1.5
-# A kernel within this multiple of its floor is not searched further.
-ROOM_TO_GAIN = 1.1
+# Only a kernel that is this far above its floor, or that reads a tensor twice, is searched further.
+WORTH_ANOTHER_ORDER = 1.04
+WORTH_STRIPS = 1.1
 # With room for this many array tiles, smaller blocks are tried only if nothing else fits.
 ROOMY_TILES = 64
 
@@ -104,15 +105,23 @@ class _Search:
             choices = choices_for(nest, self.hardware, effort)
             workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
             pipeline = Pipeline(workload, slots, self.capacity)
-            self.needed = min(self.needed, smallest := np.min(pipeline.sram_bytes))
-            if smallest <= self.capacity:
-                options = [self._best_in(order, pipeline) for order in choices.orders]
-                return min(options, key=lambda option: option.score)
+            self.needed = min(self.needed, pipeline.least_sram_bytes)
+            if pipeline.least_sram_bytes <= self.capacity:
+                best = self._best_in(choices.orders[0], pipeline)
+                for order in (
+                    choices.orders[1:] if self._may_gain(best, WORTH_ANOTHER_ORDER) else ()
+                ):
+                    best = min(best, self._best_in(order, pipeline), key=lambda it: it.score)
+                return best
         return None
+
+    def _may_gain(self, best: _Scored, margin: float) -> bool:
+        cost = best.tiling.cost
+        return cost.cycles > margin * self.least.cycles or cost.dram_bytes > self.least.dram_bytes
 
     def strip_axis(self, best: _Scored | None) -> int | None:
         """Strips are tried where tiles of post-ops take room that the products could use."""
-        if best is None or best.tiling.cost.cycles < ROOM_TO_GAIN * self.least.cycles:
+        if best is None or not self._may_gain(best, WORTH_STRIPS):
             return None
         nest, splits = best.tiling.nest, best.tiling.splits
         early, output = needed_early(nest), nest.steps[-1]
@@ -136,19 +145,16 @@ class _Search:
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
             score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
-        score = np.where(pipeline.sram_bytes <= self.capacity, score, np.inf)
-        best: Any = np.unravel_index(score.argmin(), score.shape) if score.ndim else (0, 0, 0)
+        best = np.argmin(score)
 
         def chosen(values: Any) -> float:
-            if not getattr(values, "ndim", 0):
-                return float(values)
-            return float(
-                values[tuple(min(i, n - 1) for i, n in zip(best, values.shape, strict=True))]
-            )
+            return float(values[best] if getattr(values, "ndim", 0) else values)
 
         tiling = Tiling(
             pipeline.nest,
-            tuple(knob.splits[best[knob.axis]] for knob in pipeline.workload.knobs),
+            tuple(
+                knob.splits[pipeline.settings[knob.axis][best]] for knob in pipeline.workload.knobs
+            ),
             order,
             Buffering(sum(level for level, fits in prediction.doubled.items() if chosen(fits))),
             Cost(1, round(chosen(prediction.dram_bytes)), round(chosen(prediction.cycles))),

@@ -23,6 +23,7 @@ class Lengths(NamedTuple):
     total: Any
     longest: Any
     pieces: Any
+    mean: Any
 
 
 class Work(NamedTuple):
@@ -42,7 +43,13 @@ def along(knob: Knob, values: Any) -> Any:
 @functools.lru_cache(1 << 14)
 def _lengths(span: Span, knob: Knob, unit: int) -> Lengths:
     measured = zip(*(measure(span, split, unit) for split in knob.splits), strict=True)
-    return Lengths(*(along(knob, values) for values in measured))
+    total, longest, pieces = (along(knob, values) for values in measured)
+    return Lengths(total, longest, pieces, total / pieces)
+
+
+@functools.lru_cache(1 << 12)
+def _trips(knob: Knob) -> Any:
+    return along(knob, [split.pieces for split in knob.splits])
 
 
 class Workload:
@@ -53,23 +60,30 @@ class Workload:
         self.knobs = knobs
         self.hardware = hardware
         self.on_chip = on_chip
-        self.trips = [along(knob, [split.pieces for split in knob.splits]) for knob in knobs]
+        settings = {knob.axis: len(knob.splits) for knob in knobs}
+        self.shape = tuple(settings.get(axis, 1) for axis in range(3))
+        self.trips = list(map(_trips, knobs))
         self._known: dict[tuple[Span, int], Lengths] = {}
+        self._means: dict[tuple[Access, int], Any] = {}
+        self._longest: dict[Access, Any] = {}
 
     def lengths(self, span: Span, unit: int = 1) -> Lengths:
         if span.loop == NO_LOOP:
             length = ceil_div(span.high - span.low, unit)
-            return Lengths(length, length, 1)
+            return Lengths(length, length, 1, length)
         if (span, unit) not in self._known:
             self._known[span, unit] = _lengths(span, self.knobs[span.loop], unit)
         return self._known[span, unit]
 
     def _mean(self, spans: Access, unit: int = 1) -> Any:
-        lengths = [self.lengths(span, unit) for span in spans]
-        return math.prod(entry.total / entry.pieces for entry in lengths)
+        if (mean := self._means.get((spans, unit))) is None:
+            mean = self._means[spans, unit] = _product([self.lengths(s, unit).mean for s in spans])
+        return mean
 
     def tile_bytes(self, step: Step) -> Any:
-        longest = math.prod(self.lengths(span).longest for span in step.access)
+        if (longest := self._longest.get(step.access)) is None:
+            longest = _product([self.lengths(span).longest for span in step.access])
+            self._longest[step.access] = longest
         return longest * rates.itemsize(self.hardware, step.dtype)
 
     def work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
@@ -77,7 +91,7 @@ class Workload:
         if step.view is not None:
             return [(step.loops, self._transfer(step))]
         if step.engine is Engine.MATRIX:
-            return self._product(step)
+            return self._array_work(step)
         node = step.node
         assert node is not None
         taps = node.spec.taps(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
@@ -99,10 +113,12 @@ class Workload:
             longest = [1 if indexed else self.lengths(span).longest for span, indexed in kept]
         else:
             moved = tuple(span for span, stride in zip(step.access, strides, strict=True) if stride)
-            elements = self._mean(moved) * self._share_not_empty(step)
+            elements = self._mean(moved)
+            if len(moved) < len(strides):
+                elements = elements * self._share_not_empty(step)
             longest = [self.lengths(span).longest for span in step.access]
-        run = np.maximum(rates.contiguous_run(longest, strides), 1) * size
-        return Work(rates.channel_cycles(self.hardware, elements * size, run), elements * size)
+        run, amount = np.maximum(rates.contiguous_run(longest, strides), 1), elements * size
+        return Work(rates.channel_cycles(self.hardware, amount, run * size), amount)
 
     def _share_not_empty(self, step: Step) -> Any:
         """A broadcast axis adds no bytes, but a tile that is empty along it is not loaded."""
@@ -110,7 +126,7 @@ class Workload:
         axes = zip(step.access, step.view.strides, strict=True)
         return self._mean(tuple(span for span, stride in axes if not stride), 1 << 60)
 
-    def _product(self, step: Step) -> list[tuple[frozenset[int], Work]]:
+    def _array_work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
         product = step.product
         assert product is not None
         rows = tuple(step.access[axis] for axis in product.rows)
@@ -170,6 +186,13 @@ class Workload:
         if taps == 1:
             return self.lengths(span, height).total
         return ceil_div(self._mean((span,)) * taps, height) * self.lengths(span).pieces
+
+
+def _product(factors: list[Any]) -> Any:
+    """Plain numbers first, which spares operations on arrays."""
+    arrays = [factor for factor in factors if type(factor) is np.ndarray]
+    number = math.prod([factor for factor in factors if type(factor) is not np.ndarray])
+    return math.prod(arrays[1:], start=arrays[0] * number) if arrays else number
 
 
 def indexed_axes(gather: Step) -> list[bool]:
