@@ -121,3 +121,4 @@ def _bar(total: int, completed: int, is_shown: bool) -> Iterator[Callable[[Figur
                 console.out(f"{label}: {completed:,} of {total:,} points", highlight=False)
 
         yield advance
+        bar.refresh()  # in a notebook, rich leaves the last frame undrawn

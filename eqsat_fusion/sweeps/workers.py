@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from typing import Any
 
 from eqsat_fusion.errors import Error, import_extra
@@ -30,6 +31,7 @@ class Processes:
         import loky
 
         self.capacity = count or loky.cpu_count()
+        self._pools: list[Any] = []
         self._idle: list[Any] = []
         self._busy: dict[Future[Any], Any] = {}
 
@@ -40,12 +42,11 @@ class Processes:
         import loky
 
         while True:
+            pool = self._idle.pop() if self._idle else self._new_pool()
             with _interrupts_held():
-                pool = self._idle.pop() if self._idle else self._new_pool()
                 try:
                     future: Future[Any] = pool.submit(task, *arguments)
                 except loky.BrokenProcessPool:  # it died between tasks
-                    pool.shutdown(kill_workers=True)
                     continue
                 self._busy[future] = pool
                 return future
@@ -60,15 +61,18 @@ class Processes:
             raise Killed("its worker process was killed, perhaps for lack of memory") from None
 
     def close(self) -> None:
-        for pool in (*self._busy.values(), *self._idle):
+        for pool in self._pools:
             pool.shutdown(kill_workers=True)
 
     def _new_pool(self) -> Any:
         import loky
 
-        return loky.ProcessPoolExecutor(
-            1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
+        self._pools.append(
+            loky.ProcessPoolExecutor(
+                1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
+            )
         )
+        return self._pools[-1]
 
 
 class Cluster:
@@ -143,6 +147,7 @@ def _interrupts_held() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
+    resource_tracker.ensure_running()  # starting it later would lift the block
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield

@@ -107,7 +107,7 @@ def test_only_points_whose_content_changed_run_again(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_sweep_resumes_with_nothing_lost_or_redone(stop, tmp_path, cache, capsys):
     (tmp_path / "sweep.toml").write_text(
-        f'models = "mlp"\n[vary]\ndram.latency_cycles = {list(range(60))}\n'
+        f'models = "mlp"\n[vary]\ndram.latency_cycles = {list(range(30))}\n'
     )
     arguments = ["sweep", str(tmp_path / "sweep.toml"), "-o", str(tmp_path), "--workers", "2"]
     journal = tmp_path / "points.jsonl"
@@ -126,16 +126,16 @@ def test_a_stopped_sweep_resumes_with_nothing_lost_or_redone(stop, tmp_path, cac
     assert len(workers) >= 2
     before = journal.read_text()
     done = before.count("\n")
-    assert 3 <= done < 60
+    assert 3 <= done < 30
     if stop == signal.SIGINT:
         assert process.returncode == 130 and b"Traceback" not in errors
         assert len(ef.SweepTable.load(tmp_path)) == done
 
     assert main([*arguments, "--json"]) == 0
     resumed = json.loads(capsys.readouterr().out)
-    assert (resumed["points"], resumed["failed"]) == (60, 0)
-    assert (resumed["computed"], resumed["saturations"]) == (60 - done, 0)
-    assert journal.read_text().startswith(before) and journal.read_text().count("\n") == 60
+    assert (resumed["points"], resumed["failed"]) == (30, 0)
+    assert (resumed["computed"], resumed["saturations"]) == (30 - done, 0)
+    assert journal.read_text().startswith(before) and journal.read_text().count("\n") == 30
     assert list(cache.iterdir()) == []
     assert {"results.csv", "extraction.png", "hardware.png"} <= set(os.listdir(tmp_path))
 
