@@ -248,7 +248,7 @@ def mish(s: Speller) -> str:
 def softmax(s: Speller) -> str:
     shifted = s.x if s.rarely() else s.minus(s.x, s.reduced("ReduceMax", s.x))
     exp = s.curve("Exp", shifted)
-    total = s.reduced("ReduceSum", exp, -2 if s.near_miss else -1)
+    total = s.reduced("ReduceSum", s.op("Exp", s.product(shifted, 1.03)) if s.near_miss else exp)
     if s.rarely(0.15):
         return s.op("Exp", s.minus(shifted, s.op("Log", total)))
     return s.over([exp, *s.maybe(s.other_input, 0.25 * s.harsh)], total)
@@ -258,7 +258,7 @@ def log_softmax(s: Speller) -> str:
     top = s.reduced("ReduceMax", s.x)
     shifted = s.minus(s.x, top)
     exp = s.curve("Exp", shifted)
-    total = s.reduced("ReduceSum", exp, -2 if s.near_miss else -1)
+    total = s.reduced("ReduceSum", s.op("Exp", s.product(shifted, 1.03)) if s.near_miss else exp)
     return s.one_of(
         lambda: s.minus(shifted, s.op("Log", total)),
         lambda: s.minus(s.x, s.sum(top, s.op("Log", total))),

@@ -5,6 +5,8 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +119,7 @@ class Engine:
         times = report.search_and_apply_time_per_rule
         for key, count in report.num_matches_per_rule.items():
             clause = self.loaded[int(key)]
-            self.seconds[clause] += times[key].total_seconds()
+            self.seconds[clause] += times[key].total_seconds() * _clock_factor()
             if count:
                 self.matches[clause] += count
         return bool(report.updated)
@@ -152,6 +154,12 @@ class Engine:
 def engine_for(book: Rulebook) -> Iterator[Engine]:
     with tempfile.TemporaryDirectory(prefix="eqsat-fusion-") as folder:
         yield Engine(book, Path(folder))
+
+
+@cache
+def _clock_factor() -> int:
+    """egglog 13 reports milliseconds as if they were microseconds."""
+    return 1000 if version("egglog").startswith("13.") else 1
 
 
 def _is_plain(sorts: Iterable[str]) -> bool:

@@ -47,6 +47,8 @@ def add(a: Polynomial, b: Polynomial) -> Polynomial | None:
 
 
 def multiply(a: Polynomial, b: Polynomial) -> Polynomial | None:
+    if not a or not b:
+        return None  # 0 · x may be NaN
     return _collected((_times(m, n), c * d) for m, c in a.items() for n, d in b.items())
 
 

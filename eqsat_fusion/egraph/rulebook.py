@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from eqsat_fusion.egraph import schema
-from eqsat_fusion.egraph.clauses import EQUATING, Clause, signature, translate
-from eqsat_fusion.egraph.sexpr import Expr, Form, calls, head, is_number, parse
+from eqsat_fusion.egraph.clauses import Clause, signature, translate
+from eqsat_fusion.egraph.mistakes import ARITIES, check_form
+from eqsat_fusion.egraph.sexpr import Form, calls, head, is_number, parse
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 
@@ -25,7 +26,6 @@ EXAMPLES = SHIPPED / "examples"
 _DECLARING = ("relation", "function", "constructor", "sort", "datatype")
 _RULES = ("rule", "rewrite", "birewrite")
 TESTS = ("example", "near-miss")
-_ARITIES = {"near": 3, **dict.fromkeys((*EQUATING, *schema.FUSION_RESULTS), 2)}
 
 
 class Declaration(NamedTuple):
@@ -53,10 +53,6 @@ class Rulebook:
     @property
     def labels(self) -> dict[str, str]:
         return {clause.name: clause.label for clause in self.clauses}
-
-    @property
-    def is_shipped(self) -> bool:
-        return all(clause.is_shipped for clause in self.clauses)
 
 
 def optional_files() -> dict[str, Path]:
@@ -150,7 +146,7 @@ def _declare(form: Form, where: str, declarations: dict[str, Declaration]) -> No
     words = [word for call in calls(form) for word in call if isinstance(word, str)]
     declaration = Declaration(form, where, (form[1], *variants), tuple(words))
     for name in declaration.names:
-        if name in declarations or schema.table(name) or signature(name) or name in _ARITIES:
+        if name in declarations or schema.table(name) or signature(name) or name in ARITIES:
             raise Error(f"{where}: the name {name!r} is taken; choose another")
         declarations[name] = declaration
 
@@ -185,24 +181,8 @@ def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
         ]
     clauses = []
     for written in parts_of_each:
-        _check_calls(written, file.path, form.line)
+        check_form(written, tables, file.path, form.line)
         place = (file.path, form.line, file.is_shipped)
         clauses.append(Clause(name[1:-1], label, *place, float(bound), written))
         translate(clauses[-1], tables)
     return clauses
-
-
-def _check_calls(groups: Sequence[Expr], path: str, line: int) -> None:
-    for group in groups:
-        if not isinstance(group, list) or not all(map(head, group)):
-            raise Error(f"{path}:{line}: premises and actions are lists of forms: ((…) (…))")
-    for call in calls(list(groups)):
-        name, sorts = call[0], signature(call[0])
-        wanted = _ARITIES.get(name) if sorts is None else len(sorts)
-        if wanted is not None and len(call) - 1 != wanted:
-            spelled = ""
-            if name in schema.OPS:
-                words = [*["tensor"] * schema.slots(name), *schema.attribute_sorts(name)]
-                spelled = f": ({name} {' '.join(words)}), with (Absent) for an omitted operand"
-            where = f"{path}:{getattr(call, 'line', line)}"
-            raise Error(f"{where}: {name} takes {wanted} arguments, not {len(call) - 1}{spelled}")

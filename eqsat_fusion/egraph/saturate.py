@@ -13,6 +13,7 @@ from eqsat_fusion.egraph.encode import Encoder, add_graph
 from eqsat_fusion.egraph.engine import FEED, Engine, engine_for
 from eqsat_fusion.egraph.fuse import add_fusion_facts
 from eqsat_fusion.egraph.rulebook import Rulebook, read_book, rule_files, select
+from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.snapshot import Iteration, Snapshot
 from eqsat_fusion.egraph.terms import Refused, Terms
 from eqsat_fusion.errors import Error
@@ -59,8 +60,9 @@ def saturate_graph(
     fusion: bool = True,
 ) -> Snapshot:
     """Every form of the graph that the rules find and, with `fusion`, what may share a kernel."""
-    book = read_book(rule_files(rules))
-    if not book.is_shipped:
+    files = rule_files(rules)
+    book = read_book(files)
+    if not all(file.is_shipped for file in files):
         validate(book)
     deadline = time.monotonic() + limits.seconds
     return Saturation(select(book, math, without), limits, deadline, fusion).run(graph)
@@ -192,8 +194,15 @@ class _Rounds:
                     for row in read(effect.output)
                 )
         most_terms = len(terms) + self._node_limit
+        done = set()
         for clause, effect, row in unions + searches:
-            if len(terms) > most_terms or time.monotonic() >= saturation.deadline:
+            sorts = effect.output.sorts
+            row = [terms.find(c) if s == TENSOR else c for c, s in zip(row, sorts, strict=True)]
+            if (effect.output.table, *row) in done:
+                continue
+            done.add((effect.output.table, *row))
+            started = time.monotonic()
+            if len(terms) > most_terms or started >= saturation.deadline:
                 break
             try:
                 pairs = apply_match(terms, clause, effect, row)
@@ -203,6 +212,7 @@ class _Rounds:
             else:
                 engine.matches[clause] += 1
                 saturation.equalities += [(clause, terms, *pair) for pair in pairs]
+            engine.seconds[clause] += time.monotonic() - started
 
     def _decoded(self, row: tuple, output: Output) -> list:
         dim = self._encoder.codec.dim

@@ -81,11 +81,12 @@ class Search:
             for user in terms.users(eclass)[:MAX_CLASSES]:
                 if terms[user].op not in ARITHMETIC or terms.find(user) in self.climbed:
                     continue
-                form = self._of_node(user, MAX_DEPTH)
-                if form is None or not poly.mentions(form, [key]):
+                if terms.find(user) not in self.atoms:
+                    self._forms.pop(terms.find(user), None)
+                form = self._of_class(terms.find(user), MAX_DEPTH)
+                if not poly.mentions(form, [key]):
                     continue
                 self.climbed.add(terms.find(user))
-                self._forms[terms.find(user)] = form
                 parts = poly.divide(form, self._pattern, key, limit)
                 is_plain = parts and all(abs(c - 1) <= limit for c in parts[0].values())
                 if parts and (is_plain or below is None):
@@ -105,23 +106,28 @@ class Search:
         if eclass in self._forms:
             return self._forms[eclass]
         value = self.terms[eclass].value
-        if value and math.isfinite(value) and eclass not in self.atoms:
+        if value is not None and math.isfinite(value) and eclass not in self.atoms:
             return poly.number(value)
         self._forms[eclass] = best = poly.atom(eclass)
         best_rank = 0
         for member in self.terms.members(eclass) if depth and eclass not in self.atoms else ():
             if self.terms[member].op in ARITHMETIC:
                 form = self._of_node(member, depth)
-                if form and not poly.mentions(form, [eclass]) and self._rank(form) > best_rank:
-                    best, best_rank = form, self._rank(form)
+                if form and (rank := self._rank(eclass, form)) > best_rank:
+                    best, best_rank = form, rank
         self._forms[eclass] = best
         return best
 
-    def _rank(self, form: Polynomial) -> int:
-        """How much of the pattern a form shows. A sum that shows none stays whole."""
+    def _rank(self, eclass: int, form: Polynomial) -> int:
+        """How much of the pattern a form of the class shows. If none, only a product is worth
+        taking apart, and not one that is computed anyway."""
+        if poly.mentions(form, [eclass]):
+            return 0
         if poly.mentions(form, self.atoms):
             return 2 + poly.mentions(form, self.atoms[-1:])
-        return len(form) == 1 and all(e in (1, -1) for monomial in form for _, e in monomial)
+        exponents = [exponent for monomial in form for _, exponent in monomial]
+        is_product = len(form) == 1 and set(exponents) <= {1, -1}
+        return is_product and (exponents == [1] or not self.terms.is_shared(eclass))
 
     def rebuilt(self, core: int, quotient: Polynomial, remainder: Polynomial, like: int) -> int:
         """core · quotient + remainder, with small operands next to the core, where a norm or a

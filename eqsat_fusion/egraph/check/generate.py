@@ -18,7 +18,8 @@ SHAPES = (
     [(4,), (2, 4, 4)],
     [(1, 4, 5, 5), (4, 4, 2, 2), (4,)],
 )
-DTYPES = ("float32", "int32", "bool")
+DTYPES = ("float32", "int32")
+LOGICAL = ("And", "Or", "Xor", "Not")
 SCALARS = ("3", "-2", "0.25")  # for a (Scalar k) that the rule leaves open
 
 
@@ -78,7 +79,8 @@ class _Draft:
         form = [op]
         for place, operand in enumerate(expr[1 : 1 + count]):
             if head(operand) != "Absent":
-                form.append(self._tensor(operand, "bool" if (op, place) == ("Where", 0) else None))
+                is_truth = op in LOGICAL or (op, place) == ("Where", 0)
+                form.append(self._tensor(operand, "bool" if is_truth else None))
         for key, value in zip(
             schema.attribute_sorts(op) if count else (), expr[1 + count :], strict=True
         ):

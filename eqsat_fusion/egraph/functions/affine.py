@@ -10,6 +10,7 @@ from eqsat_fusion.ir.types import FLOATS, HALVES
 
 SCALING = ("Mul", "Div", "Neg")
 SHIFTING = ("Add", "Sub")
+FOLDED_INTO = ("Conv", "ConvTranspose", "MatMul", "LayerNormalization", "RMSNormalization")
 MAX_STEPS = 16  # enough, because the chain below has collapsed already
 
 
@@ -34,17 +35,20 @@ def _amount(terms: Terms, node: Term) -> int:
 
 
 def _step(terms: Terms, y: int, ops: tuple[str, ...]) -> tuple[Term, int] | None:
-    """The node of these ops that makes y from the oldest operand, and that operand."""
-    steps = [
-        (node, x)
-        for node in terms.nodes(y, *ops)
-        if (x := _operand(terms, node)) is not None and x != terms.find(y)
-    ]
-    return min(steps, key=lambda step: step[1], default=None)
+    """The newest node of these ops that makes y with a constant, and its other operand."""
+    y = terms.find(y)
+    for member in reversed(terms.members(y)) if terms[y].op else ():
+        node = terms[member]
+        x = _operand(terms, node) if node.op in ops else None
+        # An input node that reads a later class closes a cycle, as in (x · 2) / 2 = x.
+        if x is not None and x != y and (x < y or node.source is None):
+            return node, x
+    return None
 
 
 def _amount_between(terms: Terms, y: int, x: int, ops: tuple[str, ...]) -> int:
     require(not terms.is_shared(x), "x has another use, so folding would compute it twice")
+    require(not any(terms.nodes(y, *FOLDED_INTO)), "y has a folded form already")
     for node in terms.nodes(y, *ops):
         if _operand(terms, node) == terms.find(x):
             return _amount(terms, node)
@@ -65,12 +69,13 @@ def offset(terms: Terms, y: int, x: int) -> int:
 
 @function(TENSOR, TENSOR)
 def times(terms: Terms, x: int, c: int) -> int:
-    """x · c, merged with any constant factors that x has. An absent x stays absent."""
+    """x · c, merged with any numbers that x was multiplied by. An absent x stays absent."""
     if x == ABSENT:
         return x
     dtype = terms[x].type.dtype
     for _ in range(MAX_STEPS if dtype in FLOATS and terms.is_constant(c) else 0):
-        if (step := _step(terms, x, SCALING)) is None:
+        step = _step(terms, x, SCALING)
+        if step is None or terms[_amount(terms, step[0])].value is None:
             break
         x, c = step[1], terms.apply("Mul", _amount(terms, step[0]), c)
     value = terms[c].value
