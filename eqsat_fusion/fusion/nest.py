@@ -20,7 +20,7 @@ from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.spec import Kind, Product, Reach
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import widened
+from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
 
 
 class Unschedulable(Exception):
@@ -254,6 +254,8 @@ class _Builder:
             for reach, size in zip(reaches, shape, strict=True):
                 if streams and reach.reduced is not None and reach.reduced not in chunks:
                     chunks[reach.reduced] = self._loop(kind, size, step)
+        if kind is LoopKind.REDUCTION and step.own_loops and step.dtype == FLOAT32:
+            step.dtype = FLOAT64  # a running mean would drift if it were rounded at every chunk
         if step.product and step.own_loops and step.product.columns is not None:
             self._cut_into_slivers(step, step.product.columns)
 

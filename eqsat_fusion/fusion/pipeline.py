@@ -16,7 +16,7 @@ import numpy as np
 from numpy import maximum, minimum
 
 from eqsat_fusion.fusion.loops import LoopTree, either
-from eqsat_fusion.fusion.nest import Engine
+from eqsat_fusion.fusion.nest import Engine, LoopKind
 from eqsat_fusion.fusion.slots import Buffering, Slot, needed_early
 from eqsat_fusion.fusion.spans import NO_LOOP
 from eqsat_fusion.fusion.workload import Work, Workload
@@ -65,10 +65,12 @@ class Prediction:
     doubled: Doubled
 
 
-def _coarsest(fits: np.ndarray, trips: list[Any]) -> tuple[np.ndarray, ...]:
+def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
     """The knob settings that fit. Of too many, those with the fewest tiles."""
     found = np.flatnonzero(fits)
     if len(found) > MOST_TILINGS:
+        loops = zip(workload.nest.loops, workload.trips, strict=True)
+        trips = [count for loop, count in loops if loop.kind is not LoopKind.SLIVER]
         tiles = np.broadcast_to(math.prod(trips), fits.shape).take(found)
         found = found[tiles <= np.partition(tiles, MOST_TILINGS)[MOST_TILINGS]]
     return np.unravel_index(found, fits.shape)
@@ -85,9 +87,7 @@ class Pipeline:
         needed = np.array(sum(sizes), ndmin=3)  # with single buffers
         self.least_sram_bytes = int(needed.min())
         # From here on, an array has one entry for each tiling that fits: these knob settings.
-        self.settings = _coarsest(
-            np.broadcast_to(needed <= capacity, workload.shape), workload.trips
-        )
+        self.settings = _coarsest(np.broadcast_to(needed <= capacity, workload.shape), workload)
         self._indices: dict[tuple[int, ...], np.ndarray] = {}
         self.sram_bytes = self._fitting(needed)
         self.slots = [(slot, self._fitting(size)) for slot, size in zip(slots, sizes, strict=True)]
