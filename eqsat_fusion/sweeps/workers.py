@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import threading
@@ -120,7 +121,13 @@ class Cluster:
                 raise Killed("each Dask worker that ran it was killed") from None
 
     def close(self) -> None:
-        self._client.close()
+        # If the scheduler is gone, the client logs a traceback as it stops reconnecting.
+        log = logging.getLogger("distributed.client")
+        was_disabled, log.disabled = log.disabled, True
+        try:
+            self._client.close()
+        finally:
+            log.disabled = was_disabled
 
     @contextmanager
     def _connected(self) -> Iterator[None]:

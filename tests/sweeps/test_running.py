@@ -84,6 +84,20 @@ def test_failed_and_killed_points_are_rows_and_run_again_only_on_request(tmp_pat
     assert retried.rows[0] == table.rows[0]
 
 
+def test_a_killed_saturation_gets_a_second_try(tmp_path):
+    class FatalOnce(ef.Graph):
+        def __setstate__(self, state):
+            if not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            vars(self).update(state)
+
+    graph = FatalOnce()
+    graph.output("y", -graph.input("x", (4, 4)))
+    table = ef.sweep(graph, workers=1)
+    assert (tmp_path / "killed").exists() and (len(table), table.failed) == (1, [])
+
+
 def test_only_points_whose_content_changed_run_again(tmp_path):
     def model(width):
         graph = ef.Graph("m")
