@@ -25,14 +25,16 @@ class Arithmetic:
         self.variables = list(variables)
         self.zero = zero
 
-    def bind(self, x: Value) -> Value:
-        """Make `x` strict and give it a name, so that reading it twice does not copy it."""
+    def bind(self, x: Value, is_strict: bool = True) -> Value:
+        """Name `x`, so that reading it twice does not copy it. This settles its strictness."""
         func = hl.Func()
-        func[self.variables] = hl.strict_float(x.expr)
+        func[self.variables] = hl.strict_float(x.expr) if is_strict else x.expr
         return Value(func[self.variables], x.dtype, x.number)
 
     def opaque(self, x: Value) -> Value:
         """Hide where `x` came from: LLVM takes a result of fast maths never to be NaN."""
+        if not x.is_float:
+            return x
         bits = as_bits(x.expr)
         return self.bind(x.with_bits(bits | hl.cast(bits.type(), self.zero)))
 
@@ -44,7 +46,7 @@ class Arithmetic:
         return Value.loaded(stored.expr, dtype)
 
     def where(self, condition: Value, x: Value, y: Any) -> Value:
-        return Value(hl.select(condition.expr != 0, x.expr, x.lift(y).expr), x.dtype)
+        return Value(hl.select(condition.expr, x.expr, x.lift(y).expr), x.dtype)
 
     def logical_not(self, x: Value) -> Value:
         return x == 0
@@ -145,6 +147,6 @@ class Arithmetic:
         # float64 does not hold every int64, so whole powers go by repeated squaring.
         count, exact = self.cast(exponent, INT64), base.lift(1)
         for bit in range(6):
-            exact = self.bind(self.where(count & (1 << bit), exact * base, exact))
+            exact = self.bind(self.where(count & (1 << bit) > 0, exact * base, exact))
             base = self.bind(base * base)
         return self.where((count >= 0) & (count < 64), exact, result)

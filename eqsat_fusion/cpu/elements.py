@@ -26,6 +26,7 @@ class Argument(NamedTuple):
 
     base: Tensor
     packing: Packing | None = None
+    is_prefetched: bool = False  # the same buffer under a second name
 
     @property
     def dtype(self) -> np.dtype:

@@ -13,8 +13,8 @@ from eqsat_fusion.cpu.arithmetic import Arithmetic
 from eqsat_fusion.cpu.values import Value, as_bits
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64
 
-# Coefficients start at the constant term. (exp(r) − 1 − r) / r², for |r| ≤ ln(2) / 2:
-EXP = (0.5, 0.16666573, 0.041666456, 0.0083637815, 0.001393455)
+# Coefficients start at the constant term. exp(r), for |r| ≤ ln(2) / 2:
+EXP = (1, 1, 0.5, 0.16666573, 0.041666456, 0.0083637815, 0.001393455)
 # Minimax fits of f(x) / x as a ratio of polynomials in x², up to where f rounds to 1.
 ERF = (
     (1.1283791, 0.18966733, 0.05266815, 0.0037383682, 0.0002850628, 2.0664706e-06),
@@ -34,18 +34,17 @@ ROUNDER = 1.5 * 2**23
 ERF_SERIES_TERMS = 100
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    result = x.lift(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        result = result * x + coefficient
-    return result
-
-
 class Math(Arithmetic):
     """What the op table's formulas take as `math`."""
 
     def _in_float64(self, function: Any, x: Value) -> Value:
         return self.cast(self.builtin(function, self.cast(x, FLOAT64)), x.dtype)
+
+    def _polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+        x, result = self.bind(x), x.lift(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            result = result * x + coefficient
+        return self.opaque(self.bind(result, is_strict=False))  # only then does it get FMAs
 
     def sin(self, x: Value) -> Value:
         return self._in_float64(hl.sin, x)
@@ -62,8 +61,8 @@ class Math(Arithmetic):
         x = self.bind(self.minimum(self.where(vanishes, x.lift(0), x), 89))
         rounded = self.bind(x * math.log2(math.e) + ROUNDER)
         whole = rounded - ROUNDER
-        rest = self.bind(x - whole * LN2_HIGH - whole * LN2_LOW)
-        result = _polynomial(rest, EXP) * (rest * rest) + rest + 1
+        rest = x - whole * LN2_HIGH - whole * LN2_LOW
+        result = self._polynomial(rest, EXP)
         # Two factors, since 2^128 and the subnormal powers have no exponent field of their own.
         both = as_bits(rounded.expr) + 2 * 127
         for half in (both >> 1, both - (both >> 1)):
@@ -81,7 +80,7 @@ class Math(Arithmetic):
         m = self.bind(x.with_bits(as_bits(bits) - (as_bits(exponent) << 23)))
         s = self.bind((m - 1) / (m + 1))
         whole = Value(hl.f32(exponent), FLOAT32) - self.where(tiny, x.lift(23), 0)
-        result = s * _polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)]) + whole * math.log(2)
+        result = s * self._polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)]) + whole * math.log(2)
         outside = self.where(x == 0, x.lift(-math.inf), math.nan)
         return self.bind(self.where(x > 0, self.where(x < math.inf, result, x), outside))
 
@@ -95,7 +94,7 @@ class Math(Arithmetic):
     ) -> Value:
         x = self.bind(x)
         square = self.bind(x * x)
-        ratio = x * _polynomial(square, above) / _polynomial(square, below)
+        ratio = x * self._polynomial(square, above) / self._polynomial(square, below)
         # The fit strays a little past ±1 near its end.
         ratio = self.minimum(self.maximum(self.bind(ratio), -1), 1)
         return self.bind(self.where(square > limit**2, self.copysign(x.lift(1), x), ratio))

@@ -82,7 +82,8 @@ def _pipeline(
         nests[stage] = Nest(stage, tiles[stage], sources, 1 if place else threads, slides)
         sources.funcs[stage.result] = nests[stage].func
     for stage in members[:-1]:
-        host, depth, window = places[stage]
+        host, axes, window = places[stage]
+        depth = len(axes)
         nests[stage].func.compute_at(nests[host].func, nests[host].loop(depth))
         if window is not None:
             nests[stage].func.store_at(nests[host].func, nests[host].loop(depth - 1))

@@ -42,7 +42,7 @@ class Nest:
 
     def loop(self, depth: int) -> Any:
         """The innermost of the first `depth` loops; for none, all that one thread does."""
-        return self.axes[self.tile.loops[depth - 1]] if depth else self._task
+        return self.axes[self.tile.outer[depth - 1]] if depth else self._task
 
     def _add_update(self, part: Tensor, start: int) -> None:
         """Write the elements of `part`: the whole result, or from `start` on a Concat's axis."""
@@ -54,7 +54,7 @@ class Nest:
         ]
         columns, rows = cuts
         panels, tiles = (1 if cut.axis is None else cut.pieces(sizes[cut.axis]) for cut in cuts)
-        outer = {loop: self.axes[loop] for loop in tile.loops if loop >= 0}
+        outer = {loop: self.axes[loop] for loop in tile.axes}
 
         def indices(point: Point) -> tuple[list[Any], list[Any]]:
             """In the part, and in the result."""
@@ -84,8 +84,9 @@ class Nest:
         body = hl.Func()
         body[point.variables] = elements.at(result, index).stored(result.dtype)
 
+        inside_out = list(tile.loops)[::-1]
         extents = {PANELS: panels, TILES: tiles}
-        tiled = [loop for loop in reversed(tile.loops) if loop < 0]
+        tiled = [loop for loop in inside_out if loop < 0]
         counts = [columns.width, columns.count, rows.count, *(extents[loop] for loop in tiled)]
         domain = hl.RDom([(0, count) for count in counts])
         loops = outer | {loop: domain[position] for position, loop in enumerate(tiled, 3)}
@@ -95,10 +96,10 @@ class Nest:
 
         update = self.func.update(self._updates).allow_race_conditions()
         self._updates += 1
-        update.reorder(*step[:3], *(loops[loop] for loop in reversed(tile.loops)))
+        update.reorder(*step[:3], *(loops[loop] for loop in inside_out))
         schedule_tile(update, columns.width, *step[:3])
         for accumulator in accumulators:
-            accumulator.compute_at(self.func, loops[tile.loops[-1]])
+            accumulator.compute_at(self.func, loops[inside_out[0]])
         shared = tile.parallel
         is_large = part.type.size >= SMALLEST_SHARED_PART * result.type.size
         if shared is not None and self.threads > 1 and is_large:

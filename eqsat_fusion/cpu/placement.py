@@ -53,10 +53,10 @@ class Window(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Inside the first `depth` loops of `host`."""
+    """Inside the first loops of `host`, one for each of the stage's `axes` that moves with it."""
 
     host: Stage
-    depth: int
+    axes: frozenset[int]
     window: Window | None
 
 
@@ -70,8 +70,8 @@ def place_stages(
         """The stages that it runs in, innermost first, and how many of their loops it is in."""
         depths = {stage: len(tiles[stage].outer)}
         while stage in places:
-            stage, depth, _ = places[stage]
-            depths[stage] = depth
+            stage, axes, _ = places[stage]
+            depths[stage] = len(axes)
         return depths
 
     for stage in reversed(stages):
@@ -89,9 +89,9 @@ def place_stages(
             window = (
                 Window(link.axis, 1 << (link.width - 1).bit_length()) if link.overlaps else None
             )
-            # Only a stored stage runs its loops from end to end, which a window needs.
-            if not (window and host in places):
-                places[stage] = Place(host, len(followed), window)
+            # A host that itself runs in pieces starts afresh for each. That must repeat nothing.
+            if host not in places or (not window and places[host].axes <= {*loops[: len(followed)]}):
+                places[stage] = Place(host, frozenset(link.axis for link in followed), window)
                 break
     return places
 

@@ -11,6 +11,7 @@ from eqsat_fusion.cpu.elements import Argument, Elements, Index, Sources, aligne
 from eqsat_fusion.cpu.functions import Math
 from eqsat_fusion.cpu.layouts import group_size, regions_of
 from eqsat_fusion.cpu.packing import Packing
+from eqsat_fusion.cpu.prefetch import Prefetch
 from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, Tile
 from eqsat_fusion.cpu.values import Value
 from eqsat_fusion.cpu.views import base_of
@@ -52,6 +53,7 @@ class Sum:
         self.point, self.index = point, index
         self.math = Math(point.variables, sources.zero)
         self.funcs: list[Any] = []
+        self._prefetch: Prefetch | None = None
         self.dtype = widened(node.output.dtype)
         total = self._across_lanes(tile.summed_lanes) if tile.summed_lanes else self._in_tile()
         total = self.math.cast(self.math.opaque(total), node.output.dtype)
@@ -74,6 +76,8 @@ class Sum:
         func.update().reorder(point.lane, point.vector, point.row, *steps)
         for stage in (func, func.update()):
             schedule_tile(stage, self.tile.columns.width, point.lane, point.vector, point.row)
+        if self._prefetch is not None:
+            self._prefetch.schedule(func.update(), steps[0])
         tile_size = self.tile.columns.count * self.tile.rows.count
         for count, step in enumerate(steps, 1):
             if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
@@ -117,7 +121,7 @@ class Sum:
         terms, func = hl.Func(), hl.Func()
         terms[[*variables, *free]] = term(Elements(self.sources, [*variables, *free]), free).expr
         domain = hl.RDom([(0, extent) for extent in extents])
-        steps = [domain[position] for position in range(len(extents))]
+        steps = [domain[number] for number in range(len(extents))]
         func[variables] = self._start().expr
         operands = func[variables], terms[[*variables, *steps]]
         func[variables] = self._combined(*(Value(x, self.dtype) for x in operands))
@@ -186,7 +190,15 @@ class Sum:
         packing = Packing(layouts.view(weights), columns._replace(axis=axis), others)
         index = packing.index(at, self.point.panel, self.point.vector, self.point.lane)
         argument = Argument(base_of(weights), packing)
-        return self.sources.load(argument, Strided.dense(packing.shape), index)
+        weight = self.sources.load(argument, Strided.dense(packing.shape), index)
+        if self.tile.prefetches:
+            counters = dict(zip(self.tile.axes, self.point.outer, strict=True))
+            done, passes = 0, 1
+            for loop, extent in list(self.tile.loops.items())[1:]:
+                done, passes = done * extent + counters.get(loop, self.point.tile), passes * extent
+            self._prefetch = Prefetch(self.sources, argument, index, done, passes)
+            weight = self._prefetch.beside(weight)
+        return weight
 
 
 def schedule_tile(stage: Any, width: int, lane: Any, vector: Any, row: Any) -> None:

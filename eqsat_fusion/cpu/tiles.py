@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ PANELS, TILES = -1, -2
 # Two FMA units with a latency of four cycles are busy from this many sums on.
 INDEPENDENT_SUMS = 8
 MOST_ROWS = 14
+TRANSPOSED_ROWS = 8
+# Rows that lie a multiple of this apart compete for the few ways of one set of the first cache.
+CACHE_WAY_BYTES, CACHE_WAYS = 4096, 8
 # Shorter reductions of neighbouring elements do not pay for adding up a vector's lanes.
 SHORTEST_ACROSS_LANES = 8
 # In vector operations: less work than this takes about as long as waking a thread.
@@ -49,13 +53,19 @@ class Cut(NamedTuple):
 class Tile:
     columns: Cut  # into panels of vectors
     rows: Cut  # into tiles of unrolled rows
-    loops: tuple[int, ...]  # outermost first
+    loops: Mapping[int, int]  # their extents, outermost first
     parallel: int | None  # the loop that threads share
     summed_lanes: int  # not 0 where the vectors lie along a reduced axis
+    prefetches: bool  # the next panel of the weights
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The loops that step along one axis."""
+        return tuple(loop for loop in self.loops if loop >= 0)
 
     @property
     def outer(self) -> tuple[int, ...]:
-        """The leading loops that step along one axis: other stages can run in step with them."""
+        """Those of them that come first: other stages can run in step with them."""
         return tuple(itertools.takewhile(lambda loop: loop >= 0, self.loops))
 
 
@@ -69,7 +79,9 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Til
         if anchor is not None and anchor.op == "Concat":
             rows = Cut(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
         elif anchor is not None:
-            columns, rows = _register_tile(anchor, order, columns, core)
+            columns, rows = _register_tile(anchor, layouts, order, columns, core)
+        elif (axis := _transposed_axis(stage, layouts)) is not None:
+            rows = Cut(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
     extents = {axis: sizes[axis] for axis in order if axis not in (columns.axis, rows.axis)}
     for loop, cut in ((TILES, rows), (PANELS, columns)):
         extents[loop] = 1 if cut.axis is None else cut.pieces(sizes[cut.axis])
@@ -82,7 +94,11 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Til
     if threads > 1 and _work(stage) >= SMALLEST_PARALLEL * lanes:
         parallel = _best_shared(loops, extents, threads)
         loops.sort(key=lambda loop: loop != parallel)
-    return Tile(columns, rows, tuple(loops), parallel, lanes * across_lanes)
+    passes = math.prod(extents[loop] for loop in loops[1:])
+    prefetches = core.keeps_prefetches and loops[0] == PANELS and passes > 2
+    prefetches &= anchor is not None and _has_large_weights(anchor, core)
+    ordered = {loop: extents[loop] for loop in loops}
+    return Tile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches)
 
 
 def _lanes(stage: Stage, core: Core) -> int:
@@ -99,8 +115,18 @@ def _sums_across_lanes(anchor: Node, layouts: Layouts) -> bool:
     return anchor.inputs[0].type.sizes[order[-1]] >= SHORTEST_ACROSS_LANES
 
 
+def _transposed_axis(stage: Stage, layouts: Layouts) -> int | None:
+    """An operand's innermost axis, if not the result's. A tile along it uses whole cache lines."""
+    order = layouts.order(stage.result)
+    for operand in (x for node in stage.inlined for x in node.inputs):
+        own = layouts.order(operand)
+        if operand.shape == stage.result.shape and order[-1] in own[:-1]:
+            return own[-1]
+    return None
+
+
 def _register_tile(
-    anchor: Node, order: tuple[int, ...], columns: Cut, core: Core
+    anchor: Node, layouts: Layouts, order: tuple[int, ...], columns: Cut, core: Core
 ) -> tuple[Cut, Cut]:
     """The rows and vectors that take the fewest cycles."""
     sizes, shared = anchor.output.type.sizes, set()
@@ -124,11 +150,19 @@ def _register_tile(
     options = [
         (columns._replace(count=across), Cut(axis, 1, down))
         for across in range(1, min(vectors, INDEPENDENT_SUMS) + 1)
-        for down in range(1, min(height, MOST_ROWS) + 1)
+        for down in range(1, min(height, _most_rows(anchor, layouts, axis)) + 1)
         if across * (down + 1) < core.registers
         and (is_product or across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4))
     ]
     return min(options, key=cost)
+
+
+def _most_rows(anchor: Node, layouts: Layouts, axis: int | None) -> int:
+    x = anchor.inputs[0]
+    for reach, stride in zip(regions_of(anchor)[0], layouts.view(x).strides, strict=True):
+        if reach.axis == axis and stride * reach.scale * x.dtype.itemsize % CACHE_WAY_BYTES == 0:
+            return CACHE_WAYS
+    return MOST_ROWS
 
 
 def _has_large_weights(anchor: Node, core: Core) -> bool:

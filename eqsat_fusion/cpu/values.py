@@ -1,7 +1,7 @@
 """One element of a tensor as a Halide expression, with numpy's operators.
 
 Halide's own arithmetic assumes that there are no NaNs and no signed overflow. Here floats are
-strict and integers wrap. Half precision is held as float32, and a bool as a byte.
+strict and integers wrap. Half precision is held as float32.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ def stored_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def halide_type(dtype: np.dtype) -> Any:
-    return {"f": hl.Float, "i": hl.Int}.get(dtype.kind, hl.UInt)(8 * dtype.itemsize)
+    if dtype == BOOL:
+        return hl.Bool()
+    return {"f": hl.Float, "i": hl.Int, "u": hl.UInt}[dtype.kind](8 * dtype.itemsize)
 
 
 def as_bits(expr: Any) -> Any:
@@ -39,7 +41,7 @@ def literal(number: Any, dtype: np.dtype) -> Any:
     expr = hl.cast(word, bits & 0xFFFF)
     for shift in range(16, 8 * dtype.itemsize, 16):
         expr = expr | (hl.cast(word, bits >> shift & 0xFFFF) << hl.cast(word, shift))
-    return hl.reinterpret(halide_type(dtype), expr)
+    return expr != 0 if dtype == BOOL else hl.reinterpret(halide_type(dtype), expr)
 
 
 def _float16_bits(single: Any) -> Any:
@@ -73,7 +75,7 @@ def _arithmetic(apply: Callable[..., Any], reflected: bool = False) -> Callable[
 
 
 def _comparison(apply: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, other: Value(hl.u8(apply(self.expr, self.lift(other).expr)), BOOL)
+    return lambda self, other: Value(apply(self.expr, self.lift(other).expr), BOOL)
 
 
 def _shift(apply: Callable[..., Any]) -> Callable[..., Value]:
@@ -100,12 +102,12 @@ class Value:
             stored = _from_float16_bits(hl.u32(stored))
         elif dtype in HALVES:
             stored = hl.reinterpret(hl.Float(32), hl.u32(stored) << 16)
-        return cls(stored, widened(dtype))
+        return cls(stored != 0 if dtype == BOOL else stored, widened(dtype))
 
     def stored(self, dtype: np.dtype) -> Any:
         """What a buffer of `dtype` holds for this element."""
         if dtype not in HALVES:
-            return self.expr
+            return hl.u8(self.expr) if dtype == BOOL else self.expr
         single = self.expr if self.dtype == FLOAT32 else hl.f32(self.expr)
         if dtype.name == "float16":
             return _float16_bits(single)

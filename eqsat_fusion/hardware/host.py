@@ -4,12 +4,10 @@ Nothing here is timed, so one computer always gets the same plan.
 """
 
 import functools
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__ as FEATURES
 
-LEVEL_2_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 USUAL_CACHE_BYTES = 1 << 20
 
 
@@ -17,17 +15,27 @@ class Core(NamedTuple):
     vector_bytes: int
     registers: int
     cache_bytes: int  # of level 2
+    # Whether a non-temporal prefetch, Halide's only kind, lasts beyond the first cache level.
+    keeps_prefetches: bool
+
+
+def _start_of(path: str) -> str:
+    """Empty on systems without that file."""
+    try:
+        with open(path) as file:
+            return file.read(200).strip()
+    except OSError:
+        return ""
 
 
 @functools.cache
 def host_core() -> Core:
-    try:
-        cache_bytes = int(LEVEL_2_SIZE.read_text().strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        cache_bytes = 0
+    kibibytes = _start_of("/sys/devices/system/cpu/cpu0/cache/index2/size").removesuffix("K")
+    cache_bytes = int(kibibytes) << 10 if kibibytes.isdigit() else 0
+    is_amd = "AuthenticAMD" in _start_of("/proc/cpuinfo")
     vector_bytes = 64 if FEATURES.get("AVX512_SKX") else 32 if FEATURES.get("AVX") else 16
     registers = 32 if vector_bytes == 64 or FEATURES.get("ASIMD") else 16
-    return Core(vector_bytes, registers, cache_bytes or USUAL_CACHE_BYTES)
+    return Core(vector_bytes, registers, cache_bytes or USUAL_CACHE_BYTES, is_amd)
 
 
 def host_description() -> dict[str, Any]:

@@ -96,6 +96,14 @@ def test_casts(source):
     assert_as_reference(graph, {"x": values})
 
 
+def test_a_cast_keeps_its_sign_in_integer_arithmetic():
+    graph = ef.Graph()
+    x = graph.input("x", (3,))
+    for dtype in ("int8", "int16", "int32", "int64"):
+        graph.output(dtype, x.astype(dtype) * 3)
+    assert_as_reference(graph, {"x": np.array([-2.7, -100, 5.5], "f")})
+
+
 def test_constant_powers():
     graph, values = ef.Graph(), hard_values(np.dtype("float32"))
     x = graph.input("x", values.shape)
@@ -135,6 +143,8 @@ def test_a_nan_from_a_product_or_a_root_is_seen():
     for name, value in (("product", x @ np.ones((3, 16), "f")), ("root", ef.ops.sqrt(x))):
         graph.output(name, ef.ops.is_nan(value))
         graph.output(f"relu of {name}", ef.ops.relu(value * 2))
+    graph.output("softmax", ef.ops.is_nan(ef.ops.softmax(x)))
+    graph.output("any", ef.ops.reduce_max(x < 0, 1))
     graph.output("top", ef.ops.reduce_max(x, 1))
     values = np.array([[1, math.nan, 1], [math.inf, -math.inf, 1], [1, -1, 1]], "f")
     assert_as_reference(graph, {"x": values})
