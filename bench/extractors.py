@@ -23,8 +23,8 @@ Predicted cycles as a ratio to those at the default of {DEFAULT_CUTS}. Seconds a
 and extracting, over all the models."""
 BY_ORDER = """### What saturation buys
 
-Predicted cycles as a ratio to choosing algebra and kernels together, which `optimize` does. "Algebra
-first" extracts the program of fewest ops, as the ONNX export does, and then only fuses it."""
+Predicted cycles as a ratio to choosing algebra and kernels together, which `optimize` does.
+"Algebra first" extracts the program of fewest ops, as the ONNX export does, and then only fuses it."""
 
 
 def _fresh(saturated: ef.Saturated, cuts: int) -> ef.Result:

@@ -77,7 +77,9 @@ def best_first(forms: Forms, cuts: list[Ranked], runners_up: int) -> list[Ranked
         # Forms of one anchor, such as a Gemm and a MatMul, read the same storage.
         anchors = ((forms.storage(a.children[0]), is_reduction(a)) for a in ranked.cut.anchors)
         groups[tuple(sorted(anchors))].append(ranked)
-    lightest, unlike, rest = [], [], []
+    lightest: list[Ranked] = []
+    unlike: list[Ranked] = []
+    rest: list[Ranked] = []
     for group in groups.values():
         least = min(group, key=lambda ranked: ranked.spilled)
         seen = {forms.shared.intersection(group[0].cut.nodes)}
