@@ -22,13 +22,12 @@ def with_symbols(model, seed):
     return copy
 
 
-def faults(seed):
+def faults(seed, kernels=True):
     """What goes wrong with the random model of this seed, by stage."""
     model = random_model(seed)
     inputs = onnx_io.sample_inputs(model, seed=seed)
     expected = onnxruntime_runner(model)(inputs)
     precision = onnx_io.coarsest_float(onnx_io.load_graph(model))
-    result = ef.optimize(model, hardware=("npu", "tile32")[seed % 2])
 
     def run_exported(exported):
         onnx.checker.check_model(exported, full_check=True)
@@ -36,11 +35,14 @@ def faults(seed):
 
     dialect = "onnxruntime" if seed % 4 == 0 else "standard"
     opset = model.opset_import[0].version if seed % 5 == 0 else None
-    stages = {
-        "to_onnx": lambda: run_exported(result.to_onnx(opset, dialect)),
-        "run": lambda: result.run(inputs),
-        "simulate": lambda: result.simulate(inputs).outputs,
-    }
+    stages = {"to_onnx": lambda: run_exported(exported_alone(model, opset, dialect))}
+    if kernels:
+        result = ef.optimize(model, hardware=("npu", "tile32")[seed % 2])
+        stages = {
+            "to_onnx": lambda: run_exported(result.to_onnx(opset, dialect)),
+            "run": lambda: result.run(inputs),
+            "simulate": lambda: result.simulate(inputs).outputs,
+        }
     if seed % 3 == 0:
         symbolic = with_symbols(model, seed)
         stages["symbolic"] = lambda: run_exported(exported_alone(symbolic, opset, dialect))
