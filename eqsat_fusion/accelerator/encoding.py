@@ -10,6 +10,7 @@ import numpy as np
 from eqsat_fusion.accelerator.uops import Operation, Remote, Tile, Uop
 from eqsat_fusion.errors import unknown
 from eqsat_fusion.fusion.nest import Engine
+from eqsat_fusion.hardware.sections import LARGEST
 from eqsat_fusion.ir.dims import Call, Symbolic
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import OPS, Kind
@@ -41,14 +42,27 @@ def dump_type(tensor_type: TensorType) -> list[Any]:
 
 def read_type(data: Any) -> TensorType:
     dtype, shape = data
-    if not all(isinstance(dim, Symbolic) or natural(dim) >= 0 for dim in frozen(shape or [])):
-        raise ValueError("a size is negative")
-    return TensorType(frozen(shape), None if dtype is None else np.dtype(dtype))
+    if shape is not None:
+        shape = tuple(dim if isinstance(dim, Symbolic) else natural(dim) for dim in frozen(shape))
+    return TensorType(shape, None if dtype is None else _read_dtype(dtype))
+
+
+def _read_dtype(name: Any) -> np.dtype:
+    if not isinstance(name, str):
+        raise ValueError(f"{name!r} is no dtype")
+    return np.dtype(name)
+
+
+def read_static_type(data: Any) -> TensorType:
+    tensor_type = read_type(data)
+    if not tensor_type.is_static or tensor_type.known_dtype is None:
+        raise ValueError("data needs a known shape and dtype")
+    return tensor_type
 
 
 def natural(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is no whole number")
+    if type(value) is not int or not 0 <= value <= LARGEST:
+        raise ValueError(f"{value!r} is no whole number up to 2^50")
     return value
 
 
@@ -61,7 +75,7 @@ def dump_array(array: np.ndarray) -> dict[str, Any]:
 
 
 def read_array(data: Any) -> np.ndarray:
-    tensor_type = read_type(data["type"])
+    tensor_type = read_static_type(data["type"])
     if "strings" in data:
         return np.array(data["strings"], object).reshape(tensor_type.sizes)
     content = base64.b64decode(data["bytes"], validate=True)
@@ -119,25 +133,29 @@ def dump_form(uop: Uop) -> dict[str, Any]:
     return data
 
 
+def _read_view(shape: Any, strides: Any, offset: Any) -> Strided:
+    if len(strides) != len(shape) or any(type(stride) is not int for stride in strides):
+        raise ValueError("a view needs an integer stride for each axis")
+    return Strided(tuple(map(natural, shape)), tuple(strides), natural(offset))
+
+
 def read_form(data: Any) -> Uop:
     def operand(entry: Any) -> Any:
         if isinstance(entry, dict):
             return read_array(entry)
-        return Tile(natural(entry[0]), np.dtype(entry[1]), 0, (), ())
+        return Tile(natural(entry[0]), _read_dtype(entry[1]), 0, (), ())
 
     engine = Engine(data["engine"])
     uop = Uop(engine, (), None, tuple(map(operand, data["sources"])))
     if engine is not Engine.STORE:
         uop = uop._replace(target=operand(list(data["target"])))
     if engine in (Engine.LOAD, Engine.STORE):
-        view = Strided(*frozen(data["view"]))
-        uop = uop._replace(remote=Remote(natural(data["port"]), view, ()))
+        uop = uop._replace(remote=Remote(natural(data["port"]), _read_view(*data["view"]), ()))
     operands = len(uop.sources) + (engine is Engine.LOAD)
     if "op" not in data and uop.remote is not None and operands == 1:
         return uop
-    operation = Operation(
-        data["op"], _read_attrs(data["op"], data["attrs"]), frozen(data["shapes"])
-    )
+    shapes = tuple(tuple(map(natural, shape)) for shape in data["shapes"])
+    operation = Operation(data["op"], _read_attrs(data["op"], data["attrs"]), shapes)
     spec = OPS[operation.op]
     product = spec.product(operation.attrs, *operation.shapes)
     runs_on = Engine.LOAD if spec.kind is Kind.GATHER else Engine.VECTOR
@@ -146,4 +164,6 @@ def read_form(data: Any) -> Uop:
         raise ValueError(f"{spec.name} does not run on the {engine.value} engine")
     if spec.regions is None or operands != len(operation.shapes) - 1:
         raise ValueError(f"{spec.name} is no primitive op of {operands} operands")
+    if [*map(len, spec.regions(operation.attrs, *shapes))] != [*map(len, shapes[1:])]:
+        raise ValueError(f"the attributes of {spec.name} do not suit its shapes")
     return uop._replace(operation=operation, product=product)

@@ -107,7 +107,7 @@ class _Reader:
                 steps.append(Alias((source,), (target,)))
             else:
                 steps.append(self._launch(types) if self._at("launch") else self._host(types))
-        outputs = tuple((name, _names([held], types)[0]) for name, held in self._take("outputs"))
+        outputs = tuple((str(name), _names([at], types)[0]) for name, at in self._take("outputs"))
         defaults, fixed = constants.values()
         return Code(types, inputs, defaults, fixed, tuple(steps), outputs, addresses)
 
@@ -173,11 +173,15 @@ def _described(data: Any) -> tuple[tuple[str, ...], tuple[str, ...], Cost]:
     return tuple(map(str, data["ops"])), tuple(map(str, data["origins"])), cost
 
 
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(natural(int(digits)) for digits in re.findall(r"\d+", text))
+
+
 @functools.lru_cache(1 << 12)
 def _box(text: str) -> Box:
     if not re.fullmatch(r"\[(\d+:\d+(,\d+:\d+)*)?\]", text):
         raise ValueError(f"{text!r} is no box")
-    ends = list(map(int, re.findall(r"\d+", text)))
+    ends = _numbers(text)
     return tuple(zip(ends[::2], ends[1::2], strict=True))
 
 
@@ -185,8 +189,8 @@ def _uop(end: str, forms: list[Uop]) -> Uop:
     head, _, details = end.rpartition(" ; ")
     number, *words = details.split()
     form = forms[int(number)]
-    position = tuple(map(int, re.findall(r"\d+", head.partition(")")[0])))
-    addresses = [int(word, 16) for word in _ADDRESS.findall(head)]
+    position = _numbers(head.partition(")")[0])
+    addresses = [natural(int(word, 16)) for word in _ADDRESS.findall(head)]
 
     def placed(operand: Any) -> Any:
         if not isinstance(operand, Tile):
@@ -199,7 +203,7 @@ def _uop(end: str, forms: list[Uop]) -> Uop:
     chunk = Chunk()
     if words:
         index, of, share = re.split("[/@]", words.pop())
-        chunk = Chunk(int(index), int(of), float(share))
+        chunk = Chunk(natural(int(index)), natural(int(of)), float(share))
     uop = Uop(form.engine, position, target, sources, remote, form.operation, chunk, form.product)
     spelled = _ADDRESS.sub(lambda found: f"{int(found[0], 16):#06x}", head)
     if words or spelled.split() != line_end(uop, True).split():

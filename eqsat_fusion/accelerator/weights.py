@@ -8,7 +8,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from eqsat_fusion.accelerator.encoding import dump_array, dump_type, natural, read_array, read_type
+from eqsat_fusion.accelerator.encoding import (
+    dump_array,
+    dump_type,
+    natural,
+    read_array,
+    read_static_type,
+)
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.ir.constants import Constant
@@ -39,7 +45,7 @@ def read_constant(data: Any, listing: PathLike) -> Constant:
     """Large ones are read when they are used, so timing does not need their file."""
     if "bytes" in data or "strings" in data:
         return Constant.of(read_array(data))
-    tensor_type, path = read_type(data["type"]), weights_path(listing).absolute()
+    tensor_type, path = read_static_type(data["type"]), weights_path(listing).absolute()
     offset, checksum = natural(data.get("offset", 0)), data.get("crc32")
 
     def load() -> np.ndarray:

@@ -52,7 +52,7 @@ class Energy:
     mac_pj: float = key(float, 4.6)
     vector_pj: float = key(float, 3.7)
     sram_byte_pj: float = key(float, 12.5)
-    dram_byte_pj: float = key(float, 160.0)
+    dram_byte_pj: float = key(float, 160)
 
 
 def _shown(value: Any) -> str:

@@ -1,0 +1,156 @@
+"""Lowering under each schedule, against numpy and the cost model."""
+
+import dataclasses
+from random import Random
+
+import numpy as np
+import pytest
+
+import eqsat_fusion as ef
+from eqsat_fusion import ops
+from eqsat_fusion.accelerator import SCHEDULES, lower, lowering
+from eqsat_fusion.fusion.nest import LoopKind, Unschedulable
+from eqsat_fusion.fusion.spans import Split
+from eqsat_fusion.fusion.tiling import choose_tiling
+from eqsat_fusion.ir.evaluate import evaluate
+from tests.accelerator.plans import (
+    NPU,
+    TILE32,
+    inputs_for,
+    kernel_graph,
+    mlp_plan,
+    mlp_values,
+    one_kernel,
+    plan_of,
+)
+from tests.accelerator.random_kernels import random_kernel, random_machine
+
+
+def matmul(m, k, n):
+    return kernel_graph(lambda a, b: a @ b, (m, k), (k, n))
+
+
+def test_the_naive_schedule_is_the_plain_unrolling():
+    program = lower(mlp_plan(TILE32), TILE32, "naive")
+    assert [uop.kind for uop in program] == 3 * 16 * (4 * ["LOAD", "LOAD", "EXEC"] + ["STORE"])
+    assert str(list(program)[12]) == "STORE h1(0, 0) Relu"
+    assert program.simulate().dram_bytes == 3 * 16 * 9 * 4096
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("preset", ["npu", "tile32", "gemmini", "vta", "tpuv1"])
+def test_edge_tiles_on_every_preset(preset, schedule):
+    hardware = ef.Hardware.load(preset)
+    program = lower(mlp_plan(hardware, 70), hardware, schedule)
+    program.verify()
+    inputs = inputs_for(program)
+    simulation = program.simulate(inputs)
+    np.testing.assert_allclose(simulation.outputs["y"], mlp_values(**inputs), atol=5e-3)
+    assert simulation.dram_bytes == simulation.total.predicted.dram_bytes
+    assert simulation.peak_sram_bytes <= hardware.sram.bytes
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 30))
+def test_random_kernels_on_random_machines(first_seed):
+    lowered = 0
+    for seed in range(first_seed, first_seed + 30):
+        random = Random(seed)
+        graph, hardware = random_kernel(random), random_machine(random)
+        try:
+            program = one_kernel(graph, hardware, random.choice(["best", "best", "naive"]))
+        except Unschedulable:
+            continue
+        program.verify()
+        inputs = inputs_for(program)
+        simulation, lowered = program.simulate(inputs), lowered + 1
+        assert simulation.dram_bytes == simulation.total.predicted.dram_bytes, seed
+        for name, expected in evaluate(graph, inputs).items():
+            np.testing.assert_allclose(simulation.outputs[name], expected, 1e-3, 1e-4, True, seed)
+    assert lowered >= 20
+
+
+def test_what_fits_is_moved_once():
+    assert one_kernel(matmul(256, 256, 256), NPU).simulate().dram_bytes == 3 * 256 * 256 * 4
+
+
+def test_the_engines_overlap():
+    simulation = one_kernel(matmul(1024, 1024, 1024), NPU).simulate()
+    assert simulation.utilization >= 0.8
+    assert simulation.total.predicted.cycles == pytest.approx(simulation.cycles, 0.03)
+
+
+@pytest.mark.parametrize("shape", [(512, 512, 512), (256, 2048, 256), (1000, 300, 700)])
+@pytest.mark.parametrize(("hardware", "aim"), [(NPU, 1.5), (TILE32, 2)], ids=["npu", "tile32"])
+def test_matmuls_stay_near_the_io_bound(hardware, aim, shape):
+    m, k, n = shape
+    bound = max(m * k + k * n + m * n, 2 * m * n * k / (hardware.sram.bytes / 4) ** 0.5 + m * n)
+    assert choose_tiling(matmul(*shape), hardware).cost.dram_bytes <= aim * 4 * bound
+
+
+def test_resident_tensors_never_reach_dram():
+    best, resident = (lower(mlp_plan(NPU), NPU, name) for name in ("best", "resident"))
+    assert resident.simulate().dram_bytes == 5 * 128 * 128 * 4
+    assert resident.simulate().cycles < best.simulate().cycles
+    assert resident.code.addresses.keys() == {"x", "w1", "w2", "w3", "y"}
+
+
+def test_weights_are_prefetched_while_the_channel_idles():
+    busy = kernel_graph(lambda x: ops.tanh(ops.tanh(x)), (64, 64))
+    slow = NPU.with_values({"vector.lanes": 8})
+    plan = plan_of(slow, (busy, ["x"], ["h"]), (matmul(64, 64, 64), ["h", "w"], ["y"]))
+    program = lower(plan, slow, "resident")
+    program.verify()
+    inputs = inputs_for(program)
+    simulation = program.simulate(inputs)
+    assert [kernel.dram_bytes for kernel in simulation.kernels] == [2 * 16384, 16384]
+    expected = np.tanh(np.tanh(inputs["x"])) @ inputs["w"]
+    np.testing.assert_allclose(simulation.outputs["y"], expected, atol=1e-4)
+
+
+def test_dram_is_allocated_by_live_range():
+    step = kernel_graph(ops.tanh, (64, 64))
+    plan = plan_of(NPU, *[(step, [f"t{n}"], [f"t{n + 1}"]) for n in range(6)])
+    assert lower(plan, NPU).simulate().peak_dram_bytes == 2 * 64 * 64 * 4
+
+
+def test_sram_is_allocated_by_live_range():
+    def chain(x, length):
+        return chain(ops.tanh(x) * x, length - 1) if length else x
+
+    graphs = [kernel_graph(lambda x, n=n: chain(x, n), (32, 32)) for n in (3, 12)]
+    short, long = (one_kernel(graph, NPU, "naive").simulate() for graph in graphs)
+    assert short.peak_sram_bytes == long.peak_sram_bytes
+
+
+def with_split(tiling, kind, split):
+    loop = [loop.kind for loop in tiling.nest.loops].index(kind)
+    return {"splits": (*tiling.splits[:loop], split, *tiling.splits[loop + 1 :])}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {"order": t.order[:1]}, "order each loop"),
+        (lambda t: {"order": t.order[:1] * 2}, "order each loop"),
+        (lambda t: {"splits": t.splits[:-1]}, "split every loop"),
+        (lambda t: with_split(t, LoopKind.GRID, Split(0, 32)), "0 pieces"),
+        (lambda t: with_split(t, LoopKind.GRID, Split(5, 32)), "does not cover"),
+        (lambda t: with_split(t, LoopKind.SLIVER, Split(1, 8, t.splits[1])), "does not cover"),
+        (lambda t: with_split(t, LoopKind.DEPTH, Split()), "bytes of SRAM, of 32,768"),
+    ],
+)
+def test_a_bad_tiling_is_rejected(change, message):
+    graph = matmul(128, 128, 128)
+    tiling = choose_tiling(graph, TILE32)
+    with pytest.raises(ef.Error, match=f"bad tiling.*{message}"):
+        lowering.lower_kernel(graph, dataclasses.replace(tiling, **change(tiling)), TILE32)
+
+
+def test_a_huge_kernel_is_refused_before_it_is_unrolled():
+    with pytest.raises(ef.Error, match=r"computes 'y0'.*at most 12,000,000"):
+        one_kernel(matmul(65536, 65536, 65536), TILE32)
+
+
+def test_an_unknown_schedule():
+    with pytest.raises(ef.Error, match=r"fast.*resident"):
+        lower(mlp_plan(NPU), NPU, "fast")
