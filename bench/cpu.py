@@ -1,0 +1,111 @@
+"""Native code against ONNX Runtime, numpy, and the unfused plan under the same code generator."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import erf
+
+import eqsat_fusion as ef
+from bench.common import parser, publish, table
+from eqsat_fusion import onnx_io
+from eqsat_fusion.cpu import compile_plan
+from eqsat_fusion.cpu.timing import latencies, optimized_onnxruntime
+from eqsat_fusion.hardware.host import host_core
+
+MODELS = ("minilm", "bert", "gpt2", "resnet50", "mobilenetv2")
+MODEL_SECONDS, EXAMPLE_SECONDS = 5.0, 0.6
+METHOD = """## Native code
+
+Each plan is extracted with `hardware="cpu"`, at batch 1 and sequence 128, and its values are
+checked against ONNX Runtime with optimisations off. The runners then take turns in one process on
+the same number of threads; times are medians. Each ratio is the other's time over the fused plan's,
+so above 1 the fused plan is faster. ONNX Runtime {ort} has all its optimisations on. *Unfused* is
+one kernel an op from the same code generator, with preallocated buffers: that ratio is fusion's own
+share, and *predicted* is the cost model's figure for it. numpy is the plain expression, with its
+temporaries. Halide {halide}, {bits}-bit vectors."""
+HEADER = ("threads", "fused, ms", "ONNX Runtime", "unfused", "predicted")
+
+
+def _blur_threshold(image: np.ndarray) -> np.ndarray:
+    padded = np.pad(image, 1, "edge").astype("uint16")
+    across = padded[:, :-2] + 2 * padded[:, 1:-1] + padded[:, 2:]
+    total = across[:-2] + 2 * across[1:-1] + across[2:]
+    return ((total + 8) >> 4 > 127).astype("uint8") * 255
+
+
+# They take the inputs and then the weights.
+NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    "scale_offset_clamp": lambda image: np.clip(image * 1.2 + 0.1, 0, 1),
+    "blur_threshold": _blur_threshold,
+    "gelu": lambda x: 0.5 * x * (1 + erf(x * 0.5**0.5)),
+    "rms_norm": lambda x, scale: x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6) * scale,
+}
+
+
+class Run(NamedTuple):
+    cells: list[str]  # under HEADER
+    ratios: dict[str, float]
+    compile_seconds: float
+    error: float
+
+
+def runs(name: str, source: Any, threads: Sequence[int], seconds: float) -> Iterator[Run]:
+    model = onnx_io.read_model(source)
+    sizes = model.unbound()
+    result = ef.optimize(source, hardware="cpu", dims=sizes)
+    inputs = onnx_io.sample_inputs(source)
+    expected = onnx_io.reference_outputs(source, inputs)
+    for count in threads:
+        started = time.perf_counter()
+        runners = {"fused": result.compile(count)}
+        compile_seconds = time.perf_counter() - started
+        runners["unfused"] = compile_plan(result.baseline_plan, count)
+        if name in NUMPY:
+            weights = [c.value() for c in result.plan.constants.values() if c.type.size > 1]
+            runners["numpy"] = lambda given, w=weights: {"y": NUMPY[name](*given.values(), *w)}
+        checks = {key: onnx_io.compare(run(inputs), expected) for key, run in runners.items()}
+        for key, check in checks.items():
+            if not check.ok:
+                raise SystemExit(f"{name}, {key}: {check.message}")
+        runners["peer"] = optimized_onnxruntime(model, sizes, count)
+        timed = latencies(runners, inputs, seconds)
+        ratios = {key: taken / timed["fused"] for key, taken in timed.items()}
+        shown = ratios["peer"], ratios["unfused"], result.baseline.cycles / result.cost.cycles
+        cells = [str(count), f"{timed['fused'] * 1e3:.3g}", *(f"{ratio:.2f}" for ratio in shown)]
+        print(name, *cells, sep=" | ", flush=True)
+        yield Run(cells, ratios, compile_seconds, checks["fused"].max_error)
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--threads", type=int, nargs="+", default=[1, 2], metavar="N")
+    options = arguments.parse_args()
+    models, memory_bound, others = [], [], []
+    for name in options.only or (*ef.examples.NAMES, *MODELS):
+        if name in NUMPY:
+            for run in runs(name, ef.examples.load(name), options.threads, EXAMPLE_SECONDS):
+                memory_bound.append([name, *run.cells, f"{run.ratios['numpy']:.1f}"])
+        elif name in ef.examples.NAMES:
+            for run in runs(name, ef.examples.load(name), options.threads[:1], EXAMPLE_SECONDS):
+                others.append([name, *run.cells])
+        else:
+            for run in runs(name, options.models / f"{name}.onnx", options.threads, MODEL_SECONDS):
+                models.append([name, *run.cells, f"{run.compile_seconds:.1f}", f"{run.error:.0e}"])
+    bits = 8 * host_core().vector_bytes
+    parts = [
+        METHOD.format(ort=version("onnxruntime"), halide=version("halide"), bits=bits),
+        table(("model", *HEADER, "compile, s", "largest error"), models),
+        table(("memory-bound example", *HEADER, "numpy"), memory_bound),
+        table(("other example", *HEADER), others),
+    ]
+    if options.only:
+        print(*parts, sep="\n\n")
+    else:
+        publish("cpu", "\n\n".join(parts))
+
+
+if __name__ == "__main__":
+    main()
