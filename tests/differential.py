@@ -1,5 +1,6 @@
-"""Runs one model through each way out of the optimizer, and compares with ONNX Runtime."""
+"""Runs random models through each way out of the optimizer, and compares with ONNX Runtime."""
 
+import copy
 import random
 
 import onnx
@@ -8,33 +9,48 @@ import eqsat_fusion as ef
 from eqsat_fusion import onnx_io
 from eqsat_fusion.egraph import saturate_graph
 from eqsat_fusion.onnx_io.runtimes import onnxruntime_runner
+from eqsat_fusion.onnx_io.samples import inputs_for
 from eqsat_fusion.simplify import runtime_graph
 from tests.fuzzer import random_model
 
 
 def with_symbols(model, seed):
     """A copy in which some input sizes are names."""
-    copy, choose = onnx.ModelProto(), random.Random(seed)
-    copy.CopyFrom(model)
-    for dim in (dim for value in copy.graph.input for dim in value.type.tensor_type.shape.dim):
+    model, choose = copy.deepcopy(model), random.Random(seed)
+    for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim):
         if choose.random() < 0.5:
             dim.dim_param = f"{choose.choice('nnm')}{dim.dim_value}"
-    return copy
+    return model
 
 
-def faults(seed, kernels=True):
-    """What goes wrong with the random model of this seed, by stage."""
-    model = random_model(seed)
-    inputs = onnx_io.sample_inputs(model, seed=seed)
-    expected = onnxruntime_runner(model)(inputs)
-    precision = onnx_io.coarsest_float(onnx_io.load_graph(model))
+class Case:
+    """The random model of a seed, its inputs, and ONNX Runtime's answer."""
+
+    def __init__(self, seed):
+        self.seed, self.model = seed, random_model(seed)
+        self.opset = self.model.opset_import[0].version
+        graph = onnx_io.load_graph(self.model)
+        self.inputs, self.precision = inputs_for(graph, seed), onnx_io.coarsest_float(graph)
+        self.expected = onnxruntime_runner(self.model)(self.inputs)
+
+    def compared(self, outputs):
+        own = {name: outputs[name] for name in self.expected}
+        return onnx_io.compare(own, self.expected, self.precision)
+
+
+def faults(*cases, kernels=True):
+    """What goes wrong, by stage. Several cases of one opset go side by side in one model."""
+    seed, model, inputs = cases[0].seed, copy.deepcopy(cases[0].model), dict(cases[0].inputs)
+    for case in cases[1:]:
+        model.graph.MergeFrom(case.model.graph)
+        inputs |= case.inputs
 
     def run_exported(exported):
         onnx.checker.check_model(exported, full_check=True)
         return onnxruntime_runner(exported)(inputs)
 
     dialect = "onnxruntime" if seed % 4 == 0 else "standard"
-    opset = model.opset_import[0].version if seed % 5 == 0 else None
+    opset = cases[0].opset if seed % 5 == 0 else None
     stages = {"to_onnx": lambda: run_exported(exported_alone(model, opset, dialect))}
     if kernels:
         result = ef.optimize(model, hardware=("npu", "tile32")[seed % 2])
@@ -49,12 +65,13 @@ def faults(seed, kernels=True):
     found = {}
     for stage, outputs in stages.items():
         try:
-            comparison = onnx_io.compare(outputs(), expected, precision)
+            values = outputs()
+            comparisons = [case.compared(values) for case in cases]
         except Exception as error:
             found[stage] = f"{type(error).__name__}: {error}"
         else:
-            if not comparison.ok:
-                found[stage] = comparison.message
+            if wrong := [each.message for each in comparisons if not each.ok]:
+                found[stage] = wrong[0]
     return found
 
 

@@ -32,14 +32,14 @@ _EXACT_OPS = {
 
 
 class Draft:
-    def __init__(self, opset=17):
-        self.opset = opset
+    def __init__(self, opset=17, prefix=""):
+        self.opset, self._prefix = opset, prefix
         self.inputs, self.nodes, self.initializers = [], [], {}
         self._count = 0
 
     def fresh(self, stem):
         self._count += 1
-        return f"{stem}{self._count}"
+        return f"{self._prefix}{stem}{self._count}"
 
     def input(self, shape, dtype="float32"):
         self.inputs.append(Value(self.fresh("x"), tuple(shape), np.dtype(dtype)))

@@ -20,7 +20,7 @@ class Fuzzer(Draft):
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
-        super().__init__(self.pick(11, 13, 14, 17, 18, 20, 21, 23))
+        super().__init__(self.pick(11, 13, 14, 17, 18, 20, 21, 23), f"s{seed}_")
         self.values = []
 
     def pick(self, *choices):

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.differential import faults
+from tests.differential import Case, faults
 
 
 @pytest.mark.parametrize("first", range(0, 200, 25))
 def test_random_models_give_onnx_runtimes_values(first):
-    found = {seed: faults(seed) for seed in range(first, first + 25)}
+    found = {seed: faults(Case(seed)) for seed in range(first, first + 25)}
     assert {seed: stages for seed, stages in found.items() if stages} == {}
