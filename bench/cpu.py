@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import erf
 
 import eqsat_fusion as ef
 from bench.common import parser, publish, table
@@ -36,11 +35,22 @@ def _blur_threshold(image: np.ndarray) -> np.ndarray:
     return ((total + 8) >> 4 > 127).astype("uint8") * 255
 
 
+def _gelu(x: np.ndarray) -> np.ndarray:
+    """numpy has no erf. This is Abramowitz and Stegun's 7.1.26."""
+    size = np.abs(x)
+    t = 1 / (1 + 0.3275911 * 0.5**0.5 * size)
+    series = 1.061405429 * t
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series += coefficient
+        series *= t
+    return 0.5 * (x + size * (1 - series * np.exp(-0.5 * x * x)))
+
+
 # They take the inputs and then the weights.
 NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "scale_offset_clamp": lambda image: np.clip(image * 1.2 + 0.1, 0, 1),
     "blur_threshold": _blur_threshold,
-    "gelu": lambda x: 0.5 * x * (1 + erf(x * 0.5**0.5)),
+    "gelu": _gelu,
     "rms_norm": lambda x, scale: x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6) * scale,
 }
 

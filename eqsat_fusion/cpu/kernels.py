@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import halide as hl
 
 from eqsat_fusion.cpu.basics import in_basic_ops
+from eqsat_fusion.cpu.cropping import cropped
 from eqsat_fusion.cpu.elements import Argument, Sources
 from eqsat_fusion.cpu.layouts import Layouts, Port
 from eqsat_fusion.cpu.nests import Nest
@@ -40,7 +41,7 @@ class CompiledKernel(NamedTuple):
 
 
 def compile_kernel(graph: Graph, ports: Sequence[Port], threads: int) -> CompiledKernel:
-    layouts = Layouts(with_views_last(in_basic_ops(graph)), ports)
+    layouts = Layouts(with_views_last(cropped(in_basic_ops(graph))), ports)
     nodes, core = layouts.graph.live_nodes(), host_core()
     tensors = [tensor for node in nodes for tensor in (*node.inputs, node.output)]
     for tensor in tensors:

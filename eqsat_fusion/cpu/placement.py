@@ -90,7 +90,9 @@ def place_stages(
                 Window(link.axis, 1 << (link.width - 1).bit_length()) if link.overlaps else None
             )
             # A host that itself runs in pieces starts afresh for each. That must repeat nothing.
-            if host not in places or (not window and places[host].axes <= {*loops[: len(followed)]}):
+            if host not in places or (
+                not window and places[host].axes <= {*loops[: len(followed)]}
+            ):
                 places[stage] = Place(host, frozenset(link.axis for link in followed), window)
                 break
     return places
