@@ -226,6 +226,8 @@ def reduction(f, x):
     count = math.prod(x.shape[axis] for axis in axes)
     ops = ["ReduceMax", "ReduceMin"] * (count > 0 and x.dtype != "float64")
     ops += ["ReduceSum"] * (count < 14) + ["ReduceMean"] * (count > 0 and x.dtype.kind == "f")
+    if x.dtype == "float32" and 0 < count < 14 and f.chance(0.3):
+        ops = ["ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceSumSquare"]
     return f.along(f.pick(*ops), x, axes, keepdims=f.pick(0, 1, 1)) if ops else None
 
 

@@ -8,8 +8,9 @@ from onnx import helper, numpy_helper
 import eqsat_fusion as ef
 from eqsat_fusion import onnx_io
 from eqsat_fusion.ir.evaluate import evaluate
+from eqsat_fusion.ir.ops.reductions import SUMS_OF_FUNCTIONS
 from eqsat_fusion.ir.primitives import primitives
-from tests.checks import parsed
+from tests.checks import assert_right, parsed
 from tests.onnx_io.support import assert_same, ops_of, opset_of
 
 
@@ -61,6 +62,18 @@ def test_new_ops_are_spelled_out_for_old_opsets(body, target):
     constants = """<float[6] six = {1,-2,3,4,0,6}, float[4] four = {1,1,1,1}, int64[1] axes = {1},
         float[4] mean = {1,1,1,1}, float[4] var = {1,1,1,1}>"""
     assert opset_of(round_trip(unary(body, 24, constants), target)) == target
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+@pytest.mark.parametrize("op", SUMS_OF_FUNCTIONS)
+def test_a_sum_of_a_function_runs_on_the_accelerator_and_stays_one_node(op, keepdims):
+    model = unary(f"y = {op} <axes = [0, 2], keepdims = {keepdims}> (x)", 13)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    x = np.random.default_rng(0).uniform(0, 200, (2, 4, 6)).astype("float32")
+    x[:, 0], x[0, 1, 0] = -np.inf, np.inf
+    result = ef.optimize(model)
+    assert not any(kernel.on_host for kernel in assert_right(result, model, {"x": x}).kernels)
+    assert ops_of(result.to_onnx(18)) == {op: 1}
 
 
 def test_a_node_whose_meaning_would_change_holds_the_opset():

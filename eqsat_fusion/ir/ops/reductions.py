@@ -1,5 +1,6 @@
 """Reductions. Each can stream: `merge` joins the results of two chunks."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -102,6 +103,43 @@ _reduction(
     lambda x, **how: x.min(initial=extreme(x.dtype, largest=True), **how),
     lambda _, a, b, share: np.minimum(a, b),
 )
+
+
+def _sum(attrs: Attrs, x: Any) -> Any:
+    return x.apply("ReduceSum", **attrs)
+
+
+def _log_sum_exp(attrs: Attrs, x: Any) -> Any:
+    limit = float(np.finfo(x.dtype).max)  # an infinite maximum would make the differences NaN
+    top = x.apply("ReduceMax", axes=attrs["axes"]).apply("Clip", min=-limit, max=limit)
+    total = (x - top).apply("Exp").apply("ReduceSum", axes=attrs["axes"]).apply("Log") + top
+    return total if attrs["keepdims"] else total.reshape(_reduced_type(attrs, x.type).shape)
+
+
+# Of floating-point values only.
+SUMS_OF_FUNCTIONS: dict[str, Callable[[Attrs, Any], Any]] = {
+    "ReduceL1": lambda attrs, x: _sum(attrs, x.apply("Abs")),
+    "ReduceL2": lambda attrs, x: _sum(attrs, x * x).apply("Sqrt"),
+    "ReduceLogSum": lambda attrs, x: _sum(attrs, x).apply("Log"),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceSumSquare": lambda attrs, x: _sum(attrs, x * x),
+}
+
+
+def _expand_sum(name: str, attrs: Attrs, x: Any) -> Any:
+    wide = _in_float32(name, attrs, x)
+    return SUMS_OF_FUNCTIONS[name](attrs, x) if wide is None else wide
+
+
+for _name in SUMS_OF_FUNCTIONS:
+    define(
+        _name,
+        Kind.REDUCTION,
+        1,
+        defaults={"axes": REQUIRED, "keepdims": True},
+        infer=_reduced_type,
+        expand=functools.partial(_expand_sum, _name),
+    )
 
 
 def _spatial(x: Any) -> Attrs:

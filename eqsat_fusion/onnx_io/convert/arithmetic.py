@@ -7,6 +7,7 @@ import numpy as np
 from eqsat_fusion.errors import unknown
 from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.ops.reductions import SUMS_OF_FUNCTIONS
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import BOOL, DTYPES, FLOATS
 from eqsat_fusion.onnx_io.convert.registry import converts
@@ -101,6 +102,14 @@ def _reduce(site: Site) -> Tensor:
     site.require(site.op != "ReduceMean" or all(site.x.shape[axis] != 0 for axis in axes))
     site.require(site.op != "ReduceMean" or site.x.dtype in FLOATS or site.x.type.is_static)
     return site.add(site.op, site.x, axes=axes, keepdims=bool(site.attrs.get("keepdims", 1)))
+
+
+@converts(*SUMS_OF_FUNCTIONS)
+def _sum_of_function(site: Site) -> Tensor:
+    # With no axis to sum over, the function still applies.
+    is_noop = site.attrs.get("noop_with_empty_axes") and not site.numbers(1, "axes")
+    site.require(site.x.dtype in FLOATS and site.x.ndim and not is_noop)
+    return _reduce(site)
 
 
 @converts("ReduceProd")
