@@ -18,7 +18,7 @@ from eqsat_fusion.onnx_io.export import to_model
 from eqsat_fusion.onnx_io.load import load_near
 from eqsat_fusion.onnx_io.model import TEXT_SUFFIXES, Dims, Model, Shapes, Source, read_model
 from eqsat_fusion.onnx_io.opaque import RANDOM_OPS
-from eqsat_fusion.onnx_io.protos import subgraphs
+from eqsat_fusion.onnx_io.protos import describe, subgraphs
 from eqsat_fusion.onnx_io.runtimes import RUNTIMES, Runnable, Session
 from eqsat_fusion.onnx_io.samples import inputs_for
 
@@ -56,11 +56,12 @@ def check_export(
     model = read_model(model)
     draws = _draws(model.content.graph) if isinstance(model.content, onnx.ModelProto) else []
     seeds = {node.name: seed for seed, node in enumerate(draws, 1) if node.name}
-    trials = _trials(model, _sessions(runnable(model), seeds, bool(draws)), dims, shapes)
+    sessions_of = functools.partial(_sessions, seeds=seeds, is_random=bool(draws))
+    trials = _trials(model, sessions_of(runnable(model)), dims, shapes)
     if not isinstance(exported, onnx.ModelProto):
         is_text = Path(exported).suffix.lower() in TEXT_SUFFIXES
         exported = runnable(read_model(exported)) if is_text else Path(exported)
-    sessions, worst = _sessions(exported, seeds, bool(draws)), 0.0
+    sessions, worst = sessions_of(exported), 0.0
     for trial in trials:
         runtime = trial.expected.runtime
         # What ONNX Runtime could run before, it must still run.
@@ -72,7 +73,9 @@ def check_export(
         result = compare(actual, trial.expected, trial.precision)
         worst = max(worst, result.max_error)
         if not result.ok:
-            return Comparison(False, worst, f"{result.message}{_at(trial.sizes)}")
+            del sessions
+            first = _first_difference((runnable(model), exported), sessions_of, trial)
+            return Comparison(False, worst, f"{result.message}{_at(trial.sizes)}{first}")
     count = len({tuple(trial.sizes.values()) for trial in trials})
     sizes = f" at {count} sizes" if count > 1 else _at(trials[0].sizes)
     return Comparison(True, worst, f"the largest difference is {worst:.2g} under {runtime}{sizes}")
@@ -85,11 +88,15 @@ def _draws(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [*(node for node in own if node.op_type != "Dropout" or any(node.input[2:])), *inner]
 
 
+def _editable(model: Runnable) -> onnx.ModelProto:
+    return onnx.load(model) if isinstance(model, Path) else copy.deepcopy(model)
+
+
 def _sessions(model: Runnable, seeds: Mapping[str, int], is_random: bool) -> _Sessions:
     """Random ops get seeds by name and start again at each run, so both models draw alike."""
     if not is_random:
         return functools.cache(functools.partial(Session, model))
-    seeded = onnx.load(model) if isinstance(model, Path) else copy.deepcopy(model)
+    seeded = _editable(model)
     for node in _draws(seeded.graph):
         if all(attribute.name != "seed" for attribute in node.attribute):
             seed = (int if node.op_type == "Dropout" else float)(seeds.get(node.name, 0))
@@ -102,6 +109,27 @@ class _Trial(NamedTuple):
     inputs: dict[str, Any]
     expected: Outputs
     precision: np.dtype
+
+
+def _first_difference(
+    models: tuple[Runnable, Runnable], sessions_of: Callable[[Runnable], _Sessions], trial: _Trial
+) -> str:
+    """Where the two models part, found among the tensors whose names they share."""
+    before, after = map(_editable, models)
+    kept = {name for node in after.graph.node for name in node.output if name}
+    shared = {name: node for node in before.graph.node for name in node.output if name in kept}
+    values = []
+    for proto in (before, after):
+        del proto.graph.output[:]
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in shared)
+        try:
+            values.append(sessions_of(proto)((trial.expected.runtime,)).run(trial.inputs))
+        except Error:  # too large for one message, say; the output has been named
+            return ""
+    for name, node in shared.items():
+        if not compare({name: values[1][name]}, {name: values[0][name]}, trial.precision).ok:
+            return f"; the first tensor that differs is {name!r}, from {describe(node)}"
+    return ""
 
 
 def _at(sizes: Mapping[str, int]) -> str:

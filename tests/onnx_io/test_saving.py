@@ -38,14 +38,17 @@ def test_a_text_file_can_be_written_and_checked(tmp_path):
     assert onnx_io.check_export(layer(), tmp_path / "out.onnxtxt").ok
 
 
-def test_a_failed_check_names_the_output_and_leaves_the_old_file(tmp_path, capsys):
+def test_a_failed_check_names_the_first_tensor_and_leaves_the_old_file(tmp_path, capsys):
     source, target, rules = tmp_path / "in.onnx", tmp_path / "out.onnx", tmp_path / "wrong.egg"
-    text = "g (float[8] x) => (float[8] a, float[8] b) { a = Neg (x)  t = Tanh (x)  b = Abs (t) }"
+    text = """g (float[8] x) => (float[8] a, float[8] b) {
+        a = Neg (x)  t = Tanh (x)  [culprit] m = Abs (t)  e = Exp (m)  b = Sin (e) }"""
     onnx.save(parsed(text), source)
     target.write_text("old")
     rules.write_text('(rewrite (Abs (Tanh x)) (Abs x) :name "wrong" :ruleset reassociate)')
     assert main(["optimize", str(source), "-o", str(target), "--check", "--rules", str(rules)]) == 1
-    assert "the output 'b' is" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "the output 'b' is" in printed
+    assert "the first tensor that differs is 'm', from node 'culprit' (Abs)" in printed
     assert target.read_text() == "old" and len(list(tmp_path.iterdir())) == 3
 
 
