@@ -112,7 +112,10 @@ def ordered_inputs(
             raise Error(f"the input {name!r} is missing; give it as {expected}")
         value = given[name] if name in given else defaults[name].value()
         if expected.is_regular:
-            value = np.asarray(value)
+            try:
+                value = np.asarray(value)
+            except (ValueError, TypeError, RuntimeError):
+                raise Error(f"the input {name!r} is no array; give it as {expected}") from None
             earlier = dict(sizes)
             bind_sizes(expected, value, sizes)
             shape = substitute(expected.shape, sizes | earlier)

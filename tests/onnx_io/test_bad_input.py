@@ -171,3 +171,9 @@ def test_text_as_editors_save_it(tmp_path, encode):
     path = tmp_path / "model.onnxtxt"
     path.write_bytes(encode(f"# a comment\n{onnx.printer.to_text(layer())}"))
     assert [node.op for node in onnx_io.load_graph(path).nodes] == ["MatMul"]
+
+
+def test_an_input_that_is_no_array():
+    result = ef.optimize(parsed("g (float[2,2] x) => (float[2,2] y) { y = Neg (x) }"))
+    with pytest.raises(ef.Error, match=r"'x' is no array; give it as float32\[2, 2\]"):
+        result.run({"x": [[1.0], [1.0, 2.0]]})
