@@ -45,6 +45,7 @@ def _apply_wherever(
             core = build(terms, effect.templates[1], row, like)
             result = search.rebuilt(core, quotient, remainder, place)
             terms.union(place, result, terms.rules)
+            terms.recognised.add(core)
             pairs.append((place, result))
     require(pairs, "no sum or product holds the pattern")
     terms.explained |= search.climbed

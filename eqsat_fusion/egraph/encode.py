@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from eqsat_fusion.egraph import schema
+from eqsat_fusion.egraph.folding import SMALL_ELEMENTS
 from eqsat_fusion.egraph.snapshot import OUTPUT
 from eqsat_fusion.egraph.terms import ABSENT, NO_TYPE, Term, Terms, tolerance
+from eqsat_fusion.egraph.wherever import ARITHMETIC
 from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
+
+SPREAD_ELEMENTS = 1 << 20  # an exporter may write a formula's number out at the operand's size
 
 Rows = dict[str, list[tuple[Any, ...]]]
 
@@ -20,14 +24,16 @@ def add_graph(terms: Terms, graph: Graph) -> dict[Tensor, int]:
     """The term of every live tensor."""
     made = {tensor: terms.append(Term(tensor.type, input=tensor)) for tensor in graph.inputs}
 
-    def term_of(tensor: Tensor) -> int:
+    def term_of(tensor: Tensor, op: str = "") -> int:
         if tensor not in made:
             assert tensor.constant is not None
-            made[tensor] = terms.constant(tensor.constant)
+            is_spread = op in ARITHMETIC and tensor.constant.recipe is None
+            read = SPREAD_ELEMENTS if is_spread else SMALL_ELEMENTS
+            made[tensor] = terms.constant(tensor.constant, read=read)
         return made[tensor]
 
     for node in graph.live_nodes():
-        operands = tuple(map(term_of, node.inputs))
+        operands = tuple([term_of(tensor, node.op) for tensor in node.inputs])
         if node.foreign is None:
             made[node.output] = terms.add(node.op, node.attrs, operands, node)
             continue

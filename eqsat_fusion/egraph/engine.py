@@ -1,5 +1,6 @@
 """One egglog database: loads rules when they can first fire, feeds it rows, and reads it."""
 
+import itertools
 import re
 import tempfile
 from collections import Counter, defaultdict
@@ -29,7 +30,8 @@ class Engine:
         self.seconds: dict[Clause, float] = defaultdict(float)
         self._egraph = bindings.EGraph()
         self._failure = bindings.EggSmolError
-        self._file = folder / "rows.tsv"
+        # A new file each time: some file systems flush one that is overwritten.
+        self._files = (folder / f"{number}.tsv" for number in itertools.count())
         self._waiting = list(book.clauses)
         self._filled = {"Absent"}
         self._declared: set[str] = set()
@@ -80,8 +82,9 @@ class Engine:
         """Add rows of numbers and plain words, through a file: egglog parses text far slower."""
         if rows:
             line = "\t".join(["%s"] * len(rows[0])) + "\n"
-            self._file.write_text("".join([line % tuple(row) for row in rows]))
-            path = self._file.as_posix().replace("\\", "\\\\").replace('"', '\\"')
+            file = next(self._files)
+            file.write_text("".join([line % tuple(row) for row in rows]))
+            path = file.as_posix().replace("\\", "\\\\").replace('"', '\\"')
             self.run(f'(input {name} "{path}")')
 
     def _plain(self, value: Any, sort: str) -> Any:

@@ -27,8 +27,6 @@ def folded(
 
 def uniform_value(constant: Constant) -> float | None:
     """The number in every element, if there is one and a float64 holds it exactly."""
-    if not 0 < constant.type.size <= SMALL_ELEMENTS:
-        return None
     array = constant.value()
     first = array.flat[0].item()
     if first != array.flat[-1] or float(first) != first:

@@ -66,6 +66,7 @@ class Terms:
         self.rules: tuple[str, ...] = ()  # what the terms now being made rely on
         self.outputs: set[int] = set()
         self.explained: set[int] = set()  # inside a formula that a `wherever` has found
+        self.recognised: set[int] = set()  # what a `wherever` has put in the place of one
         self.siblings: dict[int, Any] = {}  # the products that were chosen to merge, by operand
         self._leader = [ABSENT]
         self._members: dict[int, list[int]] = {ABSENT: [ABSENT]}
@@ -143,14 +144,15 @@ class Terms:
                 del self._members[number], self._users[number]
             raise
 
-    def constant(self, constant: Constant, key: Any = None) -> int:
+    def constant(self, constant: Constant, key: Any = None, read: int = SMALL_ELEMENTS) -> int:
+        """`read` is the largest size at which to see whether all its elements are the same."""
         is_plain = constant.type.is_regular
-        if is_plain and constant.type.size <= SMALL_ELEMENTS:  # larger ones are never read
+        if is_plain and constant.type.size <= SMALL_ELEMENTS:
             key = (constant.type, constant.value().tobytes())
         key = key or constant
         if key in self._known:
             return self._known[key]
-        value = uniform_value(constant) if is_plain else None
+        value = uniform_value(constant) if is_plain and 0 < constant.type.size <= read else None
         return self.append(Term(constant.type, constant=constant, value=value), key)
 
     def scalar(self, value: float, dtype: np.dtype) -> int:

@@ -109,7 +109,7 @@ class Search:
         if value is not None and math.isfinite(value) and eclass not in self.atoms:
             return poly.number(value)
         self._forms[eclass] = best = poly.atom(eclass)
-        best_rank = 0
+        best_rank: tuple[int, ...] = ()
         for member in self.terms.members(eclass) if depth and eclass not in self.atoms else ():
             if self.terms[member].op in ARITHMETIC:
                 form = self._of_node(member, depth)
@@ -118,16 +118,21 @@ class Search:
         self._forms[eclass] = best
         return best
 
-    def _rank(self, eclass: int, form: Polynomial) -> int:
-        """How much of the pattern a form of the class shows. If none, only a product is worth
-        taking apart, and not one that is computed anyway."""
-        if poly.mentions(form, [eclass]):
-            return 0
-        if poly.mentions(form, self.atoms):
-            return 2 + poly.mentions(form, self.atoms[-1:])
+    def _rank(self, eclass: int, form: Polynomial) -> tuple[int, ...]:
+        """How much of the pattern a form of the class shows, and then how short it is. The least,
+        (), leaves the class whole."""
+        terms, has_key = self.terms, poly.mentions(form, self.atoms[-1:])
+        is_function = not terms.recognised.isdisjoint(terms.members(eclass))
+        if poly.mentions(form, [eclass]) or (is_function and not has_key):
+            return ()
+        shown = sum(poly.mentions(form, [atom]) for atom in set(self.atoms))
         exponents = [exponent for monomial in form for _, exponent in monomial]
-        is_product = len(form) == 1 and set(exponents) <= {1, -1}
-        return is_product and (exponents == [1] or not self.terms.is_shared(eclass))
+        if not shown:
+            # A foreign product may hold the pattern's constant, unless it is computed anyway.
+            is_scaled = len(form) == 1 and set(exponents) <= {1, -1} and 1 not in form.values()
+            if not is_scaled or (exponents != [1] and terms.is_shared(eclass)):
+                return ()
+        return has_key, shown, -len(exponents)
 
     def rebuilt(self, core: int, quotient: Polynomial, remainder: Polynomial, like: int) -> int:
         """core · quotient + remainder, with small operands next to the core, where a norm or a

@@ -10,7 +10,8 @@ from eqsat_fusion.ir.types import FLOATS, HALVES
 
 SCALING = ("Mul", "Div", "Neg")
 SHIFTING = ("Add", "Sub")
-FOLDED_INTO = ("Conv", "ConvTranspose", "MatMul", "LayerNormalization", "RMSNormalization")
+NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization")
+FOLDED_INTO = ("Conv", "ConvTranspose", "MatMul", *NORMS)
 MAX_STEPS = 16  # enough, because the chain below has collapsed already
 
 

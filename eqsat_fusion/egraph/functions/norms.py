@@ -53,6 +53,12 @@ def cast_if_given(terms: Terms, x: int, to: str) -> int:
     return x if x == ABSENT else terms.apply("Cast", x, to=to)
 
 
+@function(TENSOR)
+def spatial_axes(terms: Terms, x: int) -> tuple[int, ...]:
+    """The axes after the batch and the channels."""
+    return tuple(range(2, len(terms.shape(x))))
+
+
 @function(TENSOR, TENSOR, "Ints")
 def group_count(terms: Terms, x: int, grouped: int, axes: tuple[int, ...]) -> int:
     """How many groups of x's channels it makes to reduce these last axes of its reshaped copy."""

@@ -64,6 +64,18 @@ class View(NamedTuple):
         return transposed(terms, reshaped(terms, x, shape), self.argument)
 
 
+@function(TENSOR, TENSOR, "Ints")
+def transposed_product(terms: Terms, a: int, b: int, perm: tuple[int, ...]) -> int:
+    """(a @ b)ᵀ as bᵀ @ aᵀ, if the permutation swaps the last two axes and no others."""
+
+    def swap(rank: int) -> tuple[int, ...]:
+        require(rank >= 2, "a vector has no transpose")
+        return (*range(rank - 2), rank - 1, rank - 2)
+
+    require(perm == swap(len(perm)), "other axes move")
+    return terms.apply("MatMul", *(transposed(terms, x, swap(len(terms.shape(x)))) for x in (b, a)))
+
+
 def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
     """Runs of axes that hold the same elements before and after a Reshape."""
     cuts = [(0, 0)]
