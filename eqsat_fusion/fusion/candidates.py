@@ -63,10 +63,12 @@ class Enumeration:
                 if is_reduction(ranked.cut.root) or not any(map(is_reduction, ranked.cut.anchors))
             ]
         offered += (ranked for ranked in forced[: 4 * limit + 4] if self._price(ranked))
-        free = best_first(self.forms, [each for each in grown if each not in forced], limit // 4)
+        few = math.ceil(limit / 8)
+        free = [each for each in grown if each not in forced and self._leaks(each.cut) <= few]
+        free = best_first(self.forms, free, limit // 4)
         # Where few kernels will end, most cuts are only handed on to the reader.
         is_passage = self._is_passage(eclass)
-        enough = len(candidates) + (math.ceil(limit / 8) if is_passage else math.inf)
+        enough = len(candidates) + (few if is_passage else math.inf)
         room = len(offered) + limit
         for ranked in free[: limit + limit // 2]:
             if len(offered) < room and (len(candidates) >= enough or self._price(ranked)):
@@ -151,6 +153,17 @@ class Enumeration:
                 total, best = total + best, 0.0
             cycles[node.eclass] = best
         return total
+
+    def _leaks(self, cut: Cut) -> int:
+        """How many inner values of a heavy kernel other kernels need too.
+
+        Kernels that redo a whole residual stream would otherwise crowd out the useful ones.
+        """
+        if not cut.anchors:
+            return 0
+        forms, inside = self.forms, cut.nodes.keys()
+        shared = forms.shared.intersection(inside) - {cut.root.eclass}
+        return sum(forms.is_needed(each) and not forms.readers[each] <= inside for each in shared)
 
     def _is_forced(self, cut: Cut) -> bool:
         """Whether all that it holds beside its root may not be stored."""
