@@ -18,7 +18,7 @@ from eqsat_fusion.onnx_io.export import to_model
 from eqsat_fusion.onnx_io.load import load_near
 from eqsat_fusion.onnx_io.model import TEXT_SUFFIXES, Dims, Model, Shapes, Source, read_model
 from eqsat_fusion.onnx_io.opaque import RANDOM_OPS
-from eqsat_fusion.onnx_io.protos import describe, subgraphs
+from eqsat_fusion.onnx_io.protos import describe, nested_nodes
 from eqsat_fusion.onnx_io.runtimes import RUNTIMES, Runnable, Session
 from eqsat_fusion.onnx_io.samples import inputs_for
 
@@ -82,10 +82,9 @@ def check_export(
 
 
 def _draws(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    inner = (draw for node in graph.node for body in subgraphs(node) for draw in _draws(body))
     # Dropout draws only when it is given a training mode.
-    own = (n for n in graph.node if n.op_type in RANDOM_OPS and not n.domain)
-    return [*(node for node in own if node.op_type != "Dropout" or any(node.input[2:])), *inner]
+    nodes = (n for n in nested_nodes(graph.node) if n.op_type in RANDOM_OPS and not n.domain)
+    return [node for node in nodes if node.op_type != "Dropout" or any(node.input[2:])]
 
 
 def _editable(model: Runnable) -> onnx.ModelProto:
@@ -173,5 +172,5 @@ def _trials(model: Model, sessions: _Sessions, dims: Dims, shapes: Shapes) -> li
         except Error as error:  # a model need not take every size
             failures.append(str(error))
     if not trials:
-        raise Error(f"the input model cannot be checked: {failures[0]}")
+        raise Error(f"the input model cannot be checked: {failures[0]}; or leave out --check")
     return trials

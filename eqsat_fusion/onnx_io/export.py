@@ -96,7 +96,7 @@ def draft(graph: Graph, opset: int | None, dialect: str) -> Draft:
     writer.finish(proto.graph)
     versions = opsets.imported_opsets(graph) | {"": target.opset}
     if any(is_ort_op(node, dialect) for node in opsets.all_nodes(graph)):
-        versions.setdefault(opsets.ORT_DOMAIN, 1)
+        versions.setdefault(protos.ORT_DOMAIN, 1)
     proto.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())
     oldest = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(source.ir_version, oldest, 4)  # from 4, an initializer is no input

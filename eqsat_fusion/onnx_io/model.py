@@ -23,8 +23,9 @@ from eqsat_fusion.ir.dims import Dim, Symbolic, substitute, symbol, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.onnx_io import limits
+from eqsat_fusion.onnx_io.functions import inlined
 from eqsat_fusion.onnx_io.protos import first_line, tensor_type
-from eqsat_fusion.onnx_io.structure import check_limits, inlined, opsets_of
+from eqsat_fusion.onnx_io.structure import check_limits, opsets_of
 from eqsat_fusion.onnx_io.weights import Weights
 from eqsat_fusion.onnx_io.wire import read_detached
 

@@ -16,6 +16,7 @@ from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.onnx_io import protos
+from eqsat_fusion.onnx_io.contrib import contrib_type
 from eqsat_fusion.onnx_io.folding import FOLDED_FOREIGN, MAX_SIZES
 from eqsat_fusion.onnx_io.foreign import OnnxOp
 from eqsat_fusion.onnx_io.scope import Site
@@ -28,8 +29,7 @@ RANDOM_OPS = frozenset({
 
 
 def draws_randomly(node: NodeProto) -> bool:
-    inner = (inner for graph in protos.subgraphs(node) for inner in graph.node)
-    return node.op_type in RANDOM_OPS or any(map(draws_randomly, inner))
+    return any(inner.op_type in RANDOM_OPS for inner in protos.nested_nodes([node]))
 
 
 def _embed_data(node: NodeProto, weights: Weights) -> None:
@@ -151,7 +151,8 @@ def output_types(site: Site) -> tuple[list[TensorType], list[TypeProto | None]]:
                 found = TensorType(tuple(map(site.run.unknown_size, declared)), found.known_dtype)
             types.append(found)
         else:
-            types.append(_declared(site, name))
+            is_first = name == site.proto.output[0]
+            types.append((is_first and contrib_type(site)) or _declared(site, name))
     return types, [
         inferred.get(name) or site.scope.declared.get(name) for name in site.proto.output
     ]

@@ -1,7 +1,7 @@
 """Between ONNX's messages and ours: types, attributes, and the names that a graph uses."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from eqsat_fusion.ir.types import TensorType
 
 UNKNOWN = TensorType(None, None)
 STANDARD_DOMAINS = ("", "ai.onnx")
+ORT_DOMAIN = "com.microsoft"
 
 
 def numpy_dtype(code: int) -> np.dtype:
@@ -84,6 +85,14 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
             yield attribute.g
         elif attribute.type == AttributeProto.GRAPHS:
             yield from attribute.graphs
+
+
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, each followed by those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
 
 
 def given_names(graph: GraphProto) -> list[str]:

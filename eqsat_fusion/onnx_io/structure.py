@@ -1,10 +1,9 @@
-"""Checks a model's structure against the limits, inlines its functions and orders its nodes."""
+"""Checks a model's structure against the limits, and orders its nodes."""
 
 import heapq
 from collections.abc import Iterable
 
 import onnx
-import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto
 
 from eqsat_fusion.errors import Error
@@ -13,7 +12,6 @@ from eqsat_fusion.onnx_io.protos import (
     STANDARD_DOMAINS,
     captured_names,
     describe,
-    first_line,
     given_names,
     subgraphs,
 )
@@ -60,23 +58,6 @@ def check_limits(model: ModelProto) -> None:
         return total
 
     count(model.graph.node, 0)
-
-
-def inlined(model: ModelProto) -> ModelProto:
-    if not model.functions:
-        return model
-    try:
-        result = onnx.inliner.inline_local_functions(model)
-        if result.functions:  # those written for another opset
-            result = onnx.inliner.inline_local_functions(result, convert_version=True)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise Error(f"its local functions cannot be inlined: {first_line(error)}") from None
-    imported = {entry.domain for entry in result.opset_import}
-    for entry in (entry for function in model.functions for entry in function.opset_import):
-        if entry.domain not in imported:
-            imported.add(entry.domain)
-            result.opset_import.append(entry)
-    return result
 
 
 def ordered_nodes(graph: GraphProto) -> list[tuple[NodeProto, list[str]]]:

@@ -4,7 +4,8 @@ from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32
-from eqsat_fusion.onnx_io.write.opsets import ORT_DOMAIN, Target
+from eqsat_fusion.onnx_io.protos import ORT_DOMAIN
+from eqsat_fusion.onnx_io.write.opsets import Target
 from eqsat_fusion.onnx_io.write.spellings import window_attributes
 from eqsat_fusion.simplify.attention import attention
 from eqsat_fusion.simplify.building import is_op

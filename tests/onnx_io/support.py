@@ -3,21 +3,16 @@ from collections import Counter
 import onnx
 
 from eqsat_fusion import onnx_io
-from eqsat_fusion.onnx_io.protos import subgraphs
+from eqsat_fusion.onnx_io.protos import nested_nodes
 from tests.differential import exported_alone
-
-
-def nodes_of(graph):
-    for node in graph.node:
-        yield node
-        for body in subgraphs(node):
-            yield from nodes_of(body)
 
 
 def ops_of(model):
     """How often each op occurs, bodies included and free views left out."""
     views = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
-    return Counter(node.op_type for node in nodes_of(model.graph) if node.op_type not in views)
+    return Counter(
+        node.op_type for node in nested_nodes(model.graph.node) if node.op_type not in views
+    )
 
 
 def opset_of(model):

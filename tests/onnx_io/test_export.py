@@ -11,7 +11,7 @@ from eqsat_fusion.ir.evaluate import evaluate
 from eqsat_fusion.ir.ops.reductions import SUMS_OF_FUNCTIONS
 from eqsat_fusion.ir.primitives import primitives
 from tests.checks import assert_right, parsed
-from tests.onnx_io.support import assert_same, ops_of, opset_of
+from tests.onnx_io.support import assert_same, ops_of, opset_of, optimized
 
 
 def round_trip(model, opset=None, **sizes):
@@ -175,6 +175,45 @@ def test_local_functions_are_inlined():
         <domain: "local", opset_import: ["" : 17]>
         f <k> (v) => (w) { w = LeakyRelu <alpha : float = @k> (v) }"""
     assert ops_of(round_trip(onnx.parser.parse_model(text))) == {"LeakyRelu": 2}
+
+
+def test_a_functions_attribute_that_is_left_out_takes_its_default():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 17, "l" : 1]>
+        g (float[1] x) => (float[1] a, float[1] b, float[1] c, float[1] d) {
+            a = l.Leak (x)  b = l.Leak <slope = 0.25> (x)
+            c = l.Outer (x)  d = l.Outer <given = 0.125> (x) }
+        <domain: "l", opset_import: ["" : 17]>
+        Leak <slope: float = 0.5> (v) => (w) { w = LeakyRelu <alpha: float = @slope> (v) }
+        <domain: "l", opset_import: ["" : 17, "l" : 1]>
+        Outer <given> (v) => (w) { t = l.Leak <slope: float = @given> (v)  w = l.Leak (t) }""")
+    outputs = evaluate(onnx_io.load_graph(model), {"x": np.float32([-16])})
+    assert [value.item() for value in outputs.values()] == [-8, -4, -4, -1]
+    assert not model.graph.node[0].attribute
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "com.microsoft.FastGelu (x)",
+        "com.microsoft.SkipLayerNormalization (x, x, v)",
+        "com.microsoft.DynamicQuantizeMatMul (x, q, s)",
+        "com.microsoft.MatMulNBits <K = 16, N = 2, bits = 4, block_size = 16> (x, n, two)",
+    ],
+)
+def test_what_follows_an_op_of_onnx_runtime_is_optimized(node):
+    model = unary(f"h = {node}  a = Sigmoid (h)  y = Mul (h, a)", 17, shape="b,3,16")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    constants = {"v": np.ones(16, "f"), "s": np.float32(0.1), "two": np.float32([0.1, 0.2])}
+    constants |= {"q": np.eye(16, 2, dtype="int8"), "n": np.full((2, 1, 8), 39, "uint8")}
+    model.graph.initializer.extend(numpy_helper.from_array(a, k) for k, a in constants.items())
+    assert ops_of(optimized(model))["Swish"] == 1
+
+
+@pytest.mark.parametrize("target", [None, 7, 9, 10])
+def test_an_upsample_needs_no_newer_opset(target):
+    body = 'y = Upsample <mode = "linear", scales = [1.0, 1.0, 1.5, 2.0]> (x)'
+    model = unary(body, 8, shape="1,2,3,4", result="?,?,?,?")
+    assert opset_of(round_trip(model, target)) == (target or 8)
 
 
 def test_custom_ops_and_rare_types_pass_through():

@@ -9,7 +9,7 @@ import pytest
 import eqsat_fusion as ef
 from eqsat_fusion import onnx_io
 from tests.checks import assert_right
-from tests.onnx_io.support import assert_same, nodes_of, ops_of
+from tests.onnx_io.support import assert_same, ops_of
 
 TRAPS = {path.stem: path for path in sorted(Path(__file__).parent.parent.glob("traps/*.onnxtxt"))}
 # What a trap's comment asks beyond equal outputs: how often these ops are in the exported model.
@@ -73,5 +73,5 @@ def test_an_overridable_initializer_may_be_fed_or_left_out():
 def test_an_unknown_op_keeps_its_attributes():
     path = TRAPS["unknown_op_in_the_middle"]
     models = onnx.load(path), ef.optimize(path).to_onnx()
-    before, after = (next(n for n in nodes_of(m.graph) if n.op_type == "LRN") for m in models)
+    before, after = (next(n for n in m.graph.node if n.op_type == "LRN") for m in models)
     assert after.attribute == before.attribute

@@ -9,6 +9,7 @@ import onnx
 from onnx import NodeProto, TensorProto
 
 from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.onnx_io import protos
 from eqsat_fusion.onnx_io.foreign import Lstm, OnnxOp
@@ -17,7 +18,6 @@ from eqsat_fusion.onnx_io.model import Model
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 DIALECTS = ("standard", "onnxruntime")
-ORT_DOMAIN = "com.microsoft"
 _BUILDER_OPSET = 13
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -137,7 +137,7 @@ def _attributes_need(node: Node) -> int:
             return 10 if node.op == "MaxPool" else 19
         case "Slice" if set(attrs["steps"]) - {1}:
             return 10
-        case "Resize":
+        case "Resize" if not is_upsample(node):
             return 11
         case "Gemm" if len(node.inputs) == 2:
             return 11
@@ -146,6 +146,21 @@ def _attributes_need(node: Node) -> int:
         case "GroupNormalization":
             return 21
     return OLDEST_OPSET
+
+
+def has_exact_scales(node: Node) -> bool:
+    """Whether a Resize's scales give its sizes, as a runtime rounds them."""
+    axes = zip(node.inputs[0].shape, node.attrs["scales"], node.attrs["sizes"], strict=True)
+    return all(
+        isinstance(old, Symbolic) or int(np.float32(old) * np.float32(scale)) == new
+        for old, scale, new in axes
+    )
+
+
+def is_upsample(node: Node) -> bool:
+    """Whether a Resize is one that the opsets before 11 have."""
+    is_plain = (node.attrs["coordinates"], node.attrs["rounding"]) == ("asymmetric", "floor")
+    return is_plain and min(node.attrs["scales"], default=1) >= 1 and has_exact_scales(node)
 
 
 def is_slow(node: Node) -> bool:
@@ -160,4 +175,5 @@ def trailing(rank: int, axes: tuple[int, ...]) -> tuple[int, ...]:
 
 def is_native(node: Node, opset: int) -> bool:
     """Whether the opset has this op of the table, with these attributes and types."""
-    return opset >= _attributes_need(node) and holds(node.op, operand_dtypes(node), opset)
+    op = "Upsample" if node.op == "Resize" and opset < 10 else node.op
+    return opset >= _attributes_need(node) and holds(op, operand_dtypes(node), opset)

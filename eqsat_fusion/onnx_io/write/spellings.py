@@ -12,11 +12,18 @@ from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, Attrs
-from eqsat_fusion.onnx_io.protos import attributes, onnx_dtype
+from eqsat_fusion.onnx_io.protos import ORT_DOMAIN, attributes, onnx_dtype
 from eqsat_fusion.onnx_io.write import expansions
 from eqsat_fusion.onnx_io.write.emitter import Emitter
 from eqsat_fusion.onnx_io.write.expansions import EXPANSIONS
-from eqsat_fusion.onnx_io.write.opsets import ORT_DOMAIN, holds, is_native, is_slow, trailing
+from eqsat_fusion.onnx_io.write.opsets import (
+    has_exact_scales,
+    holds,
+    is_native,
+    is_slow,
+    is_upsample,
+    trailing,
+)
 
 Spelling: TypeAlias = Callable[[Emitter, Node], str]
 _SPELLINGS: dict[str, Spelling] = {}
@@ -164,14 +171,15 @@ def _resize(out: Emitter, node: Node) -> str:
     (x,), attrs = node.inputs, node.attrs
     scales = out.constant(attrs["scales"], FLOAT32)
     if out.opset < 11:
-        if (attrs["coordinates"], attrs["rounding"]) != ("asymmetric", "floor"):
-            raise Error("that opset's Resize knows only asymmetric coordinates")
-        return out.emit("Resize", x, scales, mode=attrs["mode"])
+        if not is_upsample(node):
+            raise Error("that opset's Resize only enlarges, by scales, in asymmetric coordinates")
+        if out.opset < 9:
+            return out.emit("Upsample", x, scales=attrs["scales"], mode=attrs["mode"])
+        return out.emit("Upsample" if out.opset == 9 else "Resize", x, scales, mode=attrs["mode"])
     nothing = out.constant([], FLOAT32) if out.opset < 13 else None
-    by_scales = all(
-        isinstance(old, Symbolic) or int(np.float32(old) * np.float32(scale)) == new
-        for old, scale, new in zip(x.shape, attrs["scales"], attrs["sizes"], strict=True)
-    ) and (symbols(x.shape) or _ratios(x.type.sizes, attrs["sizes"]) != attrs["scales"])
+    by_scales = has_exact_scales(node) and (
+        symbols(x.shape) or _ratios(x.type.sizes, attrs["sizes"]) != attrs["scales"]
+    )
     operands = (scales,) if by_scales else (nothing, out.shape(attrs["sizes"]))
     return out.emit(
         "Resize",
