@@ -16,11 +16,7 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 RUN = ("python", "sh")
 NEVER_RUN = ("", "text", "toml", "lisp", "json")
 # The README's commands that install or test the project: CI has run them to get here.
-SETUP = re.compile(
-    r"^(git clone|cd |python3? -m venv|(source|\.) \S*activate|(python3? -m )?(pip install|pytest)"
-    r"|(\./)?\.ci/run).*",
-    re.M,
-)
+SETUP = re.compile(r"^pip install .*? && |python -m pytest.*", re.M)
 
 
 def script(page):
