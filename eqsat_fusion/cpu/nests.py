@@ -48,12 +48,8 @@ class Nest:
         """Write the elements of `part`: the whole result, or from `start` on a Concat's axis."""
         tile, result, anchor = self.tile, self.stage.result, self.stage.anchor
         sizes = part.type.sizes
-        cuts = [
-            cut.within(1 if cut.axis is None else sizes[cut.axis])
-            for cut in (tile.columns, tile.rows)
-        ]
-        columns, rows = cuts
-        panels, tiles = (1 if cut.axis is None else cut.pieces(sizes[cut.axis]) for cut in cuts)
+        columns, rows = (cut.within(cut.size(sizes)) for cut in (tile.columns, tile.rows))
+        panels, tiles = (cut.pieces(cut.size(sizes)) for cut in (columns, rows))
         outer = {loop: self.axes[loop] for loop in tile.axes}
 
         def indices(point: Point) -> tuple[list[Any], list[Any]]:
@@ -63,8 +59,10 @@ class Nest:
             if columns.axis is not None:
                 first = columns.start(sizes[columns.axis], point.panel, point.vector, hl.min)
                 index[columns.axis] = first + point.lane
-            if rows.axis is not None:
-                index[rows.axis] = rows.start(sizes[rows.axis], point.tile, point.row, hl.min)
+            row = rows.start(rows.size(sizes), point.tile, point.row, hl.min)
+            for axis in reversed(rows.axes):
+                index[axis] = row if axis == rows.axes[0] else row % sizes[axis]
+                row = row / sizes[axis]
             shifted = list(index)
             if start and anchor is not None:
                 shifted[anchor.attrs["axis"]] += start

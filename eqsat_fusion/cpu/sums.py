@@ -23,6 +23,7 @@ from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
 
 # Of all a tile's sums together. With more, their shared operands spill out of the registers.
 MOST_UNROLLED_TERMS = 100
+UNROLLED_STEPS = (1, 2, 3, 4)  # of a longer sum, to spare the loop's own instructions
 # A reduction that adds more terms to one float32 accumulator takes a float64 one.
 LONGEST_FLOAT32_SUM = 2048
 EXTREMES = {"ReduceMax": True, "MaxPool": True, "ReduceMin": False}  # whether it is the largest
@@ -82,6 +83,8 @@ class Sum:
         for count, step in enumerate(steps, 1):
             if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
                 func.update().unroll(step)
+            elif count == 1:
+                func.update().unroll(step, max(n for n in UNROLLED_STEPS if extents[0] % n == 0))
         return Value(func[point.variables], self.dtype)
 
     def _across_lanes(self, lanes: int) -> Value:

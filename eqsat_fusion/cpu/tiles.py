@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,9 @@ PANELS, TILES = -1, -2
 # Two FMA units with a latency of four cycles are busy from this many sums on.
 INDEPENDENT_SUMS = 8
 MOST_ROWS = 14
+# Tiles that run on from one line of an image to the next waste no rows, but leave no loop in which
+# another stage could run.
+WORTH_OF_FUSION = 1.06
 TRANSPOSED_ROWS = 8
 # Rows that lie a multiple of this apart compete for the few ways of one set of the first cache.
 CACHE_WAY_BYTES, CACHE_WAYS = 4096, 8
@@ -33,6 +36,14 @@ class Cut(NamedTuple):
     axis: int | None = None
     width: int = 1
     count: int = 1
+    merged: tuple[int, ...] = ()  # outer axes that count as one with `axis`
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return () if self.axis is None else (*self.merged, self.axis)
+
+    def size(self, sizes: Sequence[int]) -> int:
+        return math.prod(sizes[axis] for axis in self.axes)
 
     def pieces(self, size: int) -> int:
         return -(-size // (self.width * self.count))
@@ -46,7 +57,7 @@ class Cut(NamedTuple):
 
     def within(self, size: int) -> "Cut":
         width = min(self.width, 1 << size.bit_length() - 1)
-        return Cut(self.axis, width, min(self.count, -(-size // width)))
+        return self._replace(width=width, count=min(self.count, -(-size // width)))
 
 
 @dataclass(frozen=True)
@@ -82,9 +93,9 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Til
             columns, rows = _register_tile(anchor, layouts, order, columns, core)
         elif (axis := _transposed_axis(stage, layouts)) is not None:
             rows = Cut(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
-    extents = {axis: sizes[axis] for axis in order if axis not in (columns.axis, rows.axis)}
+    extents = {axis: sizes[axis] for axis in order if axis not in (*columns.axes, *rows.axes)}
     for loop, cut in ((TILES, rows), (PANELS, columns)):
-        extents[loop] = 1 if cut.axis is None else cut.pieces(sizes[cut.axis])
+        extents[loop] = cut.pieces(cut.size(sizes))
     loops = list(extents)
     if anchor is not None and _has_large_weights(anchor, core):
         # A panel of the weights then stays in the cache while all rows pass it.
@@ -128,7 +139,7 @@ def _transposed_axis(stage: Stage, layouts: Layouts) -> int | None:
 def _register_tile(
     anchor: Node, layouts: Layouts, order: tuple[int, ...], columns: Cut, core: Core
 ) -> tuple[Cut, Cut]:
-    """The rows and vectors that take the fewest cycles."""
+    """The vectors and rows that take the fewest cycles."""
     sizes, shared = anchor.output.type.sizes, set()
     is_product = anchor.op == "MatMul"
     if anchor.spec.kind is Kind.CONTRACTION:
@@ -137,22 +148,25 @@ def _register_tile(
         is_product = anchor.attrs["groups"] == 1
         if not is_product:  # a vector must not straddle two groups
             columns = Cut(1, math.gcd(columns.width, group))
-    axis = max((axis for axis in order[:-1] if axis not in shared), default=None)
-    height, length = 1 if axis is None else sizes[axis], sizes[order[-1]]
-    vectors = columns.pieces(length)
+    free = sorted(axis for axis in order[:-1] if axis not in shared)
+    axis, length = free[-1] if free else None, sizes[order[-1]]
+    mergers = {(), tuple(free[:-1])} if is_product else {()}
 
     def cost(option: tuple[Cut, Cut]) -> float:
-        across, down = (cut.count for cut in option)
-        steps = option[0].pieces(length) * option[1].pieces(height)
-        # The weights come from further away than the rows do.
-        return steps * (max(across * down, INDEPENDENT_SUMS) + across + down / 4)
+        across, down = option
+        steps = across.pieces(length) * down.pieces(down.size(sizes)) / down.size(sizes)
+        loads = across.count + down.count
+        cycles = steps * (max(across.count * down.count, INDEPENDENT_SUMS + 1) + loads / 3)
+        keeps_fusion = not down.merged or _has_large_weights(anchor, core)
+        return cycles if keeps_fusion else cycles * WORTH_OF_FUSION
 
     options = [
-        (columns._replace(count=across), Cut(axis, 1, down))
-        for across in range(1, min(vectors, INDEPENDENT_SUMS) + 1)
-        for down in range(1, min(height, _most_rows(anchor, layouts, axis)) + 1)
+        (columns._replace(count=across), rows._replace(count=down))
+        for rows in (Cut(axis, merged=merged) for merged in sorted(mergers))
+        for across in range(1, min(columns.pieces(length), INDEPENDENT_SUMS) + 1)
+        for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
         if across * (down + 1) < core.registers
-        and (is_product or across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4))
+        and (is_product or across * down <= INDEPENDENT_SUMS and (across == 1 or rows.size(sizes) < 4))
     ]
     return min(options, key=cost)
 

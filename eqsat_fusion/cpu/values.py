@@ -6,6 +6,7 @@ strict and integers wrap. Half precision is held as float32.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 from eqsat_fusion.ir.types import BOOL, FLOAT32, HALVES, widened
 
 
+@functools.cache
 def stored_dtype(dtype: np.dtype) -> np.dtype:
     """The type that Halide sees in a buffer of `dtype`."""
     if dtype.name == "uint64":
