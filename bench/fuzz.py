@@ -7,12 +7,12 @@ from pathlib import Path
 from bench.common import publish, table
 from tests.differential import Case, faults
 
-BLOCK = 100  # seeds, among which those of one opset make a batch
+BLOCK = 250  # seeds, among which those of one opset make a batch
 KERNELS_EVERY = 7  # shares no factor with the periods at which `faults` varies its options
 METHOD = f"""## Differential fuzzing
 
 Random graphs (`tests/fuzzer.py`) with broadcasts, shared values, odd and empty shapes, mixed dtypes
-and control flow are optimized and exported, about a dozen side by side in one model. A third are
+and control flow are optimized and exported, about thirty side by side in one model. A third are
 exported again with symbolic sizes, and one in {KERNELS_EVERY} goes through `run` and the simulator.
 The test suite takes 200 through all of these, one at a time. The oracle is ONNX Runtime with its
 optimisations off."""
