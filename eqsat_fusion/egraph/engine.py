@@ -145,10 +145,9 @@ class Engine:
             seen = self._seen[output.table]
             rows = {tuple(row.inputs) for row in tables[output.table].rows} - seen
             seen |= rows
-            decode = [decoders.get(sort, number) for sort in output.sorts]
-            return sorted(
-                tuple([how(cell) for how, cell in zip(decode, row, strict=True)]) for row in rows
-            )
+            columns = zip(output.sorts, zip(*rows, strict=True), strict=False)
+            decoded = [map(decoders.get(sort, number), column) for sort, column in columns]
+            return sorted(zip(*decoded, strict=True))
 
         return read
 

@@ -43,10 +43,11 @@ def add_fusion_facts(snapshot: Snapshot, book: Rulebook) -> Counter[Clause]:
         for clause in sorted(engine.loaded, key=book.clauses.index):
             for effect in clause.effects:
                 found = snapshot.fusible if effect.action == "fusible" else snapshot.paired
+                one, other = effect.templates
                 for row in read(effect.output):
-                    if not all(0 <= cell < len(nodes) for cell in row):
+                    if min(row) < 0 or max(row) >= len(nodes):
                         raise Error(f"{clause.where}: {effect.action} takes two e-nodes")
-                    first, second = (nodes[row[column]] for column in effect.templates)
+                    first, second = nodes[row[one]], nodes[row[other]]
                     is_edge = first.eclass in second.children
                     if first.eclass != second.eclass and (is_edge or effect.action == "paired"):
                         found.setdefault((first, second), clause.name)

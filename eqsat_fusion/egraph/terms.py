@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -177,7 +177,7 @@ class Terms:
         if key in self._known:
             return self._known[key]
         inputs = [self.terms[child] for child in children]
-        result = source.output.type if source else _inferred(op, attrs, inputs)
+        result = source.output.type if source else _inferred(op, attrs, *[t.type for t in inputs])
         if op == "Reshape" and source is None and result == inputs[0].type:
             return children[0]
         constants = [term.constant for term in inputs if term.constant is not None]
@@ -206,10 +206,11 @@ class Terms:
             self._users[old] += self._users.pop(new)
 
 
-def _inferred(op: str, attrs: Attrs, inputs: Sequence[Term]) -> TensorType:
-    if not all(term.type.is_regular for term in inputs):
+@lru_cache(maxsize=4096)  # a model's layers repeat
+def _inferred(op: str, attrs: Attrs, *types: TensorType) -> TensorType:
+    if not all(each.is_regular for each in types):
         raise Refused(f"an operand of {op} is absent, or has no known type")
     try:
-        return OPS[op].result_type(attrs, [term.type for term in inputs])
+        return OPS[op].result_type(attrs, types)
     except Error as error:
         raise Refused(f"{op}: {error}") from None

@@ -1,24 +1,37 @@
 """The parts of composite ops, and the parameters of norms."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import ABSENT, Terms, require
+from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import exact_quotient, product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import Attrs, TensorType
+
+
+@lru_cache(maxsize=256)
+def _definition(
+    op: str, attrs: Attrs, types: tuple[TensorType, ...]
+) -> tuple[Graph, Tensor | None]:
+    scratch = Graph()
+    return scratch, OPS[op].expand(attrs, *[scratch.add_input("x", each) for each in types])
 
 
 @function(TENSOR)
 def expansion(terms: Terms, term: int) -> int:
     """The op written in simpler ops, as the op table defines it."""
-    node, scratch = terms[term], Graph()
+    node = terms[term]
     require(node.op in OPS, "only an op of the table has an expansion")
-    made = {scratch.add_input("x", terms[child].type): child for child in node.children}
-    result = OPS[node.op or ""].expand(node.attrs, *scratch.inputs)
-    require(result is not None, f"this {node.op} is simple already")
+    scratch, result = _definition(node.op, node.attrs, tuple(terms[c].type for c in node.children))
+    if result is None:
+        raise Refused(f"this {node.op} is simple already")
+    made = dict(zip(scratch.inputs, node.children, strict=True))
     for step in scratch.nodes:
         operands = [
             made[tensor] if tensor.constant is None else terms.constant(tensor.constant)

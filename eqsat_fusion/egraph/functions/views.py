@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ MAX_MOVED = 24  # ops that one view may cross to meet another
 MAX_COMPOSED = 16
 # Ops over some axes that keep the shape. Their other operands broadcast.
 ROW_OPS = ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
-REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceLogSumExp")
 ELEMENTWISE = tuple(
     name for name, spec in OPS.items() if spec.kind is Kind.ELEMENTWISE and not spec.internal
 )
@@ -83,7 +84,7 @@ def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
         j = next((j for j in range(len(new) + 1) if product(new[:j]) == product(old[:i])), None)
         cuts += [] if j is None else [(i, j)]
     cuts.append((len(old), len(new)))
-    return [(range(a, c), range(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in pairwise(cuts)]
 
 
 def _kept_axes(old: Shape, new: Shape, axes: set[int]) -> tuple[int, ...]:
