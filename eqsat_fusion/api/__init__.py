@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from eqsat_fusion.api.arguments import checked_seconds, names
+from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.api.result import Result
 from eqsat_fusion.api.saturated import Saturated, Settings
 from eqsat_fusion.files import PathLike
@@ -40,6 +41,7 @@ def saturate(
     return Saturated(graph, dims, shapes, settings)
 
 
+@no_full_collections()
 def optimize(
     graph: Source,
     hardware: PathLike | Hardware = "npu",

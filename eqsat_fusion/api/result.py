@@ -15,6 +15,7 @@ import onnx
 
 from eqsat_fusion import accelerator, explore, onnx_io
 from eqsat_fusion.api import summary
+from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.extract import write_gym
@@ -37,6 +38,7 @@ log = logging.getLogger("eqsat_fusion")
 class Result(Drawable):
     """Made by `ef.optimize` and by `Saturated.extract`."""
 
+    @no_full_collections()
     def __init__(self, saturated: Saturated, request: Request, tilings: Tilings) -> None:
         self.saturated, self.hardware, self._request = saturated, request.hardware, request
         planner = Planner(saturated.snapshot, request, tilings)
@@ -172,6 +174,7 @@ class Result(Drawable):
 
         return compile_plan(self.plan, threads)
 
+    @no_full_collections()
     def _runtime_graph(self, opset: int | None, dialect: str) -> Graph:
         from eqsat_fusion.simplify import runtime_graph
 

@@ -12,6 +12,7 @@ from functools import cached_property
 
 from eqsat_fusion import explore
 from eqsat_fusion.api.arguments import checked_count, checked_seconds, names
+from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.api.result import Result
 from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph import Limits, saturate_graph
@@ -62,6 +63,7 @@ class Settings:
 class Saturated(Drawable):
     """Made by `ef.saturate`."""
 
+    @no_full_collections()
     def __init__(self, source: Source, dims: Dims, shapes: Shapes, settings: Settings) -> None:
         log.info("reading the model")
         started = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ COMMANDS: tuple[str, ...] = ("optimize", "simulate", "run", "extract", "sweep", 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 a failed check, 2 bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="eqsat-fusion", description="Fuse tensor programs by equality saturation."
     )

@@ -1,5 +1,6 @@
 """`optimize`, and the bad input that all commands on a model share."""
 
+import io
 import json
 
 import onnx
@@ -97,3 +98,13 @@ def test_bad_input(command, arguments, cause, capsys):
     assert main([command, *arguments.split()]) == 2
     out, err = capsys.readouterr()
     assert not out and cause in err.splitlines()[-1]
+
+
+def test_a_name_outside_the_terminal_s_encoding(monkeypatch):
+    with open("chip.toml", "w", encoding="utf-8") as file:
+        file.write(NPU.replace('"npu"', '"芯片"'))
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert main(["optimize", "good.onnxtxt", "--hardware", "chip.toml"]) == 0
+    terminal.seek(0)
+    assert terminal.read().startswith(r"on \u82af\u7247")

@@ -1,3 +1,4 @@
+import gc
 import math
 
 import numpy as np
@@ -209,3 +210,11 @@ def test_more_cuts_never_lose_the_single_ops():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ef.Error, match=message):
         ef.optimize(ef.examples.load("mlp"), **arguments)
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    before = gc.get_threshold()
+    ef.optimize(ef.examples.load("gelu"))
+    with pytest.raises(ef.Error):
+        ef.optimize(ef.examples.load("gelu"), keep=["nothing"])
+    assert gc.get_threshold() == before
