@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 
@@ -70,6 +71,10 @@ class Symbolic:
         return _floordiv(other, self)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return " + ".join(
             "*".join(map(str, factors if coefficient == 1 and factors else (coefficient, *factors)))
             for factors, coefficient in self.terms

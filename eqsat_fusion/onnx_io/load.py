@@ -1,6 +1,7 @@
 """Imports a model in one walk that infers shapes and folds constants together."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto
@@ -14,6 +15,7 @@ from eqsat_fusion.onnx_io import protos
 from eqsat_fusion.onnx_io.control import ControlFlow
 from eqsat_fusion.onnx_io.convert import CONVERTERS
 from eqsat_fusion.onnx_io.fitting import fitted
+from eqsat_fusion.onnx_io.folding import MAX_SIZES
 from eqsat_fusion.onnx_io.limits import MAX_NODES
 from eqsat_fusion.onnx_io.model import Dims, Model, Shapes, Source, read_model
 from eqsat_fusion.onnx_io.opaque import import_opaque
@@ -93,8 +95,7 @@ def _walk(scope: Scope, proto: GraphProto) -> list[Tensor]:
     constants = [(t.name, weights.constant(t)) for t in proto.initializer if t.name not in inputs]
     constants += [(s.values.name, weights.sparse(s)) for s in proto.sparse_initializer]
     for name, constant in constants:
-        own = scope.fresh(name) if name in scope.outer_names else name
-        scope.tensors[name] = scope.graph.add_constant(_text(own), constant)
+        scope.add_constant(_text(name), constant)
     node_names = {node.name for node, _ in entries}
     for position, (node, _) in enumerate(entries):
         name = node.name or f"{node.op_type}_{position}"
@@ -114,6 +115,10 @@ def _text(name: str | bytes) -> str:
 
 
 def _import_node(scope: Scope, node: NodeProto, name: str) -> None:
+    key = _folding_key(scope, node)
+    if key in scope.run.folded:
+        scope.add_constant(_text(node.output[0]), scope.run.folded[key])
+        return
     is_standard = _check_node(scope, node)
     if not any(node.output):
         return
@@ -135,6 +140,25 @@ def _import_node(scope: Scope, node: NodeProto, name: str) -> None:
             site.made.remove(tensor)
             del scope.graph.tensors[tensor.name]
             tensor.name = output
+            if key is not None and tensor.constant is not None and tensor.type.size <= MAX_SIZES:
+                scope.run.folded[key] = tensor.constant
+
+
+def _folding_key(scope: Scope, node: NodeProto) -> Hashable:
+    """All that the node's value depends on, if that is known: layers repeat their shape sums."""
+    op, outputs, key = node.op_type, node.output, list[Hashable]()
+    if len(outputs) != 1 or not outputs[0] or node.domain or op in _CONTROL_FLOW:
+        return None
+    for name in node.input:
+        tensor = scope.tensors.get(name)
+        if tensor is None or (tensor.constant is None and op != "Shape"):
+            return None
+        key.append(tensor.constant or tensor.type)
+    for attribute in node.attribute:
+        if math.prod(attribute.t.dims) > MAX_SIZES:
+            return None
+        key.append(attribute.SerializeToString())
+    return op, *key
 
 
 def _converted(site: Site) -> Tensor | Sequence[Tensor | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ class Import:
     sizes: dict[str, int]
     input_symbols: set[str]
     folder: Folder = field(default_factory=Folder)
+    folded: dict[Hashable, Constant] = field(default_factory=dict)
     symbolic_values: dict[Tensor, np.ndarray] = field(default_factory=dict)
     container_types: dict[Tensor, TypeProto] = field(default_factory=dict)
     nodes_read: int = 0
@@ -66,6 +67,10 @@ class Scope:
     def fresh(self, stem: str) -> str:
         names = (f"{stem}#{number}" for number in itertools.count(1))
         return next(n for n in names if n not in self.reserved and n not in self.graph.tensors)
+
+    def add_constant(self, name: str, constant: Constant) -> None:
+        own = self.fresh(name) if name in self.outer_names else name
+        self.tensors[name] = self.graph.add_constant(own, constant)
 
     def lookup(self, name: str) -> Tensor:
         if name not in self.tensors:
