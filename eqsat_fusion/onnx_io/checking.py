@@ -151,7 +151,8 @@ def _trials(model: Model, sessions: _Sessions, dims: Dims, shapes: Shapes) -> li
     """The oracle's answers. Its session ends here, so two models are never in memory together."""
     trials, failures = list[_Trial](), list[str]()
     tried, passed = list[dict[str, int]](), list[dict[str, int]]()
-    for wanted in _other_sizes(model.unbound(dims, shapes)):
+    for proposed in _other_sizes(model.unbound(dims, shapes)):
+        wanted = model.unbound(dims, shapes, proposed)
         if wanted in tried or len(passed) == _SIZES:
             continue
         tried.append(wanted)

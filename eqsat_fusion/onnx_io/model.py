@@ -23,6 +23,7 @@ from eqsat_fusion.ir.dims import Dim, Symbolic, substitute, symbol, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.onnx_io import limits
+from eqsat_fusion.onnx_io.fitting import mask_lengths
 from eqsat_fusion.onnx_io.functions import inlined
 from eqsat_fusion.onnx_io.protos import first_line, tensor_type
 from eqsat_fusion.onnx_io.structure import check_limits, opsets_of
@@ -73,10 +74,14 @@ class Model:
                 raise Error(f"the shape {list(shape)} does not fit the input {name!r}, {wanted}")
         return sizes
 
-    def unbound(self, dims: Dims = None, shapes: Shapes = None) -> dict[str, int]:
-        """The symbols that are left, each with its nominal size."""
+    def unbound(
+        self, dims: Dims = None, shapes: Shapes = None, instead: Dims = None
+    ) -> dict[str, int]:
+        """The symbols that are left, each with its nominal size or the one in `instead`."""
         bound = self.sizes(dims, shapes)
-        return {name: size for name, size in self._nominal_sizes().items() if name not in bound}
+        sizes = self._nominal_sizes() | dict(instead or {}) | bound
+        sizes |= {name: substitute(dim, sizes) for name, dim in mask_lengths(self.input_types)}
+        return {name: size for name, size in sizes.items() if name not in bound}
 
     def bound_types(self, sizes: Mapping[str, int], shapes: Shapes) -> dict[str, TensorType]:
         types = {}

@@ -118,7 +118,8 @@ def _sample(name: str, of: TensorType, uses: _Uses, random: Any, seed: int) -> n
     shape, dtype = of.sizes, of.dtype
     values: Any
     if "mask" in name.lower() and shape:
-        lengths = random.integers(shape[-1] // 2, max(shape[-1] - 1, 1), (*shape[:-1], 1))
+        longest = max(shape[-1] - 1, 1)
+        lengths = random.integers(longest // 2, longest, (*shape[:-1], 1))
         values = np.arange(shape[-1]) <= lengths
     elif dtype == BOOL:
         values = random.random(shape) < 0.5 if of.size > 1 else np.full(shape, seed % 2 == 0)

@@ -51,7 +51,9 @@ def attention(rewriter: Rewriter, node: Node) -> Tensor | None:
         while rewriter.uses[scaled.base] == 1 and _take_scale(scaled):
             pass
         product = rewriter.inner(scaled.base, "MatMul")
-        if product is not None and scores.shape == weights.shape:
+        # The values' length fixes the last axis, though a mask's may have a name of its own.
+        shape = (*weights.shape[:3], *node.inputs[1].shape[-2:-1])
+        if product is not None and scores.shape == shape:
             scaled.covered += [product, softmax, node, *guard, *([add] if add else [])]
             return _fused(rewriter, product, node, scaled, mask, bool(guard))
     return None

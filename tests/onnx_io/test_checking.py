@@ -54,6 +54,13 @@ def test_samples_are_seeded_and_valid():
     assert (again["ids"] == inputs["ids"]).all() and (other["ids"] != inputs["ids"]).any()
 
 
+@pytest.mark.parametrize("length", range(5))
+def test_a_short_mask_keeps_its_first_position(length):
+    model = parsed("g (int64[3,n] mask) => (int64[3,n] y) { y = Neg (mask) }")
+    mask = onnx_io.sample_inputs(model, {"n": length})["mask"]
+    assert mask.shape == (3, length) and mask[:, :1].all()
+
+
 def test_the_oracle_is_onnx_runtime_or_else_the_reference_evaluator(monkeypatch):
     model = parsed(EMBEDDING)
     inputs = onnx_io.sample_inputs(model)
@@ -93,6 +100,13 @@ CACHE = """g (float[n,new,4] x, float[n,past,4] cache, float[n,1,total] mask) =>
     keys = Concat <axis = 1> (cache, x)  t = Transpose <perm = [0, 2, 1]> (keys)
     scores = MatMul (x, t)  y = Add (scores, mask) }"""
 
+GATHERED_MASK = """g (float[n,new] x, float[n,total] attention_mask, float[n,1,old,2] past_keys)
+    => (float[n,?] y) <int64 zero = {0}, int64 one = {1}, int64 two = {2}> {
+    a = Shape (x)  b = Shape (past_keys)  c = Gather (a, one)  d = Gather (b, two)  e = Add (c, d)
+    positions = Range (zero, e, one)  y = Gather <axis = 1> (attention_mask, positions) }"""
+AUDIO = """g (float[n,1,samples] x) => (float[n,1,?] y) {
+    c = Conv <strides = [100]> (x, w)  y = MaxPool <kernel_shape = [4]> (c) }"""
+
 
 @pytest.mark.parametrize(
     ("model", "sizes"),
@@ -102,6 +116,8 @@ CACHE = """g (float[n,new,4] x, float[n,past,4] cache, float[n,1,total] mask) =>
             {"n": 1, "channels": 3, "height": 224, "width": 224},
         ),
         (parsed(CACHE), {"n": 1, "new": 128, "past": 128, "total": 256}),
+        (parsed(GATHERED_MASK), {"n": 1, "new": 128, "old": 128, "total": 256}),
+        (with_weights(parsed(AUDIO), w=(1, 1, 200)), {"n": 1, "samples": 512}),
     ],
 )
 def test_nominal_sizes_move_to_where_the_shapes_agree(model, sizes):

@@ -1,5 +1,6 @@
 """The forms that are chosen for a runtime."""
 
+import numpy as np
 import pytest
 
 from eqsat_fusion import onnx_io
@@ -37,6 +38,15 @@ def test_a_product_and_its_bias_are_one_gemm(shape):
     found = ops_of(optimized(model))
     assert (found["Gemm"], found["Add"]) == (1, 0)
     assert ops_of(optimized(model, math="exact")) == ops_of(model)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 6), (2, 0, 6), (0, 0, 6)])
+def test_a_gemm_between_reshapes_takes_empty_inputs_in_an_old_model(shape):
+    model = with_weights(
+        unary("p = MatMul (x, w)  y = Add (p, c)", 11, shape="b,s,6"), w=(6, 2), c=(2,)
+    )
+    outputs = onnx_io.reference_outputs(optimized(model), {"x": np.zeros(shape, "float32")})
+    assert outputs["y"].shape == (*shape[:2], 2)
 
 
 def test_a_group_norm_is_one_node_only_at_an_opset_that_is_asked_for():
@@ -115,6 +125,7 @@ GUARD = "bad = IsNaN (soft)  p = Where (bad, zero, soft)"
         (attention("-3.4028235e38", GUARD), True),
         (attention("-3.4028235e38"), True),
         (attention("-10000", mask="b,1,s,s"), True),
+        (attention("-10000", mask="b,1,1,total"), True),
         (attention("-inf"), False),
     ],
 )
@@ -122,7 +133,7 @@ def test_attention_keeps_what_a_fully_masked_row_gives(model, is_fused):
     exported = optimized(model)
     found = ops_of(exported)
     assert (found["Attention"], found["Transpose"] == 0) == (is_fused, is_fused)
-    inputs = onnx_io.sample_inputs(model, {"b": 2, "s": 5})
+    inputs = onnx_io.sample_inputs(model, dict.fromkeys(onnx_io.read_model(model).unbound(), 5))
     inputs["keep"][0] = False
     outputs = (onnx_io.reference_outputs(each, inputs) for each in (exported, model))
     assert onnx_io.compare(*outputs).ok

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 import eqsat_fusion as ef
@@ -72,6 +71,6 @@ def test_an_overridable_initializer_may_be_fed_or_left_out():
 
 def test_an_unknown_op_keeps_its_attributes():
     path = TRAPS["unknown_op_in_the_middle"]
-    models = onnx.load(path), ef.optimize(path).to_onnx()
+    models = onnx_io.read_model(path).content, ef.optimize(path).to_onnx()
     before, after = (next(n for n in m.graph.node if n.op_type == "LRN") for m in models)
     assert after.attribute == before.attribute

@@ -125,11 +125,18 @@ def highest_opset(graph: Graph) -> int:
     return min(ahead, default=NEWEST_OPSET)
 
 
+def _may_hold_zero(node: Node) -> bool:
+    """Whether a Reshape's sizes must be computed; a zero among those would mean "as the input"."""
+    old = node.inputs[0].shape
+    symbolic = [(at, dim) for at, dim in enumerate(node.output.shape) if isinstance(dim, Symbolic)]
+    return len(symbolic) > 1 and any(old[at : at + 1] != (dim,) for at, dim in symbolic)
+
+
 def _attributes_need(node: Node) -> int:
     """The first opset in which one node of this op says what the attributes say."""
     attrs, x = node.attrs, node.inputs[0]
     match node.op:
-        case "Reshape" if 0 in attrs["shape"]:
+        case "Reshape" if 0 in attrs["shape"] or (node.source is None and _may_hold_zero(node)):
             return 14
         case "Softmax" | "LogSoftmax" if attrs["axes"] != trailing(x.ndim, attrs["axes"]):
             return 13
