@@ -123,7 +123,7 @@ def _pattern(expr: Expr, sort: str | None, clause: Clause) -> Expr:
     if sort == TENSOR and (is_number(expr) or head(expr) == "Scalar"):
         tensor, value = f"tensor-{next(_numbers)}", f"value-{next(_numbers)}"
         if head(expr):
-            clause.premises.append(["scalar", tensor, expr[1]])
+            clause.premises.append(["scalar", tensor, _pattern(expr[1], "f64", clause)])
         else:
             clause.premises += [["scalar", tensor, value], _near(value, _float(expr), tensor)]
         return tensor
@@ -164,6 +164,8 @@ def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
         return columns.setdefault((text, sort), len(columns))
 
     templates = tuple(template(side, sort) for side in action[1:])
+    if action[0] == "wherever" and not _names_a_tensor(templates[0]):
+        raise Error(f"{clause.where}: the pattern of `wherever` holds no tensor; name one")
     cells = []
     for text, column_sort in columns:
         if column_sort == TENSOR:
@@ -174,3 +176,9 @@ def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
     output = Output(f"effect-{next(_numbers)}", tuple(sort for _, sort in columns))
     clause.actions.append([output.table, *cells])
     clause.effects.append(Effect(action[0], output, templates))
+
+
+def _names_a_tensor(template: Any) -> bool:
+    if isinstance(template, int):
+        return True
+    return template[0] != "Scalar" and any(map(_names_a_tensor, template[1:]))

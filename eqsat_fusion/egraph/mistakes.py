@@ -8,8 +8,11 @@ from eqsat_fusion.egraph.functions import FUNCTIONS
 from eqsat_fusion.egraph.sexpr import Expr, calls, head, is_literal
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.types import DTYPES
 
 ARITIES = {"near": 3, "let": 2, **dict.fromkeys((*EQUATING, *schema.FUSION_RESULTS), 2)}
+
+_DTYPE_NAMES = sorted(dtype.name for dtype in DTYPES)
 
 
 def check_form(written: tuple[Expr, Expr], tables: set[str], path: str, line: int) -> None:
@@ -29,6 +32,8 @@ def _faults(premises: list[Expr], actions: list[Expr], tables: set[str]) -> Iter
             yield call, unknown("op", name, OPS)
         if wanted is not None and len(call) - 1 != wanted:
             yield call, f"{name} takes {wanted} arguments, not {len(call) - 1}{_spelled(name)}"
+        if name == "Cast" and call[-1][:1] == '"' and call[-1][1:-1] not in _DTYPE_NAMES:
+            yield call, unknown("dtype", call[-1][1:-1], _DTYPE_NAMES)
     for call in calls(premises):
         if call[0] in FUNCTIONS:
             yield call, f"{call[0]} builds a term, and belongs on the right-hand side"

@@ -8,6 +8,7 @@ from eqsat_fusion.errors import Error
 
 MAX_DEPTH = 100
 _TOKEN = re.compile(r'\n|;[^\n]*|"(?:[^"\\\n]|\\.)*"|[()"]|[^\s()";]+')
+_LIKE_A_NUMBER = re.compile(r"[-+\u2212]?\.?\d")
 
 Expr: TypeAlias = Any  # an atom, as a string, or a list of expressions
 
@@ -38,10 +39,20 @@ def parse(text: str, path: str) -> list[Form]:
         elif not token.startswith(";"):
             if len(stack) == 1:
                 raise Error(f"{path}:{line}: {token!r} stands outside any form; comment with ';'")
-            stack[-1].append(token)
+            stack[-1].append(_atom(token, f"{path}:{line}"))
     if len(stack) > 1:
         raise Error(f"{path}:{stack[1].line}: this '(' is never closed; add a ')'")
     return stack[0]
+
+
+def _atom(token: str, where: str) -> str:
+    """Numbers in egglog's spelling. It would take .5 or 1/2 for a variable, which matches all."""
+    if not _LIKE_A_NUMBER.match(token) or is_number(token):
+        return token
+    try:
+        return repr(float(token))
+    except ValueError:
+        raise Error(f"{where}: {token!r} is not a number; write one like -0.5 or 1e-3") from None
 
 
 def render(expr: Expr) -> str:

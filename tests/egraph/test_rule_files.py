@@ -40,6 +40,14 @@ def test_a_users_identity(rule_file, encoding):
     assert output_ops(saturate_graph(graph, rules=[path], without=[path])) == {"Mul"}
 
 
+@pytest.mark.parametrize("half", [".5", "+0.5", "5E-1", "(Scalar .5)"])
+def test_a_number_is_never_taken_for_a_variable(rule_file, half):
+    path = rule_file(f"(rewrite (Mul x {half}) (Div x (Scalar 2)) {MINE} exact)")
+    for factor, found in ((0.5, {"Mul", "Div"}), (3, {"Mul"})):
+        graph = graph_of(lambda x, factor=factor: x * factor)
+        assert output_ops(saturate_graph(graph, rules=[path])) == found
+
+
 def test_a_users_fusion(rule_file):
     path = rule_file(f"(rule ((leads a b) (spatial a) (spatial b)) ((paired a b)) {MINE} exact)")
     w = np.ones((4, 4, 3), "float32")
@@ -82,6 +90,9 @@ def test_a_rule_that_never_ends_is_stopped(rule_file):
         (f"(rule ((= y (Sin x))) ((wherever (Cos y) x)) {MINE} exact)", "among the premises"),
         (f"(rewrite (times x y) x {MINE} exact)", "right-hand side"),
         (f'(rule ((op n "Sin") (= y (Sin x))) ((paired n n)) {MINE} exact)', "e-nodes"),
+        (f"(rewrite (Mul x 1/2) (Div x 2) {MINE} exact)", "'1/2' is not a number"),
+        (f'(rewrite (Sin x) (Cast x "half") {MINE} exact)', "unknown dtype 'half'"),
+        (f"(rule ((= y (Sin x))) ((wherever (Neg 1) x)) {MINE} exact)", "holds no tensor"),
         ("(relation shape (i64))", "is taken"),
         ("(relation pair (Tensr))", "Tensr"),
     ],
@@ -109,8 +120,14 @@ def test_a_missing_file(name, message):
         f"(rewrite (Mul a (Add b c)) (Add (Mul a b) (Mul a c)) {MINE} exact)",
         f"(rewrite (MatMul a b) (MatMul b a) {MINE} exact)",
         f'(rewrite (Gelu x "none") (Swish x 1.702) {MINE} approximate :error 0.001)',
+        f"(rewrite (Tanh x) (Mul (Tanh x) 1.0001) {MINE} reassociate)",
+        f"(rewrite (Transpose (Transpose x p) q) x {MINE} exact)",
+        f"(rewrite (Swish x alpha) (Mul x (Sigmoid x)) {MINE} reassociate)",
     ],
-    ids=["false", "infinity", "zero", "integers", "overflow", "label", "matrices", "bound"],
+    ids=[
+        *("false", "infinity", "zero", "integers", "overflow", "label", "matrices", "bound"),
+        *("slightly", "permutation", "attribute"),
+    ],
 )
 def test_a_false_rule_gets_a_counter_example(rule_file, capsys, rule):
     assert main(["rules", "--check", rule_file(rule)]) == 1

@@ -12,6 +12,7 @@ from eqsat_fusion.ir.ops import OPS
 
 # The pattern's tensors take these shapes in turn.
 SHAPES = (
+    [(4, 4, 4)],
     [(4, 4)],
     [(2, 4, 4), (4,), (4, 1)],
     [(4, 1), (1, 4)],
@@ -21,6 +22,22 @@ SHAPES = (
 DTYPES = ("float32", "int32")
 LOGICAL = ("And", "Or", "Xor", "Not")
 SCALARS = ("3", "-2", "0.25")  # for a (Scalar k) that the rule leaves open
+
+# For attributes that it leaves open, taken in turn. A draft that they do not fit is dropped.
+ATTRIBUTES: dict[str, list[Expr]] = {
+    "perm": [["1", "2", "0"], ["1", "0", "2"], ["0", "2", "1"]],
+    "axes": [["0"], ["1"], ["1", "2"]],
+    "axis": ["0", "1"],
+    "keepdims": ["false", "true"],
+    "approximate": ['"tanh"', '"none"'],
+    "to": ['"int32"', '"float64"', '"float32"'],
+    "min": ["-0.5", "0.25"],
+    "max": ["0.75", "3.0"],
+    "strides": [["2", "1"], ["1", "1"]],
+    **{key: [["1", "1"], ["0", "0"]] for key in ("before", "after")},
+    **{key: ["0.375", "1.5"] for key in ("alpha", "beta", "epsilon")},
+    **{key: ["true", "false"] for key in ("transA", "transB")},
+}
 
 
 def generated_examples(clause: Clause) -> Iterator[Example]:
@@ -42,6 +59,8 @@ class _Draft:
         self._premises, actions = clause.written
         self._shapes, self._dtype = itertools.cycle(shapes), dtype
         self._scalars = itertools.islice(itertools.cycle(SCALARS), scalar, None)
+        # The first draft leaves attributes at their usual values.
+        self._turns = itertools.count(scalar - 1) if scalar else None
         self._patterns = [action[1] for action in actions if head(action) == "wherever"]
         self._defined: dict[str, Expr] = {}
         for call in self._premises:
@@ -86,4 +105,7 @@ class _Draft:
         ):
             if head(value) == "vec-of" or (isinstance(value, str) and is_literal(value)):
                 form += [f":{key}", value]
+            elif self._turns and isinstance(value, str) and key in ATTRIBUTES and op != "Pad":
+                choice = ATTRIBUTES[key][next(self._turns) % len(ATTRIBUTES[key])]
+                form += [f":{key}", self._defined.setdefault(value, choice)]
         return form

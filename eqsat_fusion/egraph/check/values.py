@@ -60,7 +60,7 @@ class Evaluation:
 
     def counter_example(self, clause: Clause, old: int, new: int, kind: str) -> str | None:
         before, after = (self.value(side).astype(np.float64) for side in (old, new))
-        limit = 20 * tolerance(self._terms[old].type.dtype)
+        limit = 5 * tolerance(self._terms[old].type.dtype)
         with np.errstate(all="ignore"):
             scale = np.abs(before[np.isfinite(before)]).mean() if np.isfinite(before).any() else 0
             same = np.isclose(after, before, limit, limit * scale + clause.error, equal_nan=True)
