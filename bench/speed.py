@@ -11,7 +11,7 @@ from typing import Any
 from bench.common import arguments, model_paths, publish, table
 
 STAGES = ("import", "saturate", "baseline", "candidates", "extract")
-OPS_A_LAYER = 53
+OPS_A_LAYER = 51
 METHOD = """## Optimizer time
 
 `ef.optimize(path)` and `onnxslim.slim(path)`, both at their defaults, each in a new process. The
