@@ -55,9 +55,11 @@ class Arithmetic:
         return self.logical_not(x == x)
 
     def _replaced(self, x: Value, y: Value, wins: Value) -> Value:
+        result = self.where(wins, y, x)
         if y.is_float and (y.number is None or math.isnan(y.number)):
-            wins = wins | self.isnan(y)
-        return self.where(wins, y, x)
+            # One choice on two joined masks would be slower: LLVM packs those into bytes.
+            result = self.where(y == y, result, math.nan)
+        return result
 
     def maximum(self, x: Value, y: Any) -> Value:
         return self._replaced(x, x.lift(y), x < y)

@@ -4,6 +4,7 @@ Those are the element-wise ops, views, Concat, Pad by the edge, the gathers, Red
 ReduceMin, MatMul of matrices, and Conv, MaxPool and AveragePool without padding.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -183,29 +184,59 @@ def _average_pool(node: Node, x: Tensor) -> Tensor:
 
 
 def _conv_transpose(node: Node, x: Tensor, w: Tensor) -> Tensor:
-    """A Conv with the window mirrored, over the input with zeros between its elements."""
-    attrs, kernel = node.attrs, w.type.sizes[2:]
-    before, after, spread = [], [], x.type.sizes[:2]
-    for axis, stride in enumerate(attrs["strides"]):
-        reach = (kernel[axis] - 1) * attrs["dilations"][axis]
-        before.append(reach - attrs["before"][axis])
-        after.append(reach - attrs["after"][axis] - (stride - 1))
-        spread += (x.type.sizes[axis + 2] * stride,)
-    gaps = [gap for stride in attrs["strides"] for gap in (0, stride - 1)]
-    x = x[:, :, *[slice(None), None] * len(kernel)]
-    x = _padded(x, [0] * len(gaps), gaps, 0).reshape(spread)
+    """Outputs that lie a stride apart use the same taps, so each such phase is a plain Conv."""
+    attrs, sizes, strides = node.attrs, node.output.type.sizes, node.attrs["strides"]
     w = w.reshape(attrs["groups"], -1, *w.shape[1:]).transpose(0, 2, 1, *range(3, w.ndim + 1))
-    w = w.reshape(-1, *w.shape[2:])[:, :, *[slice(None, None, -1)] * len(kernel)]
-    plain = attrs.replace(before=tuple(before), after=tuple(after), strides=(1,) * len(kernel))
-    return _unpadded("Conv", plain, x, 0, w)
+    w = w.reshape(-1, *w.shape[2:])
+    lengths = [-(-size // stride) for size, stride in zip(sizes[2:], strides, strict=True)]
+    # Output stride·i + phase takes tap t from input i + (phase + before − dilation·t) / stride.
+    reads = [
+        [{t: at // s for t in range(k) if (at := p + before - d * t) % s == 0} for p in range(s)]
+        for k, s, d, before in zip(
+            w.type.sizes[2:], strides, attrs["dilations"], attrs["before"], strict=True
+        )
+    ]
+    shifts = [[shift for taps in phases for shift in taps.values()] for phases in reads]
+    after = [
+        max(s) + n - size for s, n, size in zip(shifts, lengths, x.type.sizes[2:], strict=True)
+    ]
+    x = _padded(x, [-min(s) for s in shifts], after, 0)
+    gaps = [math.gcd(s, d) for s, d in zip(strides, attrs["dilations"], strict=True)]
+    dilations = tuple(d // gap for d, gap in zip(attrs["dilations"], gaps, strict=True))
+    plain = attrs.replace(
+        before=(0,) * len(gaps),
+        after=(0,) * len(gaps),
+        strides=(1,) * len(gaps),
+        dilations=dilations,
+    )
+
+    def convolved(phase: Sequence[dict[int, int]]) -> Tensor:
+        if not all(phase):
+            return _filled(x, 0, (*sizes[:2], *lengths))
+        part, window = x, w
+        for axis, taps in enumerate(phase):
+            lead, first = [slice(None)] * (axis + 2), taps[max(taps)] - min(shifts[axis])
+            part = part[*lead, first : first + lengths[axis] + (len(taps) - 1) * dilations[axis]]
+            window = window[*lead, max(taps) :: -(strides[axis] // gaps[axis])]
+        return part.apply("Conv", window, **plain)
+
+    parts = [convolved(phase)[:, :, None] for phase in itertools.product(*reads)]
+    y = _joined(parts, 2).reshape(*sizes[:2], *strides, *lengths)
+    y = y.transpose(0, 1, *(a + 2 + half for a in range(len(gaps)) for half in (len(gaps), 0)))
+    y = y.reshape(*sizes[:2], *(n * s for n, s in zip(lengths, strides, strict=True)))
+    return y[tuple(map(slice, sizes))]
 
 
 def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    if b.shape[-1] > 1:
+    swap = (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2)
+    is_swapped = (
+        b.producer and b.producer.op == "Transpose" and b.producer.attrs["perm"][-2] == b.ndim - 1
+    )
+    if b.shape[-1] > 1 and not (a.shape[-2] == 1 and is_swapped):
         return (a @ b).reshape(node.output.shape)
-    # One column leaves nothing to vectorise but the sum.
-    terms = _wide(a) * _wide(b).reshape(*b.shape[:-2], 1, -1)
+    # One column leaves nothing to vectorise but the sum, and one row does not pay for a transpose.
+    terms = _wide(a) * _wide(b.transpose(swap))
     return terms.apply("ReduceSum", axes=(terms.ndim - 1,)).reshape(node.output.shape)
 
 

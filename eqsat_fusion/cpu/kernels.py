@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import halide as hl
 
 from eqsat_fusion.cpu.basics import in_basic_ops
+from eqsat_fusion.cpu.blocking import in_row_blocks
 from eqsat_fusion.cpu.cropping import cropped
 from eqsat_fusion.cpu.elements import Argument, Sources
 from eqsat_fusion.cpu.layouts import Layouts, Port
+from eqsat_fusion.cpu.narrowing import narrowed
 from eqsat_fusion.cpu.nests import Nest
 from eqsat_fusion.cpu.placement import Place, place_stages
 from eqsat_fusion.cpu.stages import Stage, cut_into_stages
@@ -41,7 +43,9 @@ class CompiledKernel(NamedTuple):
 
 
 def compile_kernel(graph: Graph, ports: Sequence[Port], threads: int) -> CompiledKernel:
-    layouts = Layouts(with_views_last(cropped(in_basic_ops(graph))), ports)
+    for rewrite in (in_basic_ops, narrowed, cropped, in_row_blocks, with_views_last):
+        graph = rewrite(graph)
+    layouts = Layouts(graph, ports)
     nodes, core = layouts.graph.live_nodes(), host_core()
     tensors = [tensor for node in nodes for tensor in (*node.inputs, node.output)]
     for tensor in tensors:
@@ -82,6 +86,7 @@ def _pipeline(
         slides = place is not None and place.window is not None
         nests[stage] = Nest(stage, tiles[stage], sources, 1 if place else threads, slides)
         sources.funcs[stage.result] = nests[stage].func
+    root = nests[members[-1]]
     for stage in members[:-1]:
         host, axes, window = places[stage]
         depth = len(axes)
@@ -89,7 +94,9 @@ def _pipeline(
         if window is not None:
             nests[stage].func.store_at(nests[host].func, nests[host].loop(depth - 1))
             nests[stage].func.fold_storage(nests[stage].axes[window.axis], window.size)
-    result, func = members[-1].result, nests[members[-1]].func
+        # Memory that is taken and freed in a loop may cost page faults each time.
+        nests[stage].func.hoist_storage(root.func, root.loop(0))
+    result, func = root.stage.result, root.func
     shape = tuple(result.type.sizes[axis] for axis in sources.layouts.order(result)) or (1,)
     dense = Strided.dense(shape)
     for dimension, (size, stride) in enumerate(zip(shape[::-1], dense.strides[::-1], strict=True)):

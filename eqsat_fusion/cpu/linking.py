@@ -1,5 +1,6 @@
 """Joins compiled kernels to their buffers, one step of a plan after another."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -48,6 +49,7 @@ class Linker:
         self.scratch: list[Storage] = []  # written by the calls
         self._constants: dict[Constant, Storage] = {}
         self._packed: dict[tuple[Storage, Packing], Storage] = {}
+        self._checked: set[tuple[Stored, tuple[int, ...]]] = set()
 
     def constant(self, constant: Constant) -> Stored:
         storage = Storage(constant.type.dtype, constant.type.size, constant.value)
@@ -78,9 +80,7 @@ class Linker:
 
         for function, arguments, result, shape, gathers in pipelines:
             for gather in gathers:
-                indices = stored(gather.inputs[1])
-                self.use(indices.storage)
-                self.calls.append((_check_indices, [gather, indices, origins]))
+                self._check(gather, stored(gather.inputs[1]), origins)
             storages[result] = Storage(result.dtype, result.type.size)
             self.scratch.append(storages[result])
             read = [self._argument(stored(each.base).storage, each) for each in arguments]
@@ -91,6 +91,19 @@ class Linker:
                 storage.uses.append((values, position, sizes))
             self.calls.append((function, values))
         return [stored(tensor) for _, tensor in layouts.graph.outputs]
+
+    def _check(self, gather: Node, indices: Stored, origins: Sequence[str]) -> None:
+        """Each set of indices is checked once a call, or only now if it is constant and right."""
+        sizes = tuple(gather.inputs[0].type.sizes[axis] for axis in indexed_axes(gather))
+        if (indices, sizes) in self._checked:
+            return
+        self._checked.add((indices, sizes))
+        if indices.storage.load is not None:
+            with contextlib.suppress(Error):  # a branch that is never taken may be wrong
+                values = indices.view.of(_loaded(indices.storage))
+                return _check_indices(gather.op, values, sizes, origins)
+        self.use(indices.storage)
+        self.calls.append((lambda: _check_indices(gather.op, indices.read(), sizes, origins), []))
 
     def _argument(self, storage: Storage, argument: Argument) -> Storage:
         if argument.packing is None:
@@ -114,12 +127,12 @@ def _loaded(constant: Storage) -> np.ndarray:
     return np.ascontiguousarray(constant.load())
 
 
-def _check_indices(gather: Node, indices: Stored, origins: Sequence[str]) -> None:
-    values = indices.read()
-    for axis in indexed_axes(gather):
+def _check_indices(
+    op: str, values: np.ndarray, sizes: Sequence[int], origins: Sequence[str]
+) -> None:
+    for axis, size in enumerate(sizes):
         try:
-            chosen = values[..., axis] if gather.op == "GatherND" else values
-            in_range(chosen, gather.inputs[0].type.sizes[axis])
+            in_range(values[..., axis] if op == "GatherND" else values, size)
         except Error as error:
             nodes = ", ".join(map(repr, origins))
-            raise Error(f"the {gather.op} among the nodes {nodes}: {error}") from None
+            raise Error(f"the {op} among the nodes {nodes}: {error}") from None

@@ -30,12 +30,24 @@ class NativeProgram:
         self._routine = _Routine(plan, Compiler(threads))
         self.scratch_bytes = self._routine.scratch_bytes
         self._lock = threading.Lock()
+        self._accepted: object = None
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        given = ordered_inputs(self._types, self._plan.defaults, inputs)
+        given = self._ordered(inputs)
         with self._lock:
             results = self._routine.run(given, {})
         return {name: value for (name, _), value in zip(self._plan.outputs, results, strict=True)}
+
+    def _ordered(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The full check takes longer than a small kernel, so inputs like the last ones skip it."""
+        is_plain = type(inputs) is dict and all(type(x) is np.ndarray for x in inputs.values())
+        signature = is_plain and {name: (x.shape, x.dtype) for name, x in inputs.items()}
+        if signature and signature == self._accepted:
+            return [inputs[name] for name in self._types]
+        given = ordered_inputs(self._types, self._plan.defaults, inputs)
+        if len(inputs) == len(given):
+            self._accepted = signature
+        return given
 
 
 class _Routine:
@@ -92,13 +104,15 @@ class _Routine:
 
     def _provide(self, name: str, value: Any) -> None:
         expected = self._plan.types[name]
-        bind_sizes(expected, value, self._sizes)
         self._values[name] = value
-        if name in self._attached:
-            array = np.require(value, requirements="CAWE")
-            if (actual := TensorType(array.shape, array.dtype)) != expected:
-                raise Error(f"{name!r} turned out as {actual}, but the model declares {expected}")
-            self._attached[name].attach(array)
+        if name not in self._attached:
+            bind_sizes(expected, value, self._sizes)
+            return
+        array = np.asarray(value)
+        if array.shape != expected.shape or array.dtype != expected.dtype:
+            actual = TensorType(array.shape, array.dtype)
+            raise Error(f"{name!r} turned out as {actual}, but the model declares {expected}")
+        self._attached[name].attach(array if array.flags.carray else array.copy())
 
     def _reader(self, name: str) -> Callable[[], Any]:
         """Gives the tensor during the next call, in memory that no kernel will overwrite."""
@@ -138,7 +152,8 @@ class _Routine:
             return self._reader(name)
         scratch.remove(storage)
         self._pools.append(OutputPool(storage))
-        return lambda: storage.array.reshape(self._plan.types[name].sizes)
+        shape = self._plan.types[name].sizes
+        return lambda: storage.array.reshape(shape)
 
 
 def _copied(value: Any) -> Any:

@@ -12,7 +12,7 @@ from eqsat_fusion.cpu.functions import Math
 from eqsat_fusion.cpu.layouts import group_size, regions_of
 from eqsat_fusion.cpu.packing import Packing
 from eqsat_fusion.cpu.prefetch import Prefetch
-from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, Tile
+from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, PANELS, Tile
 from eqsat_fusion.cpu.values import Value
 from eqsat_fusion.cpu.views import base_of
 from eqsat_fusion.ir.graph import Node
@@ -197,7 +197,9 @@ class Sum:
         if self.tile.prefetches:
             counters = dict(zip(self.tile.axes, self.point.outer, strict=True))
             done, passes = 0, 1
-            for loop, extent in list(self.tile.loops.items())[1:]:
+            for loop, extent in list(self.tile.loops.items())[
+                list(self.tile.loops).index(PANELS) + 1 :
+            ]:
                 done, passes = done * extent + counters.get(loop, self.point.tile), passes * extent
             self._prefetch = Prefetch(self.sources, argument, index, done, passes)
             weight = self._prefetch.beside(weight)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from eqsat_fusion.cpu.blocking import BLOCK_ROWS, TALL
 from eqsat_fusion.cpu.layouts import Layouts, group_size, regions_of
 from eqsat_fusion.cpu.stages import Stage
 from eqsat_fusion.hardware.host import Core
@@ -22,6 +23,8 @@ MOST_ROWS = 14
 # another stage could run.
 WORTH_OF_FUSION = 1.06
 TRANSPOSED_ROWS = 8
+INTERLEAVED_VECTORS = 4
+MOST_OVERLAP = 1 / 16  # the share of a row that a wider last vector may compute twice
 # Rows that lie a multiple of this apart compete for the few ways of one set of the first cache.
 CACHE_WAY_BYTES, CACHE_WAYS = 4096, 8
 # Shorter reductions of neighbouring elements do not pay for adding up a vector's lanes.
@@ -93,20 +96,22 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Til
             columns, rows = _register_tile(anchor, layouts, order, columns, core)
         elif (axis := _transposed_axis(stage, layouts)) is not None:
             rows = Cut(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
+        else:
+            columns = _widened(columns, stage, core)
     extents = {axis: sizes[axis] for axis in order if axis not in (*columns.axes, *rows.axes)}
     for loop, cut in ((TILES, rows), (PANELS, columns)):
         extents[loop] = cut.pieces(cut.size(sizes))
     loops = list(extents)
     if anchor is not None and _has_large_weights(anchor, core):
         # A panel of the weights then stays in the cache while all rows pass it.
-        batch = {reach.axis for reach in regions_of(anchor)[1]}
+        batch = _kept_outside(anchor)
         loops.sort(key=lambda loop: (loop not in batch, loop != PANELS))
     parallel = None
     if threads > 1 and _work(stage) >= SMALLEST_PARALLEL * lanes:
         parallel = _best_shared(loops, extents, threads)
         loops.sort(key=lambda loop: loop != parallel)
-    passes = math.prod(extents[loop] for loop in loops[1:])
-    prefetches = core.keeps_prefetches and loops[0] == PANELS and passes > 2
+    passes = math.prod(extents[loop] for loop in loops[loops.index(PANELS) + 1 :])
+    prefetches = core.keeps_prefetches and passes > 2
     prefetches &= anchor is not None and _has_large_weights(anchor, core)
     ordered = {loop: extents[loop] for loop in loops}
     return Tile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches)
@@ -117,6 +122,18 @@ def _lanes(stage: Stage, core: Core) -> int:
     if stage.anchor is not None and stage.anchor.op != "Concat":
         narrowest = widened(stage.anchor.output.dtype).itemsize
     return core.vector_bytes // narrowest
+
+
+def _widened(columns: Cut, stage: Stage, core: Core) -> Cut:
+    """Several vectors as one: their chains of dependent instructions are then interleaved."""
+    size = columns.size(stage.result.type.sizes)
+    widest = max(widened(node.output.dtype).itemsize for node in stage.inlined)
+    while columns.width * widest < INTERLEAVED_VECTORS * core.vector_bytes:
+        wider = columns._replace(width=2 * columns.width)
+        if wider.width > size or wider.pieces(size) * wider.width > (1 + MOST_OVERLAP) * size:
+            break
+        columns = wider
+    return columns
 
 
 def _sums_across_lanes(anchor: Node, layouts: Layouts) -> bool:
@@ -140,15 +157,19 @@ def _register_tile(
     anchor: Node, layouts: Layouts, order: tuple[int, ...], columns: Cut, core: Core
 ) -> tuple[Cut, Cut]:
     """The vectors and rows that take the fewest cycles."""
-    sizes, shared = anchor.output.type.sizes, set()
+    sizes, shared = anchor.output.type.sizes, _kept_outside(anchor)
     is_product = anchor.op == "MatMul"
-    if anchor.spec.kind is Kind.CONTRACTION:
-        shared = {reach.axis for reach in regions_of(anchor)[1]}
     if anchor.op == "Conv" and columns.axis == 1 and (group := group_size(anchor)) > 1:
         is_product = anchor.attrs["groups"] == 1
         if not is_product:  # a vector must not straddle two groups
             columns = Cut(1, math.gcd(columns.width, group))
     free = sorted(axis for axis in order[:-1] if axis not in shared)
+    if (
+        anchor.op == "Conv"
+        and columns.axis != 1
+        and columns.pieces(sizes[order[-1]]) >= INDEPENDENT_SUMS
+    ):
+        free = []  # a stencil goes line by line, so that others can run in step with it
     axis, length = free[-1] if free else None, sizes[order[-1]]
     mergers = {(), tuple(free[:-1])} if is_product else {()}
 
@@ -166,9 +187,23 @@ def _register_tile(
         for across in range(1, min(columns.pieces(length), INDEPENDENT_SUMS) + 1)
         for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
         if across * (down + 1) < core.registers
-        and (is_product or across * down <= INDEPENDENT_SUMS and (across == 1 or rows.size(sizes) < 4))
+        and (
+            is_product
+            or across * down <= INDEPENDENT_SUMS
+            and (across == 1 or rows.size(sizes) < 4)
+        )
     ]
     return min(options, key=cost)
+
+
+def _kept_outside(anchor: Node) -> set[int | None]:
+    """The axes that one panel of the weights does not span: its own, and blocks of many rows."""
+    if anchor.spec.kind is not Kind.CONTRACTION:
+        return set()
+    axes, sizes = {reach.axis for reach in regions_of(anchor)[1]}, anchor.output.type.sizes
+    if anchor.op == "MatMul" and sizes[-2] >= BLOCK_ROWS.start and math.prod(sizes[:-1]) >= TALL:
+        axes.update(range(len(sizes) - 2))
+    return axes
 
 
 def _most_rows(anchor: Node, layouts: Layouts, axis: int | None) -> int:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from numpy._core._multiarray_umath import __cpu_features__ as FEATURES
 
 USUAL_CACHE_BYTES = 1 << 20
+SHARE_OF_LEVEL_3_BYTES = 3 << 19  # what one core can count on
+VECTOR_OPS_A_CYCLE = 3
 
 
 class Core(NamedTuple):
@@ -39,7 +41,7 @@ def host_core() -> Core:
 
 
 def host_description() -> dict[str, Any]:
-    """The tables of a hardware file. SRAM stands for a core's cache and the array for its FMAs."""
+    """The tables of a hardware file. SRAM stands for a core's caches and the array for its FMAs."""
     core = host_core()
     lanes = core.vector_bytes // 4
     return {
@@ -52,7 +54,7 @@ def host_description() -> dict[str, Any]:
             "dataflow": "output_stationary",
             "fill_and_drain": False,
         },
-        "vector": {"lanes": lanes},
-        "sram": {"bytes": core.cache_bytes},
+        "vector": {"lanes": lanes * VECTOR_OPS_A_CYCLE},
+        "sram": {"bytes": core.cache_bytes + SHARE_OF_LEVEL_3_BYTES},
         "dram": {"bytes_per_cycle": 8, "latency_cycles": 100},
     }
