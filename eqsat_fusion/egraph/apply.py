@@ -23,22 +23,22 @@ def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]
     tensors = [cell for cell, sort in cells if sort == TENSOR and cell != ABSENT]
     if not tensors or not terms[tensors[0]].type.is_regular:
         raise Refused("the match names no tensor of a known type")
-    terms.rules = _relied_on(terms, clause, tensors)
+    terms.rules = tuple(dict.fromkeys([*_relied_on(terms, effect, row), clause.name]))
     like = terms[tensors[0]].type
     if effect.action == "wherever":
-        return _apply_wherever(terms, clause, effect, row, like)
+        return _apply_wherever(terms, effect, row, like)
     with terms.attempt():
         left, right = (build(terms, side, row, like) for side in effect.templates)
         terms.union(left, right, terms.rules)
     return [(left, right)]
 
 
-def _apply_wherever(
-    terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any], like: TensorType
-) -> Pairs:
+def _apply_wherever(terms: Terms, effect: Effect, row: Sequence[Any], like: TensorType) -> Pairs:
     require(like.dtype in FLOATS, "the laws of sums and products are for real numbers")
     search = Search(terms, effect.templates[0], row)
-    terms.rules = _relied_on(terms, clause, search.atoms[::-1])
+    inner = sorted(terms.recognised.intersection(terms.members(search.atoms[-1])))
+    earlier = [rule for term in inner for rule in terms[term].rules]  # a Sigmoid written out
+    terms.rules = tuple(dict.fromkeys([*earlier, *terms.rules]))
     pairs = []
     for place, quotient, remainder in search.places():
         with suppress(Refused), terms.attempt():
@@ -86,13 +86,7 @@ def _is_scalar(template: Any) -> bool:
     return isinstance(template, tuple) and template[0] == "Scalar"
 
 
-def _relied_on(terms: Terms, clause: Clause, tensors: Sequence[int]) -> tuple[str, ...]:
-    """This rule, after those that made the e-nodes which its premises matched."""
-    rules: list[str] = []
-    leaves = set(map(terms.find, tensors[1:]))
-    level = [tensors[0]]
-    for _ in range(3):
-        matched = [node for term in level if (node := next(terms.nodes(term, *clause.reads), None))]
-        rules += [rule for node in matched for rule in node.rules]
-        level = [c for node in matched for c in node.children if terms.find(c) not in leaves]
-    return tuple(dict.fromkeys([*rules, clause.name]))
+def _relied_on(terms: Terms, effect: Effect, row: Sequence[Any]) -> list[str]:
+    """The rules that made the e-nodes which the premises matched."""
+    nodes = (next(terms.nodes(row[column], op), None) for column, op in effect.matched)
+    return [rule for node in nodes if node is not None for rule in node.rules]

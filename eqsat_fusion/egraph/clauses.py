@@ -34,6 +34,7 @@ class Effect(NamedTuple):
     action: str
     output: Output
     templates: tuple[Any, ...]
+    matched: tuple[tuple[int, str], ...]  # the column and the op of each e-node in the premises
 
 
 @dataclass(eq=False)
@@ -64,7 +65,7 @@ class Clause:
     def text(self, key: str) -> str:
         tables = "".join(
             f"(relation {table} ({' '.join(sorts).replace(TENSOR, 'i64')}))"
-            for _, (table, sorts), _ in self.effects
+            for table, sorts in (effect.output for effect in self.effects)
         )
         rule = f"{render(self.premises)} {render(self.actions)}"
         return f'{tables} (rule {rule} :ruleset {self.ruleset} :name "{key}")'
@@ -166,6 +167,10 @@ def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
     templates = tuple(template(side, sort) for side in action[1:])
     if action[0] == "wherever" and not _names_a_tensor(templates[0]):
         raise Error(f"{clause.where}: the pattern of `wherever` holds no tensor; name one")
+    matched = tuple(
+        (columns.setdefault((text, TENSOR), len(columns)), op)
+        for text, op in _matched(clause.premises)
+    )
     cells = []
     for text, column_sort in columns:
         if column_sort == TENSOR:
@@ -175,10 +180,17 @@ def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
             cells.append(text)
     output = Output(f"effect-{next(_numbers)}", tuple(sort for _, sort in columns))
     clause.actions.append([output.table, *cells])
-    clause.effects.append(Effect(action[0], output, templates))
+    clause.effects.append(Effect(action[0], output, templates, matched))
 
 
 def _names_a_tensor(template: Any) -> bool:
     if isinstance(template, int):
         return True
     return template[0] != "Scalar" and any(map(_names_a_tensor, template[1:]))
+
+
+def _matched(premises: list[Expr]) -> list[tuple[str, str]]:
+    """Each op in the premises, under the name of its variable if it has one."""
+    named = {render(p[2]): p[1] for p in premises if p[0] == "=" and isinstance(p[1], str)}
+    found = {render(call): call[0] for call in calls(premises) if call[0] in OPS}
+    return [(named.get(text, text), op) for text, op in found.items()]

@@ -13,6 +13,7 @@ from typing import Any
 
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.clauses import FACTS, Clause, Output
+from eqsat_fusion.egraph.native import bindings
 from eqsat_fusion.egraph.rulebook import Rulebook
 from eqsat_fusion.egraph.sexpr import render
 from eqsat_fusion.errors import Error
@@ -22,14 +23,12 @@ FEED = "feed-rules"
 
 class Engine:
     def __init__(self, book: Rulebook, folder: Path) -> None:
-        from egglog import bindings
-
         self.book = book
         self.loaded: list[Clause] = []
         self.matches: Counter[Clause] = Counter()
         self.seconds: dict[Clause, float] = defaultdict(float)
-        self._egraph = bindings.EGraph()
-        self._failure = bindings.EggSmolError
+        self._egraph = bindings().EGraph()
+        self._failure = bindings().EggSmolError
         # A new file each time: some file systems flush one that is overwritten.
         self._files = (folder / f"{number}.tsv" for number in itertools.count())
         self._waiting = list(book.clauses)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -123,6 +126,19 @@ def test_a_plan_relies_on_the_rules_behind_the_rules_that_made_it():
     assert all(origins(snapshot, halves).values())
 
 
+@pytest.mark.parametrize(
+    ("function", "rules"),
+    [
+        (lambda x: layer_norm(x) * weights(8) + 2, {"layer-norm", "norm-scale", "norm-bias"}),
+        (lambda x: ops.conv(x, weights(8, 8, 1)) * 2 + 3, {"conv-scale", "conv-bias"}),
+        (lambda x: x / (1 + ops.exp(-x)), {"sigmoid", "swish"}),
+    ],
+)
+def test_a_rule_relies_on_those_that_made_what_it_matched(function, rules):
+    snapshot = saturate_graph(graph_of(function, (2, 8, 8)))
+    assert rules_used(snapshot, smallest_choice(snapshot)) == rules
+
+
 def test_a_plan_relies_on_a_rule_that_only_removed_a_node():
     snapshot = saturate_graph(graph_of(lambda x: ops.relu(ops.tanh(x) + 0)))
     assert smallest_ops(snapshot) == ["Relu", "Tanh"]
@@ -187,6 +203,16 @@ def test_names_in_a_model_never_reach_egglog():
     x = graph.input('x") (panic "', ('n")\t(', 8))
     graph.output("y;", gelu(x.reshape(-1, 2, 4)))
     assert "Gelu" in output_ops(saturate_graph(graph))
+
+
+def test_egglog_is_still_whole_for_a_program_that_imports_it_afterwards():
+    program = (
+        "import sys, eqsat_fusion as ef; ef.saturate(ef.examples.load('gelu'))\n"
+        "assert 'egglog.builtins' not in sys.modules\n"
+        "import egglog.bindings; egglog.bindings.EGraph()\n"
+        "assert str(egglog.EGraph().extract(egglog.i64(1) + 2)) == 'i64(3)'"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_the_time_of_each_rule_is_recorded():
