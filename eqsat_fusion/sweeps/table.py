@@ -45,12 +45,15 @@ class SweepTable:
     def load(cls, path: PathLike) -> SweepTable:
         """From a CSV file that `save` wrote, or from a sweep's folder."""
         path = Path(path, CSV_NAME) if Path(path).is_dir() else path
-        reader = csv.reader(io.StringIO(read_text(path)))
+        text = read_text(path)
+        # A spreadsheet saves with the separator of its locale.
+        separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text), delimiter=separator)
         try:
             lines = (cells for cells in reader if any(cell.strip() for cell in cells))
-            header = next(lines, [])
+            header = [name.strip() for name in next(lines, [])]
             if not {"format", *LABELS, *FIGURES} <= set(header):
-                raise Error("this is not the header of a sweep's table, with commas between names")
+                raise Error("this is not the header of a sweep's table")
             return cls([_parsed(header, cells) for cells in lines])
         except (Error, csv.Error) as error:
             raise Error(f"{path}:{reader.line_num}: {error}; run the sweep again") from None
@@ -128,13 +131,18 @@ def _parsed(header: list[str], cells: list[str]) -> Row:
         raise Error(f"this row has {len(cells)} cells, and the header {len(header)}")
     row: Row = {}
     for column, cell in zip(header, cells, strict=True):
+        if not column and not cell:
+            continue
         if not cell or _is_text(column):
             row[column] = cell.removeprefix("'") or None
             continue
         try:
             row[column] = json.loads(cell.lower() if cell.isalpha() else cell)
         except ValueError:
-            raise Error(f"{column} is {cell!r}, which is no plain number, list or table") from None
+            if "format" not in row:  # our last column; any after it are the user's notes
+                problem = f"{column} is {cell!r}, which is no plain number, list or table"
+                raise Error(problem) from None
+            row[column] = cell
     if row["format"] != FORMAT_VERSION:
         raise Error(f"its format is {row['format']!r}, and this release reads {FORMAT_VERSION}")
     return row

@@ -36,10 +36,22 @@ def test_csv_holds_no_formula_and_reads_back_whole(table, tmp_path):
     assert list(table.to_dataframe()["model"]) == [*NAMES, NAMES[0]]
 
 
+@pytest.mark.parametrize("separator", ";\t")
+def test_csv_reads_back_from_a_spreadsheet_with_a_column_of_notes(table, tmp_path, separator):
+    path = tmp_path / "results.csv"
+    table.save(path)
+    with path.open(encoding="utf-8") as file:
+        header, *rows = csv.reader(file)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        lines = [[*header, "note", ""], *([*row, "seen", ""] for row in rows)]
+        csv.writer(file, delimiter=separator).writerows(lines)
+    assert ef.SweepTable.load(path).rows == [row | {"note": "seen"} for row in table.rows]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (",", ";", ":1: this is not the header"),
+        ("cycles,", "time,", ":1: this is not the header"),
         (",1\n", ",2\n", ":2: its format is 2"),
         (",1\n", "\n", ":2: this row has"),
         ("1048576", '"1,048,576"', ":2: sram.bytes is '1,048,576'"),
