@@ -177,7 +177,7 @@ def _parse_binary(path: Path) -> tuple[ModelProto, dict[str, bytes]]:
                 raise Error(f"{path}: this is a Git LFS pointer; fetch the model with git lfs pull")
             file.seek(0)
             message, detached = read_detached(file, size)
-        proto = ModelProto.FromString(message)
+        proto = ModelProto.FromString(memoryview(message))  # type: ignore[arg-type]
     except OSError as error:
         raise Error(f"{path}: cannot read it ({error.strerror}); check the path") from None
     except DecodeError as error:

@@ -17,7 +17,6 @@ from eqsat_fusion.onnx_io.write.pool import byte_size
 
 _EXTERNAL_BYTES = 1 << 10  # smaller tensors stay in the model, where shape inference finds them
 _ALIGNMENT = 1 << 12
-_LENGTH_BYTES = 5  # of the graph's length, which is filled in last
 
 
 def save_model(
@@ -63,7 +62,7 @@ def _write(content: Draft, model: Path, data: Path) -> None:
     with model.open("wb") as file:
         file.write(proto.SerializeToString())
         start = file.tell()
-        file.write(wire.header(wire.GRAPH, 0, _LENGTH_BYTES))
+        file.write(wire.header(wire.GRAPH, 0, wire.LENGTH_BYTES))
         first = file.tell()
         file.write(nodes)
         for name, constant in content.constants.items():
@@ -74,7 +73,7 @@ def _write(content: Draft, model: Path, data: Path) -> None:
             _write_initializer(file, tensor, raw)
         length = file.tell() - first
         file.seek(start)
-        file.write(wire.header(wire.GRAPH, length, _LENGTH_BYTES))
+        file.write(wire.header(wire.GRAPH, length, wire.LENGTH_BYTES))
 
 
 def _write_initializer(file: BinaryIO, tensor: TensorProto, raw: memoryview | None) -> None:

@@ -1,12 +1,14 @@
 """Protobuf's wire format, so that weights pass between disk and numpy without a parsed copy."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 
 # Field numbers in onnx.proto: ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
+LENGTH_BYTES = 5  # of a length that is filled in last
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _DETACHED_BYTES = 1 << 12
@@ -54,19 +56,27 @@ def _fields(file: BinaryIO, end: int, wanted: int, others: bytearray) -> Iterato
             others += file.read(stop - start)
 
 
-def read_detached(file: BinaryIO, size: int) -> tuple[bytes, dict[int, bytes]]:
+@contextmanager
+def _nested(message: bytearray, field: int) -> Iterator[None]:
+    """What is appended meanwhile becomes the content of one field, with no copy."""
+    start = len(message)
+    message += header(field, 0, LENGTH_BYTES)
+    first = len(message)
+    yield
+    message[start:first] = header(field, len(message) - first, LENGTH_BYTES)
+
+
+def read_detached(file: BinaryIO, size: int) -> tuple[bytearray, dict[int, bytes]]:
     """A serialised model without the data of its large initializers, and that data by position."""
     model, detached, position = bytearray(), {}, 0
     for graph_length in _fields(file, size, GRAPH, model):
-        graph = bytearray()
-        for tensor_length in _fields(file, file.tell() + graph_length, INITIALIZER, graph):
-            tensor = bytearray()
-            for length in _fields(file, file.tell() + tensor_length, RAW_DATA, tensor):
-                if length >= _DETACHED_BYTES:
-                    detached[position] = file.read(length)
-                else:
-                    tensor += header(RAW_DATA, length) + file.read(length)
-            graph += header(INITIALIZER, len(tensor)) + tensor
-            position += 1
-        model += header(GRAPH, len(graph)) + graph
-    return bytes(model), detached
+        with _nested(model, GRAPH):
+            for tensor_length in _fields(file, file.tell() + graph_length, INITIALIZER, model):
+                with _nested(model, INITIALIZER):
+                    for length in _fields(file, file.tell() + tensor_length, RAW_DATA, model):
+                        if length >= _DETACHED_BYTES:
+                            detached[position] = file.read(length)
+                        else:
+                            model += header(RAW_DATA, length) + file.read(length)
+                position += 1
+    return model, detached
