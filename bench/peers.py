@@ -53,14 +53,15 @@ def _measured(script: str, arguments: list[str]) -> dict[str, float]:
     return {"seconds": seconds, "megabytes": kilobytes * 1024 / 1e6}
 
 
-def optimized(tool: str, source: Path, target: Path, sizes: dict[str, int]) -> dict[str, float]:
-    """A peer's output and figures are kept, and made again only when they are missing."""
+def optimized(
+    tool: str, source: Path, target: Path, sizes: dict[str, int], reuse: list[str]
+) -> dict[str, float]:
     record = target.with_suffix(".json")
     if tool == OURS:
         dims = [f"--dim={name}={size}" for name, size in sizes.items()]
         script = "import eqsat_fusion.cli as cli; assert not cli.main()"
         arguments = ["optimize", str(source), "-o", str(target), *dims]
-    elif record.exists():
+    elif tool in reuse and record.exists():
         return json.loads(record.read_text())
     else:
         script = f"{_LOAD}\n{PEERS[tool]}\nonnx.save(model, sys.argv[2])"
@@ -96,18 +97,21 @@ def latencies(source: Path, outputs: list[Path], sizes: dict[str, int]) -> list[
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--cache", type=Path, help="for the outputs; default: MODELS/optimized")
+    arguments.add_argument(
+        "--reuse", nargs="+", choices=PEERS, default=[], help="keep these peers' last outputs"
+    )
     options = arguments.parse_args()
     cache = options.cache or options.models / "optimized"
     cache.mkdir(exist_ok=True)
-    rows, shares, speeds = [], {}, []
+    rows, shares, seconds = [], {}, []
     for name, path in model_paths(options).items():
         sizes = onnx_io.read_model(path).unbound()
         outputs = {tool: cache / f"{name}.{tool}.onnx" for tool in (OURS, *PEERS)}
-        runs = [optimized(tool, path, target, sizes) for tool, target in outputs.items()]
+        runs = [optimized(tool, path, out, sizes, options.reuse) for tool, out in outputs.items()]
         ratios = latencies(path, list(outputs.values()), sizes)
         stored = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 1e6
         shares[name] = runs[0]["launches"] / min(run["launches"] for run in runs[1:])
-        speeds.append(runs[1]["seconds"] / runs[0]["seconds"])
+        seconds.append((runs[0]["seconds"], runs[1]["seconds"]))
         rows.append(
             [
                 name,
@@ -122,9 +126,12 @@ def main() -> None:
     if transformers := [share for name, share in shares.items() if name in TRANSFORMERS]:
         mean = statistics.geometric_mean(transformers)
         summary += f", and {mean:.0%} in the geometric mean over {len(transformers)} transformers"
-    summary += f". onnxslim takes {statistics.geometric_mean(speeds):.1f}× our time in the mean."
+    ours, slim = map(sum, zip(*seconds, strict=True))
+    summary += f". In total we take {ours / slim:.0%} of onnxslim's time."
     peers = " / ".join(f"{tool} {version(tool)}" for tool in PEERS)
     method = METHOD.format(peers=peers, ort=onnxruntime.__version__)
+    if options.reuse:
+        method += f" The times of {' and '.join(options.reuse)} are from an earlier run."
     header = ("model", "launches", "latency", "time", "memory, MB")
     publish("peers", f"{method}\n\n{table(header, rows)}\n\n{summary}")
 
