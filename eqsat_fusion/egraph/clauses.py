@@ -120,7 +120,7 @@ def _marked(expr: Expr) -> Expr:
 
 
 def _pattern(expr: Expr, sort: str | None, clause: Clause) -> Expr:
-    """The premise with `near`, `Scalar` and numbers in the place of tensors written out."""
+    """The premise with `near`, `Scalar` and numbers written out, and each inner op named."""
     if sort == TENSOR and (is_number(expr) or head(expr) == "Scalar"):
         tensor, value = f"tensor-{next(_numbers)}", f"value-{next(_numbers)}"
         if head(expr):
@@ -133,7 +133,13 @@ def _pattern(expr: Expr, sort: str | None, clause: Clause) -> Expr:
     if head(expr) == "near":
         return _near(*expr[1:])
     sorts: Any = signature(head(expr)) or [None] * len(expr[1:])
-    return [*expr[:1], *(_pattern(*pair, clause) for pair in zip(expr[1:], sorts, strict=True))]
+    call = [*expr[:1], *(_pattern(*pair, clause) for pair in zip(expr[1:], sorts, strict=True))]
+    is_definition = head(call) == "=" and len(call) == 3 and isinstance(call[1], str)
+    for place in () if is_definition else range(1, len(call)):
+        if head(call[place]) in OPS:
+            clause.premises.append(["=", f"tensor-{next(_numbers)}", call[place]])
+            call[place] = clause.premises[-1][1]
+    return call
 
 
 def _float(number: str) -> str:
@@ -168,8 +174,9 @@ def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
     if action[0] == "wherever" and not _names_a_tensor(templates[0]):
         raise Error(f"{clause.where}: the pattern of `wherever` holds no tensor; name one")
     matched = tuple(
-        (columns.setdefault((text, TENSOR), len(columns)), op)
-        for text, op in _matched(clause.premises)
+        (columns.setdefault((premise[1], TENSOR), len(columns)), premise[-1][0])
+        for premise in clause.premises
+        if premise[0] == "=" and head(premise[-1]) in OPS
     )
     cells = []
     for text, column_sort in columns:
@@ -187,10 +194,3 @@ def _names_a_tensor(template: Any) -> bool:
     if isinstance(template, int):
         return True
     return template[0] != "Scalar" and any(map(_names_a_tensor, template[1:]))
-
-
-def _matched(premises: list[Expr]) -> list[tuple[str, str]]:
-    """Each op in the premises, under the name of its variable if it has one."""
-    named = {render(p[2]): p[1] for p in premises if p[0] == "=" and isinstance(p[1], str)}
-    found = {render(call): call[0] for call in calls(premises) if call[0] in OPS}
-    return [(named.get(text, text), op) for text, op in found.items()]

@@ -131,7 +131,8 @@ class Engine:
 
     def reader(self) -> Callable[[Output], list[tuple[Any, ...]]]:
         """A function that gives a table's rows that were not read before, in a fixed order."""
-        egraph, tables = self._egraph, self._egraph.freeze().functions
+        egraph = self._egraph
+        tables = cache(lambda: egraph.freeze().functions)  # a copy of every table
         number = egraph.value_to_i64
         decoders: dict[str, Callable[[Any], Any]] = {
             "f64": egraph.value_to_f64,
@@ -142,7 +143,7 @@ class Engine:
 
         def read(output: Output) -> list[tuple[Any, ...]]:
             seen = self._seen[output.table]
-            rows = {tuple(row.inputs) for row in tables[output.table].rows} - seen
+            rows = {tuple(row.inputs) for row in tables()[output.table].rows} - seen
             seen |= rows
             columns = zip(output.sorts, zip(*rows, strict=True), strict=False)
             decoded = [map(decoders.get(sort, number), column) for sort, column in columns]

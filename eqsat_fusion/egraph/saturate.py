@@ -176,9 +176,9 @@ class _Rounds:
 
     def _apply(self) -> None:
         terms, engine, saturation = self._terms, self._engine, self._saturation
-        engine.run("(run congruence-rules 1)")
+        has_merged = engine.run("(run congruence-rules 1)")[0].report.updated
         read = engine.reader()
-        for a, b in read(_CONGRUENT):
+        for a, b in read(_CONGRUENT) if has_merged else ():
             terms.union(a, b, ())
         self._unions_sent = len(terms.unions)
         # A `wherever` comes last, to see this round's unions. If it finds nothing it is kept,

@@ -1,13 +1,13 @@
 """S-expressions that remember their lines."""
 
 import re
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from eqsat_fusion.errors import Error
 
 MAX_DEPTH = 100
 _TOKEN = re.compile(r'\n|;[^\n]*|"(?:[^"\\\n]|\\.)*"|[()"]|[^\s()";]+')
+_NUMBER = re.compile(r"-?\d+(\.\d*)?(e[-+]?\d+)?")
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212]?\.?\d")
 
 Expr: TypeAlias = Any  # an atom, as a string, or a list of expressions
@@ -39,20 +39,20 @@ def parse(text: str, path: str) -> list[Form]:
         elif not token.startswith(";"):
             if len(stack) == 1:
                 raise Error(f"{path}:{line}: {token!r} stands outside any form; comment with ';'")
-            stack[-1].append(_atom(token, f"{path}:{line}"))
+            stack[-1].append(_atom(token, path, line))
     if len(stack) > 1:
         raise Error(f"{path}:{stack[1].line}: this '(' is never closed; add a ')'")
     return stack[0]
 
 
-def _atom(token: str, where: str) -> str:
+def _atom(token: str, path: str, line: int) -> str:
     """Numbers in egglog's spelling. It would take .5 or 1/2 for a variable, which matches all."""
     if not _LIKE_A_NUMBER.match(token) or is_number(token):
         return token
     try:
         return repr(float(token))
     except ValueError:
-        raise Error(f"{where}: {token!r} is not a number; write one like -0.5 or 1e-3") from None
+        raise Error(f"{path}:{line}: {token!r} is not a number, like -0.5 or 1e-3") from None
 
 
 def render(expr: Expr) -> str:
@@ -64,13 +64,12 @@ def head(expr: Expr) -> str | None:
     return expr[0] if isinstance(expr, list) and expr and isinstance(expr[0], str) else None
 
 
-def calls(expr: Expr) -> Iterator[Any]:
+def calls(expr: Expr) -> list[Any]:
     """Every call in the expression, outermost first."""
-    if isinstance(expr, list):
-        if head(expr):
-            yield expr
-        for item in expr:
-            yield from calls(item)
+    lists = [expr] if isinstance(expr, list) else []
+    for outer in lists:
+        lists += [item for item in outer if isinstance(item, list)]
+    return [each for each in lists if each and isinstance(each[0], str)]
 
 
 def substitute(expr: Expr, bound: dict[str, Expr]) -> Expr:
@@ -80,7 +79,7 @@ def substitute(expr: Expr, bound: dict[str, Expr]) -> Expr:
 
 
 def is_number(expr: Expr) -> bool:
-    return isinstance(expr, str) and bool(re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", expr))
+    return isinstance(expr, str) and bool(_NUMBER.fullmatch(expr))
 
 
 def is_literal(atom: str) -> bool:
