@@ -1,5 +1,6 @@
 """Compiles one kernel: a Halide pipeline for each stage that is stored."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from eqsat_fusion.ir.tensor import Tensor
 
 # Halide's indices have 32 bits.
 MOST_ELEMENTS = 2**31 - 1
+# In bytes. The allocator returns more to the system, so each iteration would fault its pages in.
+LARGEST_IN_A_LOOP = 1 << 15
 
 
 class Pipeline(NamedTuple):
@@ -94,8 +97,9 @@ def _pipeline(
         if window is not None:
             nests[stage].func.store_at(nests[host].func, nests[host].loop(depth - 1))
             nests[stage].func.fold_storage(nests[stage].axes[window.axis], window.size)
-        # Memory that is taken and freed in a loop may cost page faults each time.
-        nests[stage].func.hoist_storage(root.func, root.loop(0))
+        pieces = math.prod(stage.result.type.sizes[axis] for axis in axes)
+        if stage.result.type.size * stage.result.dtype.itemsize > pieces * LARGEST_IN_A_LOOP:
+            root.allocate_once(nests[stage].func)
     result, func = root.stage.result, root.func
     shape = tuple(result.type.sizes[axis] for axis in sources.layouts.order(result)) or (1,)
     dense = Strided.dense(shape)

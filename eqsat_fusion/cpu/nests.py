@@ -30,7 +30,7 @@ class Nest:
         self.func = hl.Func()
         pure = list(self.axes.values()) or [hl.Var()]
         self.func[pure] = hl.undef(halide_type(stored_dtype(result.dtype)))
-        self._task = hl.Var.outermost()
+        self._task: Any = None  # the loop over threads
         self._updates = 0
         if anchor is not None and anchor.op == "Concat":
             start = 0
@@ -42,7 +42,16 @@ class Nest:
 
     def loop(self, depth: int) -> Any:
         """The innermost of the first `depth` loops; for none, all that one thread does."""
-        return self.axes[self.tile.outer[depth - 1]] if depth else self._task
+        if depth:
+            return self.axes[self.tile.outer[depth - 1]]
+        return hl.Var.outermost() if self._task is None else self._task
+
+    def allocate_once(self, member: Any) -> None:
+        """For each thread, instead of in the loop where `member` is computed."""
+        if self._task is None:
+            member.hoist_storage_root()
+        else:
+            member.hoist_storage(self.func, self._task)
 
     def _add_update(self, part: Tensor, start: int) -> None:
         """Write the elements of `part`: the whole result, or from `start` on a Concat's axis."""
