@@ -65,12 +65,14 @@ def test_near_misses_do_not(family):
 )
 def test_the_standards_own_expansions(expanded_cases, prefix, op):
     cases = [case for case in expanded_cases if case.name.startswith(prefix)]
+    # From opset 29, LogSoftmax counts the ties for the maximum. No law of algebra undoes that.
+    cases = [case for case in cases if all(n.op_type != "Equal" for n in case.model.graph.node)]
     assert cases
     for case in cases:
         model = onnx.ModelProto()
         model.CopyFrom(case.model)
         del model.graph.output[1:]
-        assert op in output_ops(saturated(model)), case.name
+        assert op in smallest_ops(saturated(model)), case.name
 
 
 @pytest.fixture(scope="module")
