@@ -40,7 +40,7 @@ def test_a_long_sum_explodes_only_under_plain_associativity():
 
 
 CHAINS = {
-    "scales and offsets": lambda x, i: x * weights(8) + 1,
+    "scales and offsets": lambda x, i: x * weights(8) ** 0.01 + 1,
     "after a Conv": lambda x, i: x * weights(8, 1) + 1 if i else ops.conv(x, weights(8, 8, 1)),
     "clips": lambda x, i: ops.clip(x, i - 999, 999 - i),
     "transposes": lambda x, i: x.transpose([(1, 2, 0), (0, 2, 1)][i % 2]),

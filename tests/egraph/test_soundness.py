@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import eqsat_fusion as ef
 from bench.speller import FAMILIES, spelling
-from eqsat_fusion import onnx_io
+from eqsat_fusion import onnx_io, ops
 from eqsat_fusion.egraph import saturate_graph
 from tests.egraph.forms import assert_forms_agree
+from tests.egraph.test_recognition import graph_of
 from tests.fuzzer import random_model
 
 TRAPS = sorted((Path(__file__).parent.parent / "traps").glob("*.onnxtxt"))
@@ -37,3 +40,21 @@ def test_random_models(seed):
 def test_harsh_spellings(family):
     for seed in range(3):
         assert_sound(spelling(family, seed, harsh=True, near_miss=seed == 2))
+
+
+DELICATE = {
+    "floor": lambda x: ops.floor(x / 7 * 21),
+    "index": lambda x: (x / 13 * 26).astype("int32"),
+    "scaled twice": lambda x: (ops.abs(x + 1e6) - 1e6) / 3 * 0.7 + 1,
+    "into a product": lambda x: (ops.abs(x + 1e6) - 1e6) @ np.full((64, 2), 0.013),
+    "power of two": lambda x: ops.floor(2 ** (x / 4)),
+}
+
+
+@pytest.mark.parametrize("name", DELICATE)
+def test_no_form_magnifies_a_change_of_rounding(name):
+    snapshot = saturate_graph(graph_of(DELICATE[name], (2, 64)), fusion=False)
+    x = np.arange(128, dtype="float32").reshape(2, 64) % 64
+    expected = assert_forms_agree(snapshot, {"x": x})["y"]
+    result = ef.optimize(snapshot.graph).run({"x": x})["y"]
+    np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-5)

@@ -69,7 +69,7 @@ SPELLINGS = {
     "Mul Swish Swish": [lambda x, g: x * g * sigmoid(x) * sigmoid(g)],
     "Gelu Mul Swish": [lambda x, g: gelu(g) * x * sigmoid(x)],
     "Mul RMSNormalization Swish": [lambda x, g: x / rms(x) * weights(512) * sigmoid(g) * g],
-    "Add MatMul": [lambda x, _: (x * weights(512) - 1) @ weights(512, 4) + weights(4)],
+    "Add MatMul": [lambda x, _: (x * weights(512) - 1) @ (weights(512, 4) - 1) + 2],
 }
 CASES = [(names, spelling) for names, some in SPELLINGS.items() for spelling in some]
 

@@ -4,6 +4,7 @@ merging neighbours pair by pair would make an e-node for each stretch of a long 
 import math
 
 from eqsat_fusion.egraph.functions.registry import function
+from eqsat_fusion.egraph.functions.rounding import moderate, require_smooth_uses
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.terms import ABSENT, Refused, Term, Terms, require, tolerance
 from eqsat_fusion.ir.types import FLOATS, HALVES
@@ -107,14 +108,21 @@ def one_scale_one_shift(terms: Terms, y: int) -> int:
     if len(kinds) == 2 and not joins_weights:
         require(terms[y].type.dtype not in HALVES, "x · s could overflow before b is added")
     require(len(steps) > (1 if joins_weights else len(kinds)), "there is nothing to merge")
+    require_smooth_uses(terms, y)
+    # A product is rounded at the size of its result anyway.
+    is_product = any(terms.nodes(x, "MatMul", "Conv", "ConvTranspose"))
+
+    def checked(moved: int) -> int:
+        return moved if is_product else moderate(terms, moved)
+
     scale = shift = ABSENT
     for node in reversed(steps):
         amount = _amount(terms, node)
         if node.op in SHIFTING:
-            shift = plus(terms, shift, amount)
+            shift = plus(terms, shift and checked(shift), amount)
         else:
             scale = amount if scale == ABSENT else terms.apply("Mul", scale, amount)
-            shift = times(terms, shift, amount)
+            shift = shift and checked(times(terms, shift, amount))
     x = x if scale == ABSENT else times(terms, x, scale)
     return x if shift == ABSENT else terms.apply("Add", x, shift)
 

@@ -4,6 +4,7 @@ import math
 from functools import cache, reduce
 
 from eqsat_fusion.egraph.functions.registry import function
+from eqsat_fusion.egraph.functions.rounding import require_smooth_uses
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.terms import Terms, require
 from eqsat_fusion.ir.dims import Shape
@@ -65,6 +66,7 @@ def small_first(terms: Terms, op: str, y: int) -> int:
             groups += [[operand]] * is_small
             large += [operand] * (not is_small)
     require(any(len(group) > 1 for group in groups), "no two operands are small together")
+    require_smooth_uses(terms, y)
 
     def joined(parts: list[int]) -> int:
         return reduce(lambda a, b: combine(terms, op, a, b), parts)
