@@ -6,7 +6,7 @@ import pytest
 from eqsat_fusion import onnx_io
 from tests.checks import parsed
 from tests.differential import exported_alone
-from tests.onnx_io.support import ops_of, opset_of, optimized
+from tests.onnx_io.support import assert_same, ops_of, opset_of, optimized
 from tests.onnx_io.test_export import unary, with_weights
 
 GELU = "u = Div (x, root)  e = Erf (u)  a = Add (e, one)  m = Mul (x, a)  g = Mul (m, half)"
@@ -170,3 +170,12 @@ def test_the_same_input_gives_the_same_bytes():
     model = attention("-10000")
     first, second = (exported_alone(model).SerializeToString() for _ in range(2))
     assert first == second
+
+
+@pytest.mark.parametrize("opset", [24, 25, 26])
+def test_onnx_runtime_runs_the_new_nodes_at_late_opsets(opset):
+    swish = unary(f"{GELU}  s = Sigmoid (g)  y = Mul (g, s)", 17, NUMBERS)
+    for model in (swish, attention("-10000")):
+        assert "ONNX Runtime" in assert_same(model, exported_alone(model, opset)).message
+    swish.opset_import[0].version = opset
+    assert ops_of(optimized(swish))["Swish"] == (opset == 24)

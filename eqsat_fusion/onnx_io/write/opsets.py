@@ -19,6 +19,7 @@ from eqsat_fusion.onnx_io.model import Model
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 DIALECTS = ("standard", "onnxruntime")
 _BUILDER_OPSET = 13
+_SWISH_OPSET = 24  # the newest that a rewrite needs, and the only one where ONNX Runtime has Swish
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # The opset from which these attributes are inputs, in order after the first.
@@ -115,14 +116,14 @@ def imported_opsets(graph: Graph) -> dict[str, int]:
 
 
 def highest_opset(graph: Graph) -> int:
-    """The newest opset that all the graph's nodes can be moved to."""
+    """The newest opset that is of use, and that all the graph's nodes can be moved to."""
     ahead = (
         version - 1
         for foreign in _foreign_ops(graph)
         for version in breaks(foreign.proto)
         if version > foreign.opsets.get("", NEWEST_OPSET)
     )
-    return min(ahead, default=NEWEST_OPSET)
+    return min([*ahead, NEWEST_OPSET, max(_SWISH_OPSET, imported_opsets(graph)[""])])
 
 
 def _may_hold_zero(node: Node) -> bool:
@@ -172,7 +173,11 @@ def is_upsample(node: Node) -> bool:
 
 def is_slow(node: Node) -> bool:
     """Whether ONNX Runtime runs this op slower than its parts, and the input did not have it."""
-    return node.op == "GroupNormalization" and getattr(node.source, "op_type", "") != node.op
+    return node.op == "GroupNormalization" and _is_new(node)
+
+
+def _is_new(node: Node) -> bool:
+    return getattr(node.source, "op_type", "") != node.op
 
 
 def trailing(rank: int, axes: tuple[int, ...]) -> tuple[int, ...]:
@@ -182,5 +187,7 @@ def trailing(rank: int, axes: tuple[int, ...]) -> tuple[int, ...]:
 
 def is_native(node: Node, opset: int) -> bool:
     """Whether the opset has this op of the table, with these attributes and types."""
+    if node.op == "Swish" and opset > _SWISH_OPSET and _is_new(node):
+        return False
     op = "Upsample" if node.op == "Resize" and opset < 10 else node.op
     return opset >= _attributes_need(node) and holds(op, operand_dtypes(node), opset)
