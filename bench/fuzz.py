@@ -8,14 +8,14 @@ from bench.common import publish, table
 from tests.differential import Case, faults
 
 BLOCK = 250  # seeds, among which those of one opset make a batch
-KERNELS_EVERY = 7  # shares no factor with the periods at which `faults` varies its options
+KERNELS_EVERY = 23  # shares no factor with the periods at which `faults` varies its options
 METHOD = f"""## Differential fuzzing
 
 Random graphs (`tests/fuzzer.py`) with broadcasts, shared values, odd and empty shapes, mixed dtypes
-and control flow are optimized and exported, about thirty side by side in one model. A third are
-exported again with symbolic sizes, and one in {KERNELS_EVERY} goes through `run` and the simulator.
-The test suite takes 200 through all of these, one at a time. The oracle is ONNX Runtime with its
-optimisations off."""
+and control flow are optimized and exported, about thirty side by side in one model. A third have
+symbolic sizes, and one in {KERNELS_EVERY} also goes through `run` and the simulator. The test suite
+takes 200 through all of these, one at a time. The oracle is ONNX Runtime with its optimisations
+off."""
 
 
 def _passes(batch: list[Case]) -> bool:

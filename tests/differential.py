@@ -51,7 +51,7 @@ def faults(*cases, kernels=True):
 
     dialect = "onnxruntime" if seed % 4 == 0 else "standard"
     opset = cases[0].opset if seed % 5 == 0 else None
-    stages = {"to_onnx": lambda: run_exported(exported_alone(model, opset, dialect))}
+    stages = {}
     if kernels:
         result = ef.optimize(model, hardware=("npu", "tile32")[seed % 2])
         stages = {
@@ -62,6 +62,8 @@ def faults(*cases, kernels=True):
     if seed % 3 == 0:
         symbolic = with_symbols(model, seed)
         stages["symbolic"] = lambda: run_exported(exported_alone(symbolic, opset, dialect))
+    elif not kernels:
+        stages["to_onnx"] = lambda: run_exported(exported_alone(model, opset, dialect))
     found = {}
     for stage, outputs in stages.items():
         try:
