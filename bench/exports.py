@@ -8,6 +8,7 @@ import onnx
 import eqsat_fusion as ef
 from bench.common import arguments, model_paths, publish, table
 from eqsat_fusion import onnx_io
+from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.onnx_io.write.launches import count_launches
 
 METHOD = """## Exported models
@@ -27,8 +28,8 @@ def main() -> None:
             onnx.checker.check_model(target, full_check=True)
             comparison = onnx_io.check_export(result.saturated.model, target)
             before, after = (onnx_io.read_model(each) for each in (result.saturated.model, target))
-        kernels = result.simulate().kernels
-        on_host = sum(kernel.launches for kernel in kernels if kernel.on_host)
+        # A loop is one launch on the host, and its body's kernels run on the accelerator.
+        on_host = sum(kernel.role is Role.HOST for kernel in result.kernels)
         rows.append(
             [
                 name,
@@ -37,7 +38,7 @@ def main() -> None:
                 f"{'' if comparison.ok else 'FAILED: '}{comparison.message}".removeprefix(
                     "the largest difference is "
                 ),
-                f"{1 - on_host / sum(kernel.launches for kernel in kernels):.1%}",
+                f"{1 - on_host / result.simulate().launches:.1%}",
             ]
         )
         print(*rows[-1], sep=" | ", flush=True)
