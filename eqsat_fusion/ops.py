@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,31 @@ import numpy as np
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Symbolic
-from eqsat_fusion.ir.tensor import Tensor, promoted
+from eqsat_fusion.ir.tensor import Tensor, copied, promoted, whole_numbers
+from eqsat_fusion.ir.types import FLOATS
 
 Axes = int | Sequence[int] | None
 PerAxis = int | Sequence[int]
 
 
-def _tensor(x: Any) -> Tensor:
+def _tensor(x: Any, beside: Any = None) -> Tensor:
+    """`x` itself, or an array as a constant of its own dtype in the graph of `beside`."""
+    if isinstance(beside, Tensor) and isinstance(x, list | np.ndarray | np.integer):
+        return beside.graph.add_constant(None, copied(x))
     return promoted(x)[0]
+
+
+def _real(what: str, value: Any) -> float:
+    if not isinstance(value, Real):
+        raise Error(f"{what} is {value!r}; give a number")
+    return float(value)
 
 
 def _function(op: str) -> Callable[..., Tensor]:
     def function(*operands: Any, **attrs: Any) -> Tensor:
         first, *rest = promoted(*operands)
-        return first.apply(op, *rest, **attrs)
+        numbers = {key: _real(key, attrs[key]) for key in attrs.keys() & {"alpha", "beta"}}
+        return first.apply(op, *rest, **attrs | numbers)
 
     function.__doc__ = f"ONNX's {op}."
     return function
@@ -78,7 +90,10 @@ def _number(x: Tensor, value: float | None) -> float | None:
     constant = x.lift(value).constant
     if constant is None or constant.type.size != 1:
         raise Error(f"{value!r} must be one number; for tensors use minimum and maximum")
-    return constant.value().item()
+    held = constant.value().item()
+    if x.dtype not in FLOATS and held != value:
+        raise Error(f"{x!r} cannot hold {value!r}; convert it with astype first")
+    return held
 
 
 def clip(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
@@ -87,16 +102,17 @@ def clip(x: Tensor, min: float | None = None, max: float | None = None) -> Tenso
 
 def where(condition: Tensor, x: Any, y: Any) -> Tensor:
     """x where the condition holds, else y. Two plain numbers give float32."""
+    condition = _tensor(condition, x if isinstance(x, Tensor) else y)
     if not isinstance(x, Tensor) and not isinstance(y, Tensor):
-        x = _tensor(condition).graph.add_constant(None, Constant.of(np.array(x, np.float32)))
-    return _tensor(condition).apply("Where", *promoted(x, y))
+        x = condition.graph.add_constant(None, Constant.of(np.array(x, np.float32)))
+    return condition.apply("Where", *promoted(x, y))
 
 
 def dropout(x: Tensor, mask: Tensor, ratio: float = 0.5) -> Tensor:
     """x / (1 − ratio) where the given mask is true, else zero."""
-    if not 0 <= ratio < 1:
+    if not 0 <= _real("the dropout ratio", ratio) < 1:
         raise Error(f"the dropout ratio is {ratio}; it must be at least 0 and below 1")
-    return _tensor(x).apply("Dropout", _tensor(mask).astype("bool"), ratio=float(ratio))
+    return _tensor(x).apply("Dropout", _tensor(mask, x).astype("bool"), ratio=float(ratio))
 
 
 def cast(x: Tensor, dtype: Any) -> Tensor:
@@ -112,7 +128,13 @@ def transpose(x: Tensor, perm: Sequence[int] = ()) -> Tensor:
 
 
 def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return _tensor(x).apply("Expand", shape=tuple(shape))
+    """Broadcast to `shape`, in which -1 keeps an axis's size."""
+    sizes = list(whole_numbers("the shape", shape))
+    for axis in range(-min(len(sizes), _tensor(x).ndim), 0):
+        sizes[axis] = x.shape[axis] if sizes[axis] == -1 else sizes[axis]
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise Error(f"{x!r} cannot expand to {shape}; only an axis that it has may be -1")
+    return x.apply("Expand", shape=tuple(sizes))
 
 
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -126,40 +148,61 @@ def split(x: Tensor, parts: PerAxis, axis: int = 0) -> list[Tensor]:
     size = x.shape[axis]
     if isinstance(size, Symbolic):
         raise Error(f"axis {axis} of {x!r} has a symbolic size, and cannot be split")
-    sizes = [size // parts for _ in range(parts)] if isinstance(parts, int) else list(parts)
-    if sum(sizes) != size:
+    sizes = whole_numbers("parts", parts)
+    if isinstance(parts, Integral):
+        sizes = tuple(size // sizes[0] for _ in range(sizes[0]))
+    if sum(sizes) != size or min(sizes, default=0) < 0:
         raise Error(f"axis {axis} of {x!r} does not split into {parts} parts")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [x[(*[slice(None)] * axis, slice(low, high))] for low, high in bounds]
 
 
 def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return _tensor(data).apply("Gather", _tensor(indices), axis=data.axis(axis))
+    data = _tensor(data, indices)
+    return data.apply("Gather", _tensor(indices, data), axis=data.axis(axis))
 
 
-def pad(
-    x: Tensor, widths: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0
-) -> Tensor:
-    """`widths` is (before, after) for each of the last axes. Modes: constant, edge, reflect."""
-    before, after = zip(*[(0, 0)] * (_tensor(x).ndim - len(widths)), *widths, strict=True)
+def pad(x: Tensor, widths: Any, mode: str = "constant", value: float = 0) -> Tensor:
+    """`widths` is (before, after) for each of the last axes, or one width or pair for all axes.
+
+    Modes: constant, edge, reflect.
+    """
+    rank = _tensor(x).ndim
+    if not np.iterable(widths) or not any(map(np.iterable, widths)):
+        widths = [widths] * rank
+    pairs = [whole_numbers("a width", pair) for pair in widths]
+    pairs = [(0, 0)] * (rank - len(pairs)) + [
+        pair * 2 if len(pair) == 1 else pair for pair in pairs
+    ]
+    if any(len(pair) != 2 for pair in pairs):
+        raise Error(f"the widths are {widths[0]!r}, …; give (before, after) for each axis")
+    before, after = (tuple(pair[side] for pair in pairs) for side in (0, 1))
     return x.apply("Pad", before=before, after=after, mode=mode, value=_number(x, value))
 
 
 def resize(x: Tensor, scale: int, mode: str = "nearest") -> Tensor:
     """Enlarge the spatial axes (from axis 2 on) by a whole factor. Modes: nearest, linear."""
-    factors = (1, 1, *[scale] * (_tensor(x).ndim - 2))
+    factors = (1, 1, *_per_axis(x, scale))
+    if len(factors) != x.ndim or min(factors) < 1:
+        raise Error(f"the scale is {scale!r}; give a whole number, 1 or more")
     sizes = tuple(size * factor for size, factor in zip(x.shape, factors, strict=True))
     return x.apply("Resize", sizes=sizes, scales=tuple(map(float, factors)), mode=mode)
 
 
 def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
-    listed = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    listed = range(x.ndim) if axes is None else whole_numbers("the axis", axes)
     return tuple(sorted(map(x.axis, listed)))
+
+
+# On integers and booleans these take numpy's result type, so that a count does not wrap.
+_WIDENED: dict[str, Callable[..., Any]] = {"ReduceSum": np.sum, "ReduceMean": np.mean}
 
 
 def _reduction(op: str) -> Callable[..., Tensor]:
     def function(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return _tensor(x).apply(op, axes=_axes(x, axis), keepdims=bool(keepdims))
+        if _tensor(x).dtype not in FLOATS and op in _WIDENED:
+            x = x.astype(_WIDENED[op](np.zeros(1, x.dtype)).dtype)
+        return x.apply(op, axes=_axes(x, axis), keepdims=bool(keepdims))
 
     function.__doc__ = f"ONNX's {op}, over all axes unless some are given."
     return function
@@ -186,23 +229,30 @@ def _given(*operands: Any) -> list[Any]:
     return present
 
 
+def _groups(groups: Any) -> int:
+    if not isinstance(groups, Integral) or int(groups) < 1:
+        raise Error(f"groups is {groups!r}; give a whole number, 1 or more")
+    return int(groups)
+
+
+def _norm(op: str, x: Tensor, parameters: Sequence[Any], epsilon: float, **attrs: Any) -> Tensor:
+    return x.apply(op, *_given(*parameters), epsilon=_real("epsilon", epsilon), **attrs)
+
+
 def layer_norm(
     x: Tensor, scale: Any = None, bias: Any = None, axis: Axes = -1, epsilon: float = 1e-5
 ) -> Tensor:
-    affine = _given(scale, bias)
-    return _tensor(x).apply("LayerNormalization", *affine, axes=_axes(x, axis), epsilon=epsilon)
+    return _norm("LayerNormalization", _tensor(x), (scale, bias), epsilon, axes=_axes(x, axis))
 
 
 def rms_norm(x: Tensor, scale: Any = None, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
-    affine = _given(scale)
-    return _tensor(x).apply("RMSNormalization", *affine, axes=_axes(x, axis), epsilon=epsilon)
+    return _norm("RMSNormalization", _tensor(x), (scale,), epsilon, axes=_axes(x, axis))
 
 
 def group_norm(
     x: Tensor, groups: int, scale: Any = None, bias: Any = None, epsilon: float = 1e-5
 ) -> Tensor:
-    affine = _given(scale, bias)
-    return _tensor(x).apply("GroupNormalization", *affine, groups=groups, epsilon=epsilon)
+    return _norm("GroupNormalization", _tensor(x), (scale, bias), epsilon, groups=_groups(groups))
 
 
 def batch_norm(
@@ -211,12 +261,12 @@ def batch_norm(
     """With the stored mean and variance if they are given, else with the batch's own."""
     if (mean is None) != (variance is None):
         raise Error("batch_norm takes both the mean and the variance, or neither")
-    parameters = _given(scale, bias, mean, variance)
-    return _tensor(x).apply("BatchNormalization", *parameters, epsilon=epsilon)
+    return _norm("BatchNormalization", _tensor(x), (scale, bias, mean, variance), epsilon)
 
 
 def _per_axis(x: Tensor, value: PerAxis) -> tuple[int, ...]:
-    return (value,) * (_tensor(x).ndim - 2) if isinstance(value, int) else tuple(value)
+    values = whole_numbers("a size for each spatial axis", value)
+    return values * (_tensor(x).ndim - 2) if isinstance(value, Integral) else values
 
 
 def _geometry(x: Tensor, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> dict[str, Any]:
@@ -235,7 +285,7 @@ def _convolution(op: str) -> Callable[..., Tensor]:
         groups: int = 1,
     ) -> Tensor:
         geometry = _geometry(x, stride, padding, dilation)
-        return x.apply(op, *_given(weight, bias), groups=groups, **geometry)
+        return x.apply(op, *_given(weight, bias), groups=_groups(groups), **geometry)
 
     function.__doc__ = f"ONNX's {op}, channels first."
     return function

@@ -14,7 +14,7 @@ from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbol
 from eqsat_fusion.ir.ops import OPS, OpSpec
-from eqsat_fusion.ir.tensor import Tensor, as_dtype
+from eqsat_fusion.ir.tensor import Tensor, as_dtype, copied
 from eqsat_fusion.ir.types import Attrs, TensorType
 
 RunBody = Callable[[int, Sequence[Any]], Sequence[Any]]
@@ -84,7 +84,9 @@ class Graph(Drawable):
 
     def input(self, name: str, shape: Sequence[Dim | str], dtype: Any = "float32") -> Tensor:
         """A new input. A string in its shape is a symbolic dimension."""
-        sizes: list[Any] = [shape] if isinstance(shape, int | str) else list(shape)
+        sizes: list[Any] = (
+            [shape] if isinstance(shape, str) or not np.iterable(shape) else list(shape)
+        )
         for axis, dim in enumerate(sizes):
             if isinstance(dim, str):
                 sizes[axis] = symbol(dim)
@@ -98,9 +100,7 @@ class Graph(Drawable):
     def constant(self, name: str, value: Any) -> Tensor:
         """A new constant, holding a copy of `value`."""
         self._require_free(name)
-        array = np.array(value, order="C")
-        as_dtype(array.dtype)
-        return self.add_constant(name, Constant.of(array))
+        return self.add_constant(name, copied(value))
 
     def output(self, name: str, tensor: Tensor) -> Tensor:
         self._require_own([tensor])

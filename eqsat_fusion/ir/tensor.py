@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, exact_quotient, product
 from eqsat_fusion.ir.types import BOOL, DTYPES, FLOAT64, FLOATS, TensorType
 
+_VALUES = int | float | list | tuple | np.ndarray | np.generic
+
 
 def as_dtype(dtype: Any) -> np.dtype:
     try:
@@ -20,6 +23,23 @@ def as_dtype(dtype: Any) -> np.dtype:
     except TypeError:
         pass
     raise unknown("dtype", dtype, map(str, DTYPES))
+
+
+def copied(value: Any) -> Constant:
+    try:
+        array = np.array(value, order="C")
+    except ValueError as error:
+        raise Error(f"a constant must be a regular array: {error}") from None
+    as_dtype(array.dtype)
+    return Constant.of(array)
+
+
+def whole_numbers(what: str, given: Any) -> tuple[Any, ...]:
+    """One whole number or a sequence of them, as Python's own. Symbolic sizes pass."""
+    items = list(given) if isinstance(given, tuple | list | range) else np.ravel(given).tolist()
+    if not all(isinstance(item, Integral | Symbolic) for item in items):
+        raise Error(f"{what} is {given!r}; give whole numbers")
+    return tuple(item if isinstance(item, Symbolic) else int(item) for item in items)
 
 
 def _operator(op: str, reflected: bool = False, on_bool: str | None = None) -> Callable[..., Any]:
@@ -60,6 +80,14 @@ class Tensor:
     def __bool__(self) -> bool:
         raise Error(f"{self.name!r} has no truth value while a graph is built; use ef.ops.where")
 
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise Error(f"{self!r} has no first axis of a known size")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
     def named(self, name: str) -> Tensor:
         """Name this tensor, for `keep`, `inline` and `explain`."""
         self.graph.alias(name, self)
@@ -73,6 +101,8 @@ class Tensor:
         """`value` as a tensor of the same graph; a constant of this dtype if it is not one yet."""
         if isinstance(value, Tensor):
             return value
+        if value is None:
+            raise Error(f"None cannot be an operand beside {self!r}; give a tensor or a number")
         try:
             array = np.array(value, self.dtype, order="C")
         except (TypeError, ValueError, OverflowError) as error:
@@ -84,15 +114,14 @@ class Tensor:
         return self if dtype == self.dtype else self.apply("Cast", to=dtype.name)
 
     def reshape(self, *shape: Any) -> Tensor:
-        dims = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
-        dims = [dim if isinstance(dim, Symbolic) else int(dim) for dim in dims]
+        dims = list(whole_numbers("the shape", shape[0] if len(shape) == 1 else shape))
         if dims.count(-1) == 1:
             rest = exact_quotient(product(self.shape), -product(dims))
             dims[dims.index(-1)] = -1 if rest is None else rest
         return self if tuple(dims) == self.shape else self.apply("Reshape", shape=tuple(dims))
 
     def transpose(self, *axes: Any) -> Tensor:
-        perm = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        perm = whole_numbers("the order of axes", axes[0] if len(axes) == 1 else axes)
         return self.apply("Transpose", perm=tuple(map(self.axis, perm or range(self.ndim)[::-1])))
 
     @property
@@ -101,15 +130,15 @@ class Tensor:
 
     def axis(self, axis: int) -> int:
         """`axis` counted from the front."""
-        if not -self.ndim <= axis < self.ndim:
-            raise Error(f"{self!r} has no axis {axis}")
+        if not isinstance(axis, Integral) or not -self.ndim <= axis < self.ndim:
+            raise Error(f"{self!r} has no axis {axis!r}")
         return int(axis) % self.ndim
 
     def __getitem__(self, index: Any) -> Tensor:
         """Integers, slices, None and an ellipsis, as in numpy."""
         items = list(index) if isinstance(index, tuple) else [index]
         missing = self.ndim - sum(item is not None and item is not ... for item in items)
-        if missing < 0:
+        if missing < 0 or sum(item is ... for item in items) > 1:
             raise Error(f"{index!r} indexes more axes than {self!r} has")
         at = next((i for i, item in enumerate(items) if item is ...), len(items))
         items[at : at + 1] = [slice(None)] * missing
@@ -136,6 +165,15 @@ class Tensor:
     __or__ = __ror__ = _operator("BitwiseOr", on_bool="Or")
     __xor__ = __rxor__ = _operator("BitwiseXor", on_bool="Xor")
 
+    # Graphs keep tensors in sets and lists, so between two of them == stays identity.
+    def __eq__(self, other: Any) -> Any:
+        return _operator("Equal")(self, other) if isinstance(other, _VALUES) else self is other
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other) if isinstance(other, _VALUES) else self is not other
+
+    __hash__ = object.__hash__
+
     def __truediv__(self, other: Any) -> Tensor:
         return _true_divide(*promoted(self, other))
 
@@ -145,19 +183,34 @@ class Tensor:
     def __floordiv__(self, other: Any) -> Tensor:
         left, right = promoted(self, other)
         if left.dtype in FLOATS:
-            return (left / right).apply("Floor")
+            # As numpy does it: the floor of a rounded quotient can be one too high.
+            whole = ((left - left % right) / right).apply("Round")
+            return (right == 0).apply("Where", left / right, whole)
         # Div truncates, which is the floor only for what is not negative.
         return (left if left.dtype.kind == "u" else left - left % right).apply("Div", right)
 
     def __mod__(self, other: Any) -> Tensor:
         left, right = promoted(self, other)
-        return left - left // right * right if left.dtype in FLOATS else left.apply("Mod", right)
+        if left.dtype not in FLOATS:
+            return left.apply("Mod", right)
+        rest = left.apply("Mod", right, fmod=1)  # has the dividend's sign; numpy's, the divisor's
+        is_opposite = rest.apply("Sign") * right.apply("Sign") < 0
+        return is_opposite.apply("Where", rest + right, rest)
+
+    def __rfloordiv__(self, other: Any) -> Tensor:
+        return promoted(other, self)[0] // self
+
+    def __rmod__(self, other: Any) -> Tensor:
+        return promoted(other, self)[0] % self
 
     def __lshift__(self, other: Any) -> Tensor:
         return self.apply("BitShift", other, direction="LEFT")
 
     def __rshift__(self, other: Any) -> Tensor:
         return self.apply("BitShift", other, direction="RIGHT")
+
+    def __pos__(self) -> Tensor:
+        return self
 
     def __neg__(self) -> Tensor:
         return self.apply("Neg")
@@ -174,6 +227,8 @@ def _index_range(item: Any, size: Dim) -> tuple[int, Dim, int]:
         return 0, size, 1
     if isinstance(size, Symbolic):
         raise Error(f"an axis of symbolic size {size} can only be indexed with ':'")
+    if isinstance(item, bool | np.bool_):
+        raise Error(f"{item!r} cannot index an axis; use a whole number or a slice")
     try:
         chosen = range(size)[item]
     except (IndexError, TypeError, ValueError) as error:
@@ -185,16 +240,22 @@ def _index_range(item: Any, size: Dim) -> tuple[int, Dim, int]:
 
 def promoted(*operands: Any) -> list[Tensor]:
     """The operands as tensors of one dtype. Numbers and arrays never widen a float tensor."""
+    if any(isinstance(operand, bool) for operand in operands):
+        raise Error(
+            "a Python bool cannot be an operand: == between two tensors tests identity, so compare "
+            "their values with ef.ops.equal; for a constant, write np.True_ or np.False_"
+        )
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if not tensors:
         raise Error("an op needs a tensor among its operands; make one with graph.constant")
     deciding: list[Any] = [tensor.dtype for tensor in tensors]
-    if not any(dtype in FLOATS for dtype in deciding):
-        deciding += [o for o in operands if isinstance(o, int | float | np.ndarray | np.generic)]
     try:
+        if not any(dtype in FLOATS for dtype in deciding):
+            values = [operand for operand in operands if isinstance(operand, _VALUES)]
+            deciding += [np.asarray(v) if isinstance(v, list | tuple) else v for v in values]
         dtype = np.result_type(*deciding)
-    except TypeError:
-        raise Error(f"{tensors} have no common dtype; convert one with astype") from None
+    except (TypeError, ValueError):
+        raise Error(f"{operands} have no common dtype; convert one with astype") from None
     cast = {tensor: tensor.astype(dtype) for tensor in tensors}
     return [cast[o] if isinstance(o, Tensor) else cast[tensors[0]].lift(o) for o in operands]
 
