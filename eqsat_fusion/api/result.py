@@ -28,6 +28,7 @@ from eqsat_fusion.fusion.pricing import Tilings
 from eqsat_fusion.fusion.run import run_plan
 from eqsat_fusion.ir.evaluate import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.tensor import Tensor
 
 if TYPE_CHECKING:
     from eqsat_fusion.api.saturated import Saturated
@@ -113,9 +114,9 @@ class Result(Drawable):
         counts = (scope.enumeration.forms.recognised() for scope in self._selection.with_inner())
         return dict(sum(counts, Counter()))
 
-    def explain(self, name: str) -> str:
+    def explain(self, name: str | Tensor) -> str:
         """Why this node or tensor was fused or stored."""
-        return explain(self._selection, name)
+        return explain(self._selection, name.name if isinstance(name, Tensor) else name)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The fused program, in numpy."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -49,9 +50,13 @@ def with_bodies(candidate: Candidate, bodies: Mapping[ENode, Sequence[Plan]]) ->
     return cost
 
 
+def _own(node: ENode) -> tuple[str, ...]:
+    return node.source.origins if node.source else ()
+
+
 def kernel_of(candidate: Candidate, names: Sequence[str], origins: Sequence[str] = ()) -> Kernel:
     """A candidate as users see it."""
-    own = (name for node in candidate.nodes if node.source for name in node.source.origins)
+    own = (name for node in candidate.nodes for name in _own(node))
     return Kernel(
         tuple(node.op for node in candidate.nodes),
         tuple(dict.fromkeys(origins or own)),
@@ -88,6 +93,10 @@ def assemble(
         types[name] = tensor_type
         return name
 
+    # Two kernels may compute one class in different ways; each then answers for its own node.
+    forms: dict[int, set[ENode]] = defaultdict(set)
+    for node in (node for candidate, _ in steps for node in candidate.nodes):
+        forms[node.eclass].add(node)
     kernels = []
     for candidate, used in steps:
         root = candidate.cut.root
@@ -103,7 +112,12 @@ def assemble(
                 stored(eclass if eclass in used else None, names[eclass], classes[eclass].type)
                 for eclass in candidate.outputs
             ]
-        covered = [name for node in candidate.nodes for name in origins.get(node.eclass, ())]
+        covered = [
+            name
+            for node in candidate.nodes
+            for name in origins.get(node.eclass, ())
+            if name in _own(node) or all(name not in _own(rival) for rival in forms[node.eclass])
+        ]
         kernels.append(
             replace(
                 kernel_of(candidate, names, covered),

@@ -17,7 +17,8 @@ from eqsat_fusion.fusion.ranking import Flows, Ranked, best_first
 DEFAULT_CUTS = 8
 LATE_CUTS = 1  # kept for each class once the time limit has passed
 MAX_OPS = 96  # in one kernel
-# A kernel that costs this much more than its parts apart will not pay with more ops either.
+# A kernel that costs this much more than its parts apart will not pay with more ops either, unless
+# its own output's round trip makes up for that.
 HOPELESS = 1.1
 
 
@@ -134,7 +135,8 @@ class Enumeration:
         apart = self._cycles_apart(candidate) if len(ranked.cut.anchors) > 1 else math.inf
         if candidate.cost.cycles <= apart:
             self.candidates[root.eclass].append(candidate)
-        return candidate.cost.cycles <= HOPELESS * apart
+        round_trip = 2 * self._flows.transfer[root.eclass]
+        return candidate.cost.cycles <= max(HOPELESS * apart, apart + round_trip)
 
     def _cycles_apart(self, whole: Candidate) -> float:
         """The cycles in which the candidates so far give the same outputs from the same leaves."""

@@ -6,20 +6,24 @@ from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.assembly import kernel_of
 from eqsat_fusion.fusion.candidates import MAX_OPS
 from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined
-from eqsat_fusion.fusion.names import locate, tensor_named
+from eqsat_fusion.fusion.names import places, tensor_named
 from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.planner import Selection, joins
 from eqsat_fusion.fusion.pricing import Candidate
 from eqsat_fusion.fusion.tiling import TooLarge
 
+LABEL_ENDS = 8  # ops shown at each end of a long kernel
+
 
 def explain(selection: Selection, name: str) -> str:
-    snapshot, eclass = locate(selection.snapshot, name)
-    for scope in selection.with_inner():
-        if scope.snapshot is snapshot:
-            return "\n".join(_Explanation(scope, name, eclass).lines())
-    return f"{name} is in a body that the plan never runs."
+    found = [
+        "\n".join(dict.fromkeys(_Explanation(scope, name, eclass).lines()))
+        for snapshot, eclass in places(selection.snapshot, name)
+        for scope in selection.with_inner()
+        if scope.snapshot is snapshot
+    ]
+    return "\n\nIn another body, ".join(found) or f"{name} is in a body that the plan never runs."
 
 
 class _Explanation:
@@ -31,11 +35,12 @@ class _Explanation:
     def lines(self) -> Iterator[str]:
         eclass = self.snapshot.classes[self.eclass]
         if not eclass.nodes:
-            what = (
-                "an input of the graph"
-                if eclass.constant is None
-                else "a constant, or folded into one"
-            )
+            if eclass.input is None:
+                what = "a constant, or folded into one"
+            elif eclass.input.name == self.name:
+                what = "an input of the graph"
+            else:
+                what = f"equal to the input {eclass.input.name}"
             yield f"{self.name} is {what}: it starts in DRAM."
             return
         holders = [step for step in self.steps if self.eclass in step.cut.nodes]
@@ -50,13 +55,18 @@ class _Explanation:
             yield f"{self.name} is a free view of {source}, which is stored."
         else:
             yield f"{self.name} is stored."
-            yield from (f"  {reason}" for reason in dict.fromkeys(self._reasons(writers[0])))
+            yield from (f"  {reason}" for reason in self._reasons(writers[0]))
         for step in holders:
             yield from self._membership(step, self.eclass)
 
     def _label(self, step: Candidate) -> str:
         kernel = kernel_of(step, self.selection.names)
-        return f"{'+'.join(kernel.ops)} (which stores {', '.join(kernel.outputs)})"
+        ops = kernel.ops
+        if len(ops) > 2 * LABEL_ENDS + 1:
+            ops = (*ops[:LABEL_ENDS], f"…{len(ops) - 2 * LABEL_ENDS} more…", *ops[-LABEL_ENDS:])
+        if step.cut.root.is_foreign and step.cut.root.source is not None:
+            return f"the {ops[0]} node {step.cut.root.source.name!r}"
+        return f"{'+'.join(ops)} (which stores {', '.join(kernel.outputs)})"
 
     def _rule(self, rule: str) -> str:
         return f"{rule} ({self.snapshot.labels.get(rule, 'exact')})"
@@ -87,10 +97,13 @@ class _Explanation:
                     return
 
     def _reasons(self, writer: Candidate) -> Iterator[str]:
-        if self.eclass in self.enumeration.keep:
-            yield "It is in keep."
-        elif self.eclass in self.enumeration.forms.roots:
-            yield "It is a graph output."
+        views = {self.eclass}
+        for step in self.steps:
+            if step.role is Role.ALIAS and step.inputs[0] in views:
+                views.update(step.outputs)
+        if demanded := views.intersection(self.enumeration.forms.roots):
+            what = "a graph output" if demanded.isdisjoint(self.enumeration.keep) else "in keep"
+            yield f"It is {what}{'' if self.eclass in demanded else ', under another shape'}."
         elif writer.role is Role.HOST:
             yield "No rule fuses the op that makes it: that op is opaque, and runs on the host."
         else:
@@ -111,9 +124,7 @@ class _Explanation:
         fused = [self._fused(reader, [*map(Cut.of, path), producer]) for reader, path in readers]
         if obstacles := [outcome for outcome in fused if isinstance(outcome, str)]:
             yield from obstacles
-        elif not readers:
-            yield "It is a graph output, under another shape."
-        else:
+        elif readers:
             together = sum(each.cost.cycles for each in fused if isinstance(each, Candidate))
             apart = sum(reader.cost.cycles for reader, _ in readers)
             apart += writer.cost.cycles * (len(writer.outputs) == 1)
@@ -130,6 +141,8 @@ class _Explanation:
 
     def _fused(self, reader: Candidate, producers: list[Cut]) -> Candidate | str:
         label, pricer = self._label(reader), self.enumeration.pricer
+        if reader.cut.root.bodies:
+            return f"No rule joins it to {label}: nothing fuses across the border of a body."
         if reader.role is Role.HOST:
             return f"No rule joins it to {label}: that op is opaque, and runs on the host."
         cut = reader.cut

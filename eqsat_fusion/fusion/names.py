@@ -11,9 +11,12 @@ from eqsat_fusion.ir.tensor import Tensor
 def with_inner(snapshot: Snapshot) -> Iterator[Snapshot]:
     """The snapshot and those of its bodies, at any depth."""
     yield snapshot
-    for node in (node for eclass in snapshot.classes for node in eclass.nodes):
-        for body in node.bodies:
-            yield from with_inner(body)
+    for body in _bodies(snapshot):
+        yield from with_inner(body)
+
+
+def _bodies(snapshot: Snapshot) -> Iterator[Snapshot]:
+    return (body for eclass in snapshot.classes for node in eclass.nodes for body in node.bodies)
 
 
 def tensor_named(graph: Graph, name: str) -> Tensor | None:
@@ -24,17 +27,29 @@ def tensor_named(graph: Graph, name: str) -> Tensor | None:
     return nodes[-1].outputs[0] if nodes else None
 
 
+def _places(snapshot: Snapshot, name: str) -> Iterator[tuple[Snapshot, int]]:
+    tensor = tensor_named(snapshot.graph, name)
+    if tensor is not None and tensor in snapshot.class_of:
+        yield snapshot, snapshot.class_of[tensor]
+    else:
+        for body in _bodies(snapshot):
+            yield from _places(body, name)
+
+
 def locate(snapshot: Snapshot, name: str) -> tuple[Snapshot, int]:
-    """The outermost e-graph that computes a tensor or node, and its class there."""
+    return places(snapshot, name)[0]
+
+
+def places(snapshot: Snapshot, name: str) -> list[tuple[Snapshot, int]]:
+    """The outermost e-graphs that compute a tensor or node, each with its class there.
+
+    There are several if sibling bodies use one name.
+    """
     if not isinstance(name, str):
         raise Error(f"{name!r} is no name; name a tensor or a node by a string")
-    is_dead = False
-    for scope in with_inner(snapshot):
-        tensor = tensor_named(scope.graph, name)
-        if tensor in scope.class_of:
-            return scope, scope.class_of[tensor]
-        is_dead |= tensor is not None
-    if is_dead:
+    if found := list(_places(snapshot, name)):
+        return found
+    if any(tensor_named(scope.graph, name) is not None for scope in with_inner(snapshot)):
         raise Error(f"{name!r} was folded away, or no output depends on it; name another tensor")
     known = (
         name

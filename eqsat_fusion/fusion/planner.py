@@ -17,7 +17,7 @@ from eqsat_fusion.fusion.candidates import DEFAULT_CUTS, Enumeration
 from eqsat_fusion.fusion.covering import covering
 from eqsat_fusion.fusion.cuts import Cut, pairing
 from eqsat_fusion.fusion.forms import Forms
-from eqsat_fusion.fusion.names import locate
+from eqsat_fusion.fusion.names import places
 from eqsat_fusion.fusion.plan import Kernel, Plan
 from eqsat_fusion.fusion.pricing import Candidate, Pricer, Tilings
 from eqsat_fusion.hardware import Hardware
@@ -115,14 +115,14 @@ class Planner:
         now = time.monotonic()
         self.deadline = now + request.time_limit
         self.enumeration_deadline = now + ENUMERATION_SHARE * request.time_limit
-        self.kept = {locate(snapshot, name): name for name in request.keep}
-        self.inlined = {locate(snapshot, name): name for name in request.inline}
+        self.kept = {place: name for name in request.keep for place in places(snapshot, name)}
+        self.inlined = {place: name for name in request.inline for place in places(snapshot, name)}
         for (scope, eclass), name in self.inlined.items():
             outputs = {scope.class_of[tensor] for _, tensor in scope.graph.outputs}
             for is_stored, reason in (
                 ((scope, eclass) in self.kept, "it is also in keep"),
-                (eclass in outputs, "it is an output of its graph"),
-                (not scope.classes[eclass].nodes, "it is an input or a constant"),
+                (eclass in outputs, "it is, or equals, an output of its graph"),
+                (not scope.classes[eclass].nodes, "it is, or equals, an input or a constant"),
             ):
                 if is_stored:
                     raise Error(f"{name!r} cannot be inlined: {reason}; take it out of inline")

@@ -29,17 +29,17 @@ class Flows:
 
     def __init__(self, forms: Forms, pricer: Pricer) -> None:
         self._forms, self._launch = forms, pricer.hardware.launch_cycles
-        self._transfer = [size / pricer.hardware.dram.bytes_per_cycle for size in pricer.bytes]
+        self.transfer = [size / pricer.hardware.dram.bytes_per_cycle for size in pricer.bytes]
         self._share = [0.0] * len(pricer.bytes)  # what one reader of a class pays
         self._unshared = [0.0] * len(pricer.bytes)  # of that, what no other reader helps to pay
 
     def ranked(self, cut: Cut, work: float) -> Ranked:
-        traffic, below, spilled = self._transfer[cut.root.eclass], 0.0, 0.0
+        traffic, below, spilled = self.transfer[cut.root.eclass], 0.0, 0.0
         for leaf in cut.leaves:
-            traffic += self._transfer[leaf]
+            traffic += self.transfer[leaf]
             if self._share[leaf]:
                 below += self._share[leaf]
-                spilled += self._transfer[leaf]
+                spilled += self.transfer[leaf]
         return Ranked(cut, work, traffic, traffic + work + below, spilled)
 
     def learn(self, ranked: Ranked, candidate: Candidate) -> float:

@@ -59,4 +59,10 @@ def test_names_reach_into_bodies():
     assert "q" in stored(result)
     assert "in keep" in result.explain("q")
     assert "post-op" in result.explain("p")
-    assert "runs on the host" in result.explain("start")
+    assert "border of a body" in result.explain("start")
+
+
+def test_a_name_stands_for_its_tensor_in_each_branch():
+    result = ef.optimize(parsed(NESTED.replace("q", "p")), keep=["p"])
+    assert {("MatMul",), ("Abs",)} <= set(kernel_ops(result))
+    assert result.explain("p").count("It is in keep") == 2

@@ -75,3 +75,25 @@ def test_every_name_of_a_model_has_an_answer():
 def test_an_unknown_name_lists_the_closest():
     with pytest.raises(ef.Error, match="h1"):
         explained("mlp", "h3")
+
+
+def test_a_tensor_that_equals_an_input_or_is_an_output_under_another_shape():
+    graph = Builder("views")
+    same = (graph.input("x", (8, 16)) * 1.0).named("same")
+    h = ops.exp(same).named("h")
+    graph.output("flat", h.reshape(-1))
+    graph.output("y", h @ graph.weight("w", 16, 4))
+    result = ef.optimize(graph)
+    assert "equal to the input x" in result.explain(same)
+    assert "a graph output, under another shape" in result.explain("h")
+
+
+def test_a_kernel_claims_only_the_nodes_that_it_computes():
+    graph = Builder("there and back")
+    h = (graph.input("x", (8, 16)) @ graph.weight("w", 16, 9)).T.named("h")
+    graph.output("y", ops.relu(h.T))
+    product, _, back, relu = (node.name for node in graph.nodes)
+    for kernel in ef.optimize(graph, keep="h").kernels:
+        assert (product in kernel.origins) == ("MatMul" in kernel.ops)
+        assert (relu in kernel.origins) == ("Relu" in kernel.ops)
+        assert back not in kernel.origins or "Relu" in kernel.ops

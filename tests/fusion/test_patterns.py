@@ -80,6 +80,15 @@ def test_attention_never_stores_its_scores():
     assert result.cost.dram_bytes < 2 * 2048 * 2048 * 4
 
 
+@pytest.mark.parametrize(("width", "mask_rows"), [(128, 1)])
+def test_long_attention_is_one_kernel_with_other_heads_and_masks(width, mask_rows):
+    graph = Builder("attention")
+    q, k, v = (graph.input(name, (1, 4, 2048, width)) for name in "qkv")
+    scores = q @ k.transpose(0, 1, 3, 2) * 0.125 + graph.input("mask", (1, 1, mask_rows, 2048))
+    graph.output("y", ops.softmax(scores) @ v)
+    assert stored(ef.optimize(graph)) == {"y"}
+
+
 def test_a_cheap_producer_is_recomputed_and_an_expensive_one_is_stored():
     cheap, expensive = (ef.examples.load(f"{kind}_producer") for kind in ("cheap", "expensive"))
     assert "shared" not in stored(ef.optimize(cheap))
