@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from eqsat_fusion.fusion.nest import Nest
 from eqsat_fusion.fusion.spans import NO_LOOP
+from eqsat_fusion.fusion.spreads import any_of, both, either, negated, settled
 
 
 class LoopTree:
     """How the loops nest under one order of the grid, and how often each runs."""
 
     def __init__(self, nest: Nest, order: tuple[int, ...], trips: list[Any]) -> None:
-        self.active = [count > 1 for count in trips]
+        self.active = [settled(count > 1) for count in trips]
         # Each loop that may lie directly inside another, and under which tilings it does.
         self.children: dict[int, list[tuple[int, Any]]] = defaultdict(list)
         self.runs: dict[int, Any] = {NO_LOOP: 1}
         self.depth = {NO_LOOP: 0}
         self._counts: dict[frozenset[int], Any] = {}
+        self._homes: dict[frozenset[int], list[tuple[int, Any]]] = {}
         self._trips = trips
         self._chain(order, frozenset())
         for step in reversed(nest.steps):
@@ -32,12 +31,13 @@ class LoopTree:
         self.has_inner: dict[int, Any] = {}
         for loop in reversed(self.runs):
             inner = [
-                (self.active[c] | self.has_inner[c]) & there for c, there in self.children[loop]
+                both(any_of(self.active[child], self.has_inner[child]), there)
+                for child, there in self.children[loop]
             ]
-            self.has_inner[loop] = functools.reduce(np.logical_or, inner, np.False_)
-        self.has_inner_grid: dict[int, Any] = defaultdict(lambda: np.False_)
+            self.has_inner[loop] = settled(any_of(*inner))
+        self.has_inner_grid: dict[int, Any] = defaultdict(bool)
         for outer, loop in reversed(list(itertools.pairwise(order))):
-            self.has_inner_grid[outer] = self.active[loop] | self.has_inner_grid[loop]
+            self.has_inner_grid[outer] = any_of(self.active[loop], self.has_inner_grid[loop])
 
     def _chain(self, loops: Sequence[int], outer: frozenset[int]) -> None:
         runs, homes = self.count(outer), self.homes(outer)
@@ -60,22 +60,15 @@ class LoopTree:
 
     def homes(self, loops: frozenset[int]) -> list[tuple[int, Any]]:
         """Each loop in whose body such a step may sit, and under which tilings it does."""
-        found: list[tuple[int, Any]] = []
-        unplaced: Any = True
-        for loop in sorted(loops, key=self.depth.__getitem__, reverse=True):
-            if self.active[loop] is True:
-                return [*found, (loop, unplaced)]
-            if self.active[loop] is not False:
-                found.append((loop, unplaced & self.active[loop]))
-                unplaced = unplaced & ~self.active[loop]
-        return [*found, (NO_LOOP, unplaced)]
+        if loops not in self._homes:
+            found = self._homes[loops] = []
+            unplaced: Any = True
+            for loop in [*sorted(loops, key=self.depth.__getitem__, reverse=True), NO_LOOP]:
+                active = loop == NO_LOOP or self.active[loop]
+                if (there := settled(both(unplaced, active))) is not False:
+                    found.append((loop, there))
+                    unplaced = both(unplaced, negated(active))
+        return self._homes[loops]
 
     def is_streamed(self, loops: frozenset[int]) -> Any:
-        innermost = [self.active[loop] & ~self.has_inner[loop] for loop in loops]
-        return functools.reduce(np.logical_or, innermost, np.False_)
-
-
-def either(condition: Any, yes: Any, no: Any) -> Any:
-    if isinstance(condition, np.ndarray):
-        return np.where(condition, yes, no)
-    return yes if condition else no
+        return any_of(*(both(self.active[loop], negated(self.has_inner[loop])) for loop in loops))

@@ -33,6 +33,8 @@ class Engine(enum.Enum):
     VECTOR = "vector"
     STORE = "store"
 
+    __hash__ = object.__hash__  # Enum's own is slow, and the search hashes these all the time
+
 
 class LoopKind(enum.Enum):
     GRID = "grid"  # over the output's tiles

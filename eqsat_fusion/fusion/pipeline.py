@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import maximum, minimum
 
-from eqsat_fusion.fusion.loops import LoopTree, either
+from eqsat_fusion.fusion.loops import LoopTree
 from eqsat_fusion.fusion.nest import Engine, LoopKind
 from eqsat_fusion.fusion.slots import Buffering, Slot, needed_early
 from eqsat_fusion.fusion.spans import NO_LOOP
+from eqsat_fusion.fusion.spreads import both, either, is_zero, most, negated, settled, total, when
 from eqsat_fusion.fusion.workload import Work, Workload
 
 Doubled = dict[Buffering, Any]
@@ -40,6 +41,8 @@ class Busy:
     matrix: Any = 0
     late_vector: Any = 0
     store: Any = 0
+    staged_load: Any = 0  # the part of the early work in buffers that the array does not read
+    staged_vector: Any = 0
 
 
 class Timing(NamedTuple):
@@ -84,18 +87,29 @@ class Pipeline:
         self.latency = workload.hardware.dram.latency_cycles
         self.early = needed_early(self.nest)
         sizes = [workload.tile_bytes(slot.steps[0]) for slot in slots]
-        needed = np.array(sum(sizes), ndmin=3)  # with single buffers
+        needed = np.array(total(*sizes), ndmin=3)  # with single buffers
         self.least_sram_bytes = int(needed.min())
         # From here on, an array has one entry for each tiling that fits: these knob settings.
         self.settings = _coarsest(np.broadcast_to(needed <= capacity, workload.shape), workload)
         self._indices: dict[tuple[int, ...], np.ndarray] = {}
         self.sram_bytes = self._fitting(needed)
-        self.slots = [(slot, self._fitting(size)) for slot, size in zip(slots, sizes, strict=True)]
+        # The bytes that second copies would take, by the loops and the kind of their buffers.
+        copies: dict[tuple[frozenset[int], Buffering], Any] = defaultdict(int)
+        for slot, size in zip(slots, sizes, strict=True):
+            if slot.gains_from_a_copy and (loops := slot.steps[0].loops):
+                copies[loops, slot.level] = total(copies[loops, slot.level], size)
+        self.copies = {key: self._fitting(size) for key, size in copies.items()}
         self.trips = list(map(self._fitting, workload.trips))
         self.has_product = any(step.product for step in self.nest.steps)
         self.has_chained_products = any(step.product for step in self.early)
         # Whose buffers are worked on in place until they are stored.
         self.stored = {slot.steps[0].engine for slot in slots if Engine.STORE in slot.engines}
+        self.staged = {
+            step
+            for slot in slots
+            if self.has_product and Engine.MATRIX not in slot.engines
+            for step in self.early.intersection(slot.steps)
+        }
 
     def _fitting(self, values: Any) -> Any:
         if not getattr(values, "ndim", 0):
@@ -110,125 +124,157 @@ class Pipeline:
         groups: dict[tuple[frozenset[int], frozenset[int], str], Work] = {}
         for step in self.nest.steps:
             part = step.engine.value
-            if step.engine in (Engine.LOAD, Engine.VECTOR):
+            if step in self.staged:
+                part = f"staged_{part}"
+            elif step.engine in (Engine.LOAD, Engine.VECTOR):
                 part = f"{'early' if step in self.early else 'late'}_{part}"
             for loops, work in self.workload.work(step):
-                key = (loops, step.loops.union(step.own_loops), part)
+                key = (loops, loops.union(step.own_loops) if loops is step.loops else loops, part)
                 if before := groups.get(key):
-                    work = Work(before.cycles + work.cycles, before.dram_bytes + work.dram_bytes)
+                    work = Work(*map(total, before, work))
                 groups[key] = work
         return {key: Work(*map(self._fitting, work)) for key, work in groups.items()}
 
     def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
         tree = LoopTree(self.nest, order, self.trips)
         doubled = self._doubled(tree, -1 if naive else self.capacity)
-        busy: dict[int, Busy] = defaultdict(Busy)
-        dram_bytes = 0
-        for (loops, place, part), work in self._work.items():
-            cycles = tree.count(loops) * work.cycles
-            if part.endswith(("load", "store")):
-                dram_bytes = dram_bytes + tree.count(loops) * work.dram_bytes
-            for loop, there in tree.homes(place):
-                setattr(
-                    busy[loop],
-                    part,
-                    getattr(busy[loop], part) + (cycles if there is True else cycles * there),
-                )
+        busy, dram_bytes = self._busy(tree)
         timings: dict[int, Timing] = {}
         for loop in reversed(tree.runs):
             timings[loop] = self._inside(loop, tree, timings)
             if loop in busy and loop != NO_LOOP:
                 timings[loop] = self._loop(loop, tree, busy[loop], timings[loop], doubled)
-        inner, once = timings[NO_LOOP], busy[NO_LOOP]
+        inner, once = timings[NO_LOOP], busy.get(NO_LOOP, Busy())
         cycles = self._cold(once, inner, 1) + self.workload.hardware.launch_cycles
-        channel = inner.channel + once.early_load + once.late_load + once.store
+        channel = total(inner.channel, once.early_load, once.late_load, once.store)
         iterations = functools.reduce(maximum, tree.runs.values())
         return Prediction(cycles, dram_bytes, channel, iterations, doubled)
 
+    def _busy(self, tree: LoopTree) -> tuple[dict[int, Busy], Any]:
+        """By loop; and the DRAM bytes of all."""
+        parts: dict[int, dict[str, Any]] = defaultdict(dict)
+        dram_bytes = 0
+        for (loops, place, part), work in self._work.items():
+            cycles = tree.count(loops) * work.cycles
+            if part.endswith(("load", "store")):
+                dram_bytes = total(dram_bytes, tree.count(loops) * work.dram_bytes)
+            for loop, there in tree.homes(place):
+                share = cycles if there is True else cycles * there
+                for name in {part, part.replace("staged", "early")}:
+                    parts[loop][name] = total(parts[loop].get(name, 0), share)
+        return {loop: Busy(**cycles) for loop, cycles in parts.items()}, dram_bytes
+
     def _doubled(self, tree: LoopTree, capacity: int) -> Doubled:
         extra: dict[Buffering, Any] = defaultdict(int)
-        for slot, size in self.slots:
-            if slot.gains_from_a_copy and (loops := slot.steps[0].loops):
-                streamed = tree.is_streamed(loops)
-                extra[Buffering.STREAMS] = extra[Buffering.STREAMS] + size * streamed
-                if slot.level:
-                    held = (tree.count(loops) > 1) & ~streamed
-                    extra[slot.level] = extra[slot.level] + size * held
+        for (loops, level), size in self.copies.items():
+            streamed = tree.is_streamed(loops)
+            extra[Buffering.STREAMS] = total(extra[Buffering.STREAMS], when(streamed, size))
+            if level and streamed is not True:
+                held = both(tree.count(loops) > 1, negated(streamed))
+                extra[level] = total(extra[level], when(held, size))
         doubled, spare = {}, capacity - self.sram_bytes
         for level in Buffering:
-            doubled[level] = extra[level] <= spare
-            if level in extra:
-                spare = spare - extra[level] * doubled[level]
+            doubled[level] = settled(extra[level] <= spare)
+            if not is_zero(extra[level]):
+                spare = spare - when(doubled[level], extra[level])
         return doubled
 
     def _inside(self, parent: int, tree: LoopTree, timings: dict[int, Timing]) -> Timing:
         """The loops inside `parent`, which run one after another."""
         found = [
-            timings[loop] if there is True else Timing(*(part * there for part in timings[loop]))
+            timings[loop] if there is True else Timing(*(when(there, x) for x in timings[loop]))
             for loop, there in tree.children[parent]
             if timings[loop] is not IDLE
         ]
         if len(found) < 2:
             return found[0] if found else IDLE
         steady, ramps, *others = zip(*found, strict=True)
-        return Timing(sum(steady), functools.reduce(maximum, ramps), *map(sum, others))
+        return Timing(total(*steady), most(*ramps), *(total(*parts) for parts in others))
 
     def _loop(
         self, loop: int, tree: LoopTree, own: Busy, inner: Timing, doubled: Doubled
     ) -> Timing:
         runs, nested = tree.runs[loop], tree.has_inner[loop]
-        transfers = own.early_load + own.late_load + own.store
-        channel, matrix = transfers + inner.channel, own.matrix + inner.matrix
-        vector = own.early_vector + own.late_vector + inner.vector
-        held = refilling = 0 if nested.all() else self._stream(own, runs, doubled)
-        if nested.any():
-            delayed = inner.refilling + PARTS_IN_THE_WAY * transfers
-            stalls = self._stalls(own, inner, runs, doubled, tree.has_inner_grid[loop])
-            held = either(nested, maximum(inner.steady, delayed) + stalls, held)
-            refilling = either(nested, delayed, refilling)
-        steady = maximum(maximum(channel, held), maximum(matrix, vector))
-        ramp = (self._cold(own, inner, runs) - steady) / runs
-        return Timing(steady, ramp, channel, matrix, vector, refilling)
+        wait = self.latency * runs
+        transfers = total(own.early_load, own.late_load, own.store)
+        channel, matrix = total(transfers, inner.channel), total(own.matrix, inner.matrix)
+        vector = total(own.early_vector, own.late_vector, inner.vector)
+        held = refilling = 0 if nested is True else self._stream(own, wait, doubled)
+        if nested is not False:
+            delayed = total(inner.refilling, PARTS_IN_THE_WAY * transfers)
+            period = most(inner.steady, delayed)
+            if not is_zero(own.matrix):
+                # While the array reads an operand's only buffer, the channel cannot refill it.
+                refill = (own.early_load + inner.channel) * (own.matrix > 0)
+                period = maximum(period, either(doubled[Buffering.OPERANDS], 0, refill))
+            period = period + self._stalls(own, inner, runs, doubled, tree.has_inner_grid[loop])
+            # Even with two copies, each is filled, used by the inner loops and emptied in turn.
+            turnaround = most(_filling(own, wait), _finishing(own, wait))
+            period = maximum(period, total(turnaround, own.matrix, inner.steady) / 2)
+            held, refilling = either(nested, period, held), either(nested, delayed, refilling)
+        steady = most(channel, held, matrix, vector)
+        ramp = self._cold(own, inner, runs) - steady
+        if self.has_chained_products and not is_zero(own.matrix):
+            # Between its two products, the array starts on the next iteration's first.
+            has_room = either(nested, doubled[Buffering.CHAINS], doubled[Buffering.STREAMS])
+            ramp = ramp - (has_room & (own.matrix > 0)) * minimum(own.early_vector, matrix / 2)
+        return Timing(steady, ramp / runs, channel, matrix, vector, refilling)
 
     def _cold(self, own: Busy, inner: Timing, runs: Any) -> Any:
         """All the iterations of a loop, if none overlapped the next."""
         wait = self.latency * runs
-        computing = own.early_vector + own.matrix
+        starting = 0 if inner is IDLE else inner.ramp * runs
         # The inner loops' first loads do not wait for this computing, nor it for late loads.
-        path = computing + inner.steady + inner.ramp * runs
-        loading = own.early_load + maximum(path, own.late_load + inner.channel)
-        waits = ((own.early_load > 0) & (inner.channel == 0)) * 1 + (own.store > 0)
-        return loading + own.late_vector + own.store + wait * waits
+        path = total(own.early_vector, own.matrix, inner.steady, starting)
+        loading = total(own.early_load, most(path, total(own.late_load, inner.channel)))
+        first_wait = when(inner.channel == 0, when(own.early_load > 0, wait))
+        return total(loading, first_wait, _finishing(own, wait))
 
-    def _stream(self, own: Busy, runs: Any, doubled: Doubled) -> Any:
+    def _stream(self, own: Busy, wait: Any, doubled: Doubled) -> Any:
         """How long an innermost loop takes, if all that limits it is the refilling of buffers."""
-        wait, copies = self.latency * runs, 1 + doubled[Buffering.STREAMS]
-        filling = own.early_load + wait * (own.early_load > 0)
-        draining = own.store + wait * (own.store > 0)
-        if self.has_product:
-            filling, finishing = filling + own.early_vector, own.late_vector + draining
-            if Engine.MATRIX in self.stored:
-                contended = STORE_IN_THE_WAY * minimum(own.early_load, own.store)
-                return (own.matrix + maximum(filling, finishing) + contended) / copies
+        copies = 1.0 + doubled[Buffering.STREAMS]
+        if not self.has_product:
+            filling, draining = _awaited(own.early_load, wait), _awaited(own.store, wait)
             if Engine.LOAD in self.stored:
-                finishing = finishing + own.late_load + wait * (own.late_load > 0)
-            held = maximum(own.matrix + maximum(filling, own.late_vector), finishing)
-        elif Engine.LOAD in self.stored:
-            held = filling + own.early_vector + own.late_vector + draining
-        else:
+                return total(filling, own.early_vector, own.late_vector, draining) / copies
             contended = minimum(own.early_load, own.store) * (2 - copies)
-            held = own.early_vector + own.late_vector + maximum(filling, draining) + contended
-        return held / copies
+            moving = most(filling, draining) + contended
+            return total(own.early_vector, own.late_vector, moving) / copies
+        filling, finishing = _filling(own, wait), _finishing(own, wait)
+        if not is_zero(staging := total(_awaited(own.staged_load, wait), own.early_vector)):
+            filling = maximum(filling, staging - own.matrix)
+        if Engine.MATRIX in self.stored:
+            contended = when(own.store > 0, STORE_IN_THE_WAY * minimum(own.early_load, own.store))
+            return total(own.matrix, most(filling, finishing), contended) / copies
+        if Engine.LOAD in self.stored:
+            finishing = total(finishing, _awaited(own.late_load, wait))
+        return most(total(own.matrix, most(filling, own.late_vector)), finishing) / copies
 
     def _stalls(
         self, own: Busy, inner: Timing, runs: Any, doubled: Doubled, feeds_a_grid: Any
     ) -> Any:
         """The part of an outer loop's own work that its inner loops must wait for."""
-        is_prefetched = doubled[Buffering.OPERANDS] | (own.matrix > 0)
-        reloading = own.early_load + (inner.ramp * runs) * (own.early_load > 0)
-        is_prepared = is_prefetched & doubled[Buffering.CHAINS] & (inner.vector == 0)
-        preparing = own.early_vector + own.late_vector * feeds_a_grid
-        is_deferred = doubled[Buffering.RESULTS] | feeds_a_grid
-        draining = own.late_vector + own.store + (self.latency * runs) * (own.store > 0)
-        stalls = either(is_prefetched, 0, reloading) + either(is_prepared, 0, preparing)
-        return own.matrix + stalls + either(is_deferred, 0, draining)
+        stalls, is_prefetched = own.matrix, doubled[Buffering.OPERANDS] | (own.matrix > 0)
+        if not is_zero(own.early_load):
+            reloading = _awaited(own.early_load, inner.ramp * runs)
+            stalls = total(stalls, either(is_prefetched, 0, reloading))
+        if not is_zero(preparing := total(own.early_vector, when(feeds_a_grid, own.late_vector))):
+            is_prepared = is_prefetched & doubled[Buffering.CHAINS] & (inner.vector == 0)
+            stalls = total(stalls, either(is_prepared, 0, preparing))
+        if not is_zero(finishing := _finishing(own, self.latency * runs)):
+            stalls = total(stalls, either(doubled[Buffering.RESULTS] | feeds_a_grid, 0, finishing))
+        return stalls
+
+
+def _filling(own: Busy, wait: Any) -> Any:
+    """Making the array's operands ready in their buffers."""
+    load = own.early_load if is_zero(own.staged_load) else own.early_load - own.staged_load
+    return total(_awaited(load, wait), own.early_vector - own.staged_vector)
+
+
+def _finishing(own: Busy, wait: Any) -> Any:
+    return total(own.late_vector, _awaited(own.store, wait))
+
+
+def _awaited(transfer: Any, wait: Any) -> Any:
+    return total(transfer, when(transfer > 0, wait))

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.fusion.choices import STRIPS, Effort, choices_for
+from eqsat_fusion.fusion.choices import ROWS, STRIPS, Choices, Effort, choices_for
 from eqsat_fusion.fusion.floors import least_work
 from eqsat_fusion.fusion.groups import with_groups_as_batches
 from eqsat_fusion.fusion.nest import Nest, Unschedulable, build_nest
 from eqsat_fusion.fusion.pipeline import Pipeline
 from eqsat_fusion.fusion.plan import Cost
-from eqsat_fusion.fusion.slots import Buffering, assign_slots, needed_early
+from eqsat_fusion.fusion.slots import Buffering, Slot, assign_slots, needed_early
 from eqsat_fusion.fusion.spans import NO_LOOP, Split, measure
 from eqsat_fusion.fusion.workload import Workload
 from eqsat_fusion.hardware import Hardware
@@ -84,6 +84,13 @@ class _Scored(NamedTuple):
     tiling: Tiling
 
 
+def _splits_rows(tiling: Tiling, choices: Choices) -> bool:
+    """If not, it reads the right operand once, and holding that instead seldom gains."""
+    return any(
+        tiling.splits[loop].pieces > 1 and choices.knobs[loop].axis == ROWS for loop in tiling.order
+    )
+
+
 class _Search:
     def __init__(
         self, hardware: Hardware, capacity: int, on_chip: frozenset[int], naive: bool, graph: Graph
@@ -94,13 +101,14 @@ class _Search:
         self.naive = naive
         self.least = least_work(graph, hardware)
         self.needed = math.inf  # by the smallest tiles so far
+        self.slots: dict[Nest, list[Slot]] = {}
         self.efforts = [Effort.NAIVE if naive else Effort.FINE]
         tile_bytes = hardware.array.rows * hardware.array.cols * (hardware.element_bytes or 4)
         if not naive and capacity >= ROOMY_TILES * tile_bytes:
             self.efforts.insert(0, Effort.COARSE)
 
     def best(self, nest: Nest) -> _Scored | None:
-        slots = assign_slots(nest)
+        slots = self.slots[nest] = assign_slots(nest)
         for effort in self.efforts:
             choices = choices_for(nest, self.hardware, effort)
             workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
@@ -108,10 +116,9 @@ class _Search:
             self.needed = min(self.needed, pipeline.least_sram_bytes)
             if pipeline.least_sram_bytes <= self.capacity:
                 best = self._best_in(choices.orders[0], pipeline)
-                for order in (
-                    choices.orders[1:] if self._may_gain(best, WORTH_ANOTHER_ORDER) else ()
-                ):
-                    best = min(best, self._best_in(order, pipeline), key=lambda it: it.score)
+                if self._may_gain(best, WORTH_ANOTHER_ORDER) and _splits_rows(best.tiling, choices):
+                    for order in choices.orders[1:]:
+                        best = min(best, self._best_in(order, pipeline), key=lambda it: it.score)
                 return best
         return None
 
@@ -129,7 +136,7 @@ class _Search:
             slot.steps[0] not in early
             and not slot.steps[0].product
             and slot.steps[0].loops >= output.loops
-            for slot in assign_slots(nest)
+            for slot in self.slots[nest]
         ):
             return None
         for axis, span in enumerate(output.access):
@@ -145,7 +152,7 @@ class _Search:
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
             score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
-        best = np.argmin(score)
+        best = np.asarray(score).argmin()
 
         def chosen(values: Any) -> float:
             return float(values[best] if getattr(values, "ndim", 0) else values)

@@ -87,6 +87,25 @@ def test_matmuls_stay_near_the_io_bound(hardware, aim, shape):
     assert choose_tiling(matmul(*shape), hardware).cost.dram_bytes <= aim * 4 * bound
 
 
+@pytest.mark.parametrize(
+    ("build", "shapes", "values"),
+    [
+        (lambda x, a, b: ops.gelu(x @ a) @ b, [(49, 768), (768, 3072), (3072, 768)], {}),
+        (
+            lambda x, y, w: ops.conv(ops.concat([x, y], 1), w, padding=1),
+            [(1, 32, 28, 112), (1, 32, 28, 112), (32, 64, 3, 3)],
+            {"sram.bytes": 32768},
+        ),
+        (lambda x, a, b: ops.relu(x @ a) @ b, [(128, 128)] * 3, {"vector.lanes": 4}),
+        (ops.matmul, [(128, 256), (256, 256)], ef.Hardware.load("tpuv1").to_dict()),
+    ],
+    ids=["chained products", "a staged operand", "vector bound", "held weights"],
+)
+def test_predicted_cycles(build, shapes, values):
+    simulation = one_kernel(kernel_graph(build, *shapes), NPU.with_values(values)).simulate()
+    assert simulation.total.predicted.cycles == pytest.approx(simulation.cycles, 0.06)
+
+
 def test_resident_tensors_never_reach_dram():
     best, resident = (lower(mlp_plan(NPU), NPU, name) for name in ("best", "resident"))
     assert resident.simulate().dram_bytes == 5 * 128 * 128 * 4
