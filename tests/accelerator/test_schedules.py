@@ -96,10 +96,14 @@ def test_matmuls_stay_near_the_io_bound(hardware, aim, shape):
             [(1, 32, 28, 112), (1, 32, 28, 112), (32, 64, 3, 3)],
             {"sram.bytes": 32768},
         ),
-        (lambda x, a, b: ops.relu(x @ a) @ b, [(128, 128)] * 3, {"vector.lanes": 4}),
+        (
+            lambda x, a, d, b: ops.conv(ops.conv(ops.conv(x, a), d, padding=1, groups=384), b),
+            [(1, 64, 14, 14), (384, 64, 1, 1), (384, 1, 3, 3), (64, 384, 1, 1)],
+            {},
+        ),
         (ops.matmul, [(128, 256), (256, 256)], ef.Hardware.load("tpuv1").to_dict()),
     ],
-    ids=["chained products", "a staged operand", "vector bound", "held weights"],
+    ids=["chained products", "a staged operand", "an inverted bottleneck", "held weights"],
 )
 def test_predicted_cycles(build, shapes, values):
     simulation = one_kernel(kernel_graph(build, *shapes), NPU.with_values(values)).simulate()
