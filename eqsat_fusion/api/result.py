@@ -18,6 +18,7 @@ from eqsat_fusion.api import summary
 from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph.snapshot import ENode
+from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import write_gym
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.fusion.baseline import baseline_plan, unrewritten
@@ -116,7 +117,13 @@ class Result(Drawable):
 
     def explain(self, name: str | Tensor) -> str:
         """Why this node or tensor was fused or stored."""
-        return explain(self._selection, name.name if isinstance(name, Tensor) else name)
+        text = name.name if isinstance(name, Tensor) else name
+        try:
+            return explain(self._selection, text)
+        except Error:
+            if not (text and self.saturated.model.has_name(text)):
+                raise
+            return f"{text} is gone: it was folded into a constant, or no output depends on it."
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The fused program, in numpy."""

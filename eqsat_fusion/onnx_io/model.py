@@ -25,7 +25,7 @@ from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.onnx_io import limits
 from eqsat_fusion.onnx_io.fitting import mask_lengths
 from eqsat_fusion.onnx_io.functions import inlined
-from eqsat_fusion.onnx_io.protos import first_line, tensor_type
+from eqsat_fusion.onnx_io.protos import first_line, nested_nodes, tensor_type
 from eqsat_fusion.onnx_io.structure import check_limits, opsets_of
 from eqsat_fusion.onnx_io.weights import Weights
 from eqsat_fusion.onnx_io.wire import read_detached
@@ -91,6 +91,12 @@ class Model:
                 shape = _shape(name, shapes[name])
             types[name] = TensorType(shape, declared.known_dtype)
         return types
+
+    def has_name(self, name: str) -> bool:
+        """Whether a node or its output is called so, even one that import folds or drops."""
+        if isinstance(self.content, Graph):
+            return name in self.content.tensors or any(n.name == name for n in self.content.nodes)
+        return any(name in (n.name, *n.output) for n in nested_nodes(self.content.graph.node))
 
     def _nominal_sizes(self) -> dict[str, int]:
         nominal: dict[str, int] = {}

@@ -5,6 +5,7 @@ import pytest
 import eqsat_fusion as ef
 from eqsat_fusion import ops
 from eqsat_fusion.examples.builder import Builder
+from tests.checks import parsed
 
 
 def explained(example, name, **arguments):
@@ -70,6 +71,14 @@ def test_every_name_of_a_model_has_an_answer():
     result = ef.optimize(graph)
     for name in [*graph.tensors, *(node.name for node in graph.nodes)]:
         assert result.explain(name).startswith(f"{name} is ")
+
+
+def test_nodes_that_import_folds_or_drops_have_an_answer():
+    text = """g (float[2,3] x) => (float[2,3] y) {
+        [measure] s = Shape(x)  unused = Neg(x)  r = Reshape(x, s)  y = Relu(r) }"""
+    result = ef.optimize(parsed(text))
+    for name in ("measure", "s", "unused"):
+        assert "folded" in result.explain(name)
 
 
 def test_an_unknown_name_lists_the_closest():
