@@ -77,8 +77,8 @@ def main() -> None:
     depths = [ops // OPS_A_LAYER + 1 for ops in (1000, 2000, 5000, 10_000)]
     stacks = [[layers, *_timed(residual_stack(layers))[1]] for layers in sorted([200, *depths])]
     sums = []
-    for terms in (4, 6, 8, 10, 64):
-        plain, _ = _timed(long_sum(terms), rules=["ac"], limits=Limits(100_000), fusion=False)
+    for terms in (4, 6, 8, 64):
+        plain, _ = _timed(long_sum(terms), rules=["ac"], limits=Limits(10_000), fusion=False)
         default, _ = _timed(long_sum(terms))
         sums.append([terms, *(f"{node_count(s):,} ({s.stop_reason})" for s in (default, plain))])
     common.publish(
@@ -91,7 +91,7 @@ def main() -> None:
                 common.table(["model", *header, "recognised"], models),
                 "A residual stack of LayerNorm, MatMul, GELU and MatMul, all written out:",
                 common.table(["layers", *header], stacks),
-                'E-nodes for a sum, by default and with `rules=["ac"]` up to 100,000 e-nodes:',
+                'E-nodes for a sum, by default and with `rules=["ac"]` up to 10,000 e-nodes:',
                 common.table(["terms", "default", "associativity and commutativity"], sums),
             ]
         ),

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.functions import FUNCTIONS
+from eqsat_fusion.egraph.polynomial import ARITHMETIC
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.sexpr import Expr, calls, head, is_literal, is_number, render, substitute
-from eqsat_fusion.egraph.wherever import ARITHMETIC
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.ops import OPS
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.folding import SMALL_ELEMENTS
+from eqsat_fusion.egraph.polynomial import ARITHMETIC
 from eqsat_fusion.egraph.snapshot import OUTPUT
 from eqsat_fusion.egraph.terms import ABSENT, NO_TYPE, Term, Terms, tolerance
-from eqsat_fusion.egraph.wherever import ARITHMETIC
 from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS, Kind

@@ -1,11 +1,12 @@
 """Sums of products of tensors, in one normal form whatever their order and bracketing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 Monomial: TypeAlias = tuple[tuple[int, float], ...]  # (e-class, exponent), sorted
 Polynomial: TypeAlias = dict[Monomial, float]
 
+ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Reciprocal", "Sqrt", "Pow")
 MAX_TERMS = 16
 MAX_FACTORS = 12
 
@@ -61,6 +62,25 @@ def power(base: Polynomial, exponent: float) -> Polynomial | None:
     if not is_root and exponent not in (-4, -3, -2, -1, 1, 2, 3, 4):
         return None
     return _collected([(tuple((eclass, e * exponent) for eclass, e in monomial), c**exponent)])
+
+
+def combined(
+    op: str, operands: Sequence[Polynomial], whole: Callable[[], Polynomial]
+) -> Polynomial | None:
+    """The op on polynomials. `whole` gives the last operand as one factor."""
+    a, b = operands[0], operands[-1]
+    if op in ("Add", "Sub"):
+        return add(a, b if op == "Add" else scale(b, -1))
+    if op == "Neg":
+        return scale(a, -1)
+    if op == "Mul":
+        return multiply(a, b)
+    if op == "Sqrt":
+        return power(a, 0.5)
+    if op == "Pow":
+        return power(a, b[()]) if list(b) == [()] else None
+    inverse = power(b if len(b) == 1 else whole(), -1)
+    return inverse if op == "Reciprocal" or inverse is None else multiply(a, inverse)
 
 
 def _over(monomial: Monomial, divisor: Monomial) -> Monomial | None:

@@ -6,36 +6,16 @@ path that holds the pattern as a factor or a term.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph import polynomial as poly
 from eqsat_fusion.egraph.functions.affine import times
-from eqsat_fusion.egraph.polynomial import Monomial, Polynomial
+from eqsat_fusion.egraph.polynomial import ARITHMETIC, Monomial, Polynomial
 from eqsat_fusion.egraph.terms import Refused, Terms, tolerance
 
-ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Reciprocal", "Sqrt", "Pow")
 MAX_DEPTH = 12  # of the ops that are read below a class
 MAX_CLASSES = 100  # that are tried above a match
-
-
-def _combined(
-    op: str, operands: Sequence[Polynomial], whole: Callable[[], Polynomial]
-) -> Polynomial | None:
-    """The op on polynomials. `whole` gives the last operand as one factor."""
-    a, b = operands[0], operands[-1]
-    if op in ("Add", "Sub"):
-        return poly.add(a, b if op == "Add" else poly.scale(b, -1))
-    if op == "Neg":
-        return poly.scale(a, -1)
-    if op == "Mul":
-        return poly.multiply(a, b)
-    if op == "Sqrt":
-        return poly.power(a, 0.5)
-    if op == "Pow":
-        return poly.power(a, b[()]) if list(b) == [()] else None
-    inverse = poly.power(b if len(b) == 1 else whole(), -1)
-    return inverse if op == "Reciprocal" or inverse is None else poly.multiply(a, inverse)
 
 
 class Place(NamedTuple):
@@ -62,7 +42,7 @@ class Search:
         if template[0] == "Scalar":
             return poly.number(row[template[1]])
         operands = [self._read(operand, row) for operand in template[1:]]
-        result = _combined(template[0], operands, dict)
+        result = poly.combined(template[0], operands, dict)
         if result is None:
             raise Refused("the pattern is no sum of products")
         return result
@@ -100,7 +80,7 @@ class Search:
         node = self.terms[term]
         children = [self.terms.find(child) for child in node.children]
         operands = [self._of_class(child, depth - 1) for child in children]
-        return _combined(node.op or "", operands, lambda: poly.atom(children[-1]))
+        return poly.combined(node.op or "", operands, lambda: poly.atom(children[-1]))
 
     def _of_class(self, eclass: int, depth: int) -> Polynomial:
         if eclass in self._forms:

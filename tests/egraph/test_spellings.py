@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.egraph import saturate_graph
+from eqsat_fusion.egraph import provably_equal, saturate_graph
 from eqsat_fusion.ops import erf, exp, reduce_max, reduce_mean, reduce_sum, relu, sigmoid, sqrt
 from tests.egraph.forms import assert_forms_agree, smallest_ops
 from tests.egraph.test_recognition import gelu, layer_norm
@@ -91,6 +91,29 @@ def test_commuted_operands_are_one_class():
     saturated = ef.saturate(graph)
     assert saturated.equal(exp(x + y) * y, y * exp(y + x))
     assert not saturated.equal(x - y, y - x)
+
+
+@pytest.mark.parametrize(
+    ("sides", "is_equal"),
+    [
+        (lambda x, y: (x * 2, x + x), True),
+        (lambda x, y: ((x + y) + exp(x), y + (exp(x) + x)), True),
+        (lambda x, y: (exp((x + y) ** 2), exp(x * x + 2 * y * x + y * y)), True),
+        (lambda x, y: (x / (y + 1) / 3, x * (1 / 3) / (1 + y)), True),
+        (lambda x, y: (x * 2, x + y), False),
+        (lambda x, y: (x * 2.001, x + x), False),
+        (lambda x, y: (x + x, x * np.full((3, 4), 2)), False),
+        (lambda x, y: (sqrt(x * x), x), False),
+    ],
+)
+def test_equality_modulo_the_laws_of_sums_and_products(sides, is_equal):
+    graph = ef.Graph()
+    tensors = sides(graph.input("x", (4,)), graph.input("y", (4,)))
+    for name, tensor in zip("ab", tensors, strict=True):
+        graph.output(name, tensor)
+    for level, expected in (("reassociate", is_equal), ("exact", False)):
+        snapshot = saturate_graph(graph, math=level, fusion=False)
+        assert provably_equal(snapshot, *map(snapshot.class_of.get, tensors)) == expected
 
 
 def test_a_half_precision_softmax_keeps_the_shift_that_saves_it_from_overflow():
