@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, TensorType
@@ -84,35 +85,40 @@ def _take_scale(operand: _Operand) -> bool:
 
 def _take_view(operand: _Operand, takes_repeats: bool) -> bool:
     chain, x = list[Node](), operand.base
-    while len(chain) < 3 and is_op(x, "Transpose", "Reshape", "Expand"):
+    while len(chain) < 5 and is_op(x, "Transpose", "Reshape", "Expand"):
         chain.append(x.producer)
         x = x.producer.inputs[0]
         if x.ndim == 4:
             break
-    ops, outer = [node.op for node in chain], operand.base.shape
-    if x.ndim != 4:
+    if x.ndim != 4 or not chain:
         return False
+    ops, shape, perm, rest = [node.op for node in chain], operand.base.shape, operand.perm, chain
     if ops == ["Transpose"]:
-        operand.perm = tuple(chain[0].attrs["perm"][axis] for axis in operand.perm)
-    elif ops == ["Reshape", "Transpose", "Reshape"]:  # with the batch and the heads as one axis
-        is_swap = chain[1].attrs["perm"] == (0, 2, 1) and chain[2].output.shape[1:] == x.shape[2:]
-        if not is_swap or outer != tuple(x.shape[axis] for axis in _SWAPPED):
+        perm, rest = tuple(chain[0].attrs["perm"][axis] for axis in perm), []
+    elif ops[:3] == ["Reshape", "Transpose", "Reshape"]:  # with the batch and the heads as one axis
+        shape, perm = tuple(shape[a] for a in _SWAPPED), tuple(_SWAPPED[a] for a in perm)
+        if chain[1].attrs["perm"] != (0, 2, 1) or chain[2].output.shape[1:] != shape[2:]:
             return False
-        operand.perm = tuple(_SWAPPED[axis] for axis in operand.perm)
-    elif ops == ["Reshape", "Expand", "Reshape"] and takes_repeats and operand.perm[1] == 1:
-        (batch, heads, *rest), wide = x.shape, chain[1].output.shape
-        if len(wide) != 5 or not isinstance(wide[2], int):
-            return False
-        shapes = (chain[2].output.shape, wide, outer)
-        middles = ((heads, 1), (heads, wide[2]), (heads * wide[2],))
-        if shapes != tuple((batch, *middle, *rest) for middle in middles):
-            return False
-        operand.repeats *= wide[2]
-    else:
+        rest = [] if len(chain) == 3 and x.shape == shape else chain[2:]
+    repeats = _repeats(rest, shape) if rest else 1
+    if repeats is None or (rest and not (takes_repeats and perm[1] == 1)):
         return False
-    operand.base = x
+    operand.base, operand.perm = x, perm
+    operand.repeats *= repeats
     operand.covered += chain
     return True
+
+
+def _repeats(chain: list[Node], shape: Shape) -> int | None:
+    """How often these views, last first, repeat each head to give the elements of `shape`."""
+    if [node.op for node in chain] != ["Reshape", "Expand", "Reshape"]:
+        return None
+    (batch, heads, *rest), wide = chain[2].inputs[0].shape, chain[1].output.shape
+    if len(wide) != 5 or not isinstance(count := wide[2], int):
+        return None
+    middles = ((heads, 1), (heads, count), (heads * count,))
+    expected = tuple((batch, *middle, *rest) for middle in middles)
+    return count if (chain[2].output.shape, wide, shape) == expected else None
 
 
 def _traced(x: Tensor, perm: tuple[int, ...], takes_scale: bool, takes_repeats: bool) -> _Operand:

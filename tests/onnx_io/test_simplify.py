@@ -115,6 +115,9 @@ def attention(fill, guard="p = Identity (soft)", mask="b,1,1,s"):
         y = Reshape (t, join) }}""")
 
 
+THROUGH_RANK_3 = (
+    "f = Reshape (e, rows)  t = Transpose <perm = [0,2,1]> (f)  k = Reshape (t, turned)"
+)
 GUARD = "bad = IsNaN (soft)  p = Where (bad, zero, soft)"
 
 
@@ -179,3 +182,13 @@ def test_onnx_runtime_runs_the_new_nodes_at_late_opsets(opset):
         assert "ONNX Runtime" in assert_same(model, exported_alone(model, opset)).message
     swish.opset_import[0].version = opset
     assert ops_of(optimized(swish))["Swish"] == (opset == 24)
+
+
+@pytest.mark.parametrize("keys", ["k = Transpose <perm = [0,1,3,2]> (r)", THROUGH_RANK_3])
+def test_attention_takes_in_repeated_key_heads(keys):
+    model = parsed(f"""g (float[2,6,5,4] q, float[2,2,5,4] x) => (float[2,6,5,4] y)
+        <int64[1] at = {{2}}, int64[5] wide = {{2,2,3,5,4}}, int64[4] heads = {{2,6,5,4}},
+         int64[3] rows = {{12,5,4}}, int64[4] turned = {{2,6,4,5}}> {{
+        u = Unsqueeze (x, at)  e = Expand (u, wide)  r = Reshape (e, heads)  {keys}
+        s = MatMul (q, k)  p = Softmax (s)  y = MatMul (p, r) }}""")
+    assert ops_of(optimized(model)) == {"Attention": 1}

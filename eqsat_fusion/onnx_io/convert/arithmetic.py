@@ -1,6 +1,7 @@
 """Element-wise ops, products, reductions and norms."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -105,7 +106,7 @@ def _reduce(site: Site) -> Tensor:
 
 
 @converts(*SUMS_OF_FUNCTIONS)
-def _sum_of_function(site: Site) -> Tensor:
+def _sum_of_function(site: Site) -> Tensor | Sequence[Tensor | None]:
     # With no axis to sum over, the function still applies.
     is_noop = site.attrs.get("noop_with_empty_axes") and not site.numbers(1, "axes")
     site.require(site.x.dtype in FLOATS and site.x.ndim and not is_noop)
