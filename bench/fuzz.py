@@ -15,7 +15,7 @@ Random graphs (`tests/fuzzer.py`) with broadcasts, shared values, odd and empty 
 and control flow are optimized and exported, about thirty side by side in one model. A third have
 symbolic sizes, and one in {KERNELS_EVERY} also goes through `run` and the simulator. The test suite
 takes 200 through all of these, one at a time. The oracle is ONNX Runtime with its optimisations
-off."""
+off; the tolerances are those of `--check`, but at least 1e-5."""
 
 
 def _passes(batch: list[Case]) -> bool:
