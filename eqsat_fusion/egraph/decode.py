@@ -54,7 +54,7 @@ def _reached(terms: Terms, roots: list[int]) -> list[int]:
 
     order: list[int] = []
     seen: set[int] = set()
-    stack = [(-1, iter(map(terms.find, roots)))]
+    stack = [(-1, iter([terms.find(root) for root in roots]))]
     while stack:
         child = next((child for child in stack[-1][1] if child not in seen), None)
         if child is None:

@@ -55,7 +55,7 @@ def is_faithful(constant: Constant) -> bool:
         return bool(result.any() or not recipe.inputs[0].value().any())
     if recipe.op not in ("Mul", "Div", "MatMul", "Cast"):
         return True
-    smallest = ml_dtypes.finfo(dtype).smallest_normal
+    smallest = float(ml_dtypes.finfo(dtype).smallest_normal)
     before = min(_share_below(operand.value(), smallest) for operand in recipe.inputs)
     allowed = max(_share_below(operand.value(), smallest) for operand in recipe.inputs) + before
     return _share_below(result, smallest) <= allowed + 0.02

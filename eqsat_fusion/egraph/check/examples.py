@@ -88,7 +88,8 @@ class _Builder:
         if kind == "input":
             return self.graph.input(name or f"input{len(self.graph.inputs)}", shape, dtype)
         if fill is None:
-            fill = self._random.uniform(*((1, 9) if dtype.kind in "iu" else (0.5, 1.5)), shape)
+            low, high = (1, 9) if dtype.kind in "iu" else (0.5, 1.5)
+            fill = self._random.uniform(low, high, shape)
         return self.graph.add_constant(name, Constant.of(np.full(shape, fill).astype(dtype)))
 
 

@@ -11,7 +11,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.ops import OPS
 
 # The pattern's tensors take these shapes in turn.
-SHAPES = (
+SHAPES: tuple[list[tuple[int, ...]], ...] = (
     [(4, 4, 4)],
     [(4, 4)],
     [(2, 4, 4), (4,), (4, 1)],

@@ -26,6 +26,7 @@ DRAWS = {
 def draw(graph: Graph, kind: str) -> dict[Tensor, np.ndarray]:
     random = np.random.default_rng(list(DRAWS).index(kind))
     inputs = {}
+    values: np.ndarray
     for tensor in graph.inputs:
         shape, dtype = tensor.type.sizes, tensor.dtype
         if dtype in FLOATS:

@@ -95,7 +95,8 @@ def plus(terms: Terms, x: int, c: int) -> int:
 @function(TENSOR)
 def one_scale_one_shift(terms: Terms, y: int) -> int:
     """y as x · s + b, if that is fewer ops, or if s can then join the weights that made x."""
-    x, steps = y, []
+    x = y
+    steps: list[Term] = []
     while len(steps) < MAX_STEPS and (step := _step(terms, x, SCALING + SHIFTING)):
         if steps and terms.is_shared(x):
             break
