@@ -33,13 +33,12 @@ def validate_tiling(tiling: Tiling) -> None:
     for index, (loop, split) in enumerate(zip(nest.loops, tiling.splits, strict=True)):
         if split.pieces < 1 or split.grain < 1:
             raise Error(f"bad tiling: loop {index} has {split.pieces} pieces of {split.grain}")
-        low, high = ranges(loop.span, split)
         if loop.kind in (LoopKind.SLIVER, LoopKind.STRIP):
             outer = Split() if loop.refines == NO_LOOP else tiling.splits[loop.refines]
             complete = (split.outer or Split()) == outer
-            complete &= (high - low).sum() == measure(loop.span.sources[0], outer)[0]
+            complete &= split.pieces * split.grain >= measure(loop.span.sources[0], outer)[1]
         else:
-            complete = bool((low < high).all())
+            complete = split.pieces <= rates.ceil_div(loop.span.high, split.grain)
         if not complete:
             raise Error(f"bad tiling: {split} does not cover loop {index} of {loop.span.high}")
 
@@ -116,7 +115,8 @@ def _allocate(
     numbers = {entry.step: number for number, entry in enumerate(runs)}
     for slot in assign_slots(tiling.nest):
         first = slot.steps[0]
-        longest = (measure(span, _split(tiling, span))[1] for span in first.access)
+        ends = (ranges(span, _split(tiling, span)) for span in first.access)
+        longest = (int((high - low).max()) for low, high in ends)
         size = math.prod(longest) * rates.itemsize(hardware, first.dtype)
         level = Buffering.STREAMS if tree.is_streamed(first.loops) else slot.level
         doubled = bool(level & tiling.buffering) and slot.gains_from_a_copy

@@ -66,9 +66,25 @@ def _stalls(
     main = next(engine for engine in (MATRIX, VECTOR, STORE) if engine in engines)
     own = np.flatnonzero(engines == main)
     gaps = starts[own] - np.concatenate([[launch], ends[own[:-1]]])
-    causes = np.full(len(engines), LOAD)  # a store that awaits nothing else waits for the channel
+    awaited = np.arange(len(engines))  # a store that awaits no other uOp waits for the channel
     is_last = done[waits.before] == starts[waits.after]
-    causes[waits.after[is_last]] = engines[waits.before[is_last]]
-    stalls = Counter({e.value: int(gaps[causes[own] == n].sum()) for n, e in enumerate(ENGINES)})
+    awaited[waits.after[is_last]] = waits.before[is_last]
+    awaited = awaited[own]
+    causes = np.where(awaited == own, LOAD, engines[awaited])
+    stalls = Counter({e.value: int(gaps[causes == n].sum()) for n, e in enumerate(ENGINES)})
+    # While the awaited transfer queued for the channel, those of the other kind were the cause.
+    for queued, ahead in ((LOAD, STORE), (STORE, LOAD)):
+        first, last = starts[own] - gaps, starts[awaited]
+        chosen = (causes == queued) & (first < last) & (awaited != own)
+        on_channel = starts[engines == ahead], ends[engines == ahead]
+        cycles = _busy_until(last[chosen], *on_channel) - _busy_until(first[chosen], *on_channel)
+        stalls.update({ENGINES[queued].value: -cycles, ENGINES[ahead].value: cycles})
     stalls.update(launch=launch, drain=int(done.max() - ends[own[-1]]))
     return dict(+stalls)
+
+
+def _busy_until(moments: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> int:
+    """An engine's busy cycles before each of the moments, summed."""
+    begun = starts.searchsorted(moments)
+    unfinished = np.maximum(np.r_[0, ends][begun] - moments, 0)
+    return int((np.r_[0, (ends - starts).cumsum()][begun] - unfinished).sum())

@@ -44,17 +44,18 @@ class Choices:
 def choices_for(nest: Nest, hardware: Hardware, effort: Effort) -> Choices:
     column = _column_loop(nest)
     grains = _grains(nest, hardware)
-    knobs = _row_knobs(nest, hardware, effort, column, grains)
+    chunked = _chunked_loops(nest, column)
+    knobs = _depth_knobs(nest, hardware, effort, chunked, grains)
+    knobs |= _row_knobs(nest, hardware, effort, {column, *chunked}, grains)
     knobs |= _column_knobs(nest, hardware, effort, column, grains)
     for index, loop in enumerate(nest.loops):
         if index not in knobs and loop.kind is LoopKind.SLIVER:
-            # Its columns are some later product's rows, and are cut small enough as those.
-            outer = knobs[loop.refines].splits
-            knobs[index] = Knob(ROWS, tuple(Split(1, loop.span.high, split) for split in outer))
+            # Its columns are a later product's rows or a reduction's chunks, and small enough.
+            axis, outer = knobs[loop.refines]
+            knobs[index] = Knob(axis, tuple(Split(1, loop.span.high, split) for split in outer))
         elif loop.kind is LoopKind.STRIP:
             axis, outer = knobs[loop.refines]
             knobs[index] = Knob(axis, tuple(_strips(loop, split) for split in outer))
-    knobs |= _depth_knobs(nest, hardware, effort, grains)
     return Choices([knobs[loop] for loop in range(len(nest.loops))], _orders(nest, effort, column))
 
 
@@ -71,6 +72,21 @@ def _column_loop(nest: Nest) -> int:
             if loop != NO_LOOP and nest.loops[loop].kind in (LoopKind.GRID, LoopKind.REDUCTION):
                 return loop
     return NO_LOOP
+
+
+def _chunked_loops(nest: Nest, column: int) -> list[int]:
+    """The loops over depths, and over the columns of an earlier product that are being reduced."""
+    columns = {
+        step.access[step.product.columns].loop
+        for step in nest.steps
+        if step.product and step.product.columns is not None
+    }
+    return [
+        index
+        for index, loop in enumerate(nest.loops)
+        if loop.kind is LoopKind.DEPTH
+        or (loop.kind is LoopKind.REDUCTION and index in columns and index != column)
+    ]
 
 
 def _orders(nest: Nest, effort: Effort, column: int) -> list[tuple[int, ...]]:
@@ -144,12 +160,12 @@ def _smallest_tile(extent: int, hardware: Hardware) -> int:
 
 
 def _row_knobs(
-    nest: Nest, hardware: Hardware, effort: Effort, column: int, grains: list[int]
+    nest: Nest, hardware: Hardware, effort: Effort, taken: set[int], grains: list[int]
 ) -> dict[int, Knob]:
     loops = [
         index
         for index, loop in enumerate(nest.loops)
-        if loop.kind in (LoopKind.GRID, LoopKind.REDUCTION) and index != column
+        if loop.kind in (LoopKind.GRID, LoopKind.REDUCTION) and index not in taken
     ]
     families = dict.fromkeys(
         tuple(loops.index(span.loop) for span in step.access if span.loop in loops)
@@ -276,9 +292,8 @@ def _sliver_splits(
 
 
 def _depth_knobs(
-    nest: Nest, hardware: Hardware, effort: Effort, grains: list[int]
+    nest: Nest, hardware: Hardware, effort: Effort, loops: list[int], grains: list[int]
 ) -> dict[int, Knob]:
-    loops = [index for index, loop in enumerate(nest.loops) if loop.kind is LoopKind.DEPTH]
     if not loops:
         return {}
     extents = [nest.loops[loop].span.high for loop in loops]
@@ -291,9 +306,10 @@ def _depth_knobs(
         settings = [(min(chunk, hardware.array.rows),) * 2 for chunk in chunks]
     elif len(loops) > 1:
         settings += [pair for chunk in chunks for pair in ((chunk, WHOLE), (WHOLE, chunk))]
+    like_last = {loops[0], *(loop for loop in loops if nest.loops[loop].kind is not LoopKind.DEPTH)}
     found = dict.fromkeys(
         tuple(
-            _split(extent, grains[loop], last if loop == loops[0] else others)
+            _split(extent, grains[loop], last if loop in like_last else others)
             for loop, extent in zip(loops, extents, strict=True)
         )
         for last, others in settings

@@ -41,7 +41,15 @@ class LoopKind(enum.Enum):
     REDUCTION = "reduction"  # over the chunks of a reduced axis
     DEPTH = "depth"  # over the chunks of a contraction's summed axis
     STRIP = "strip"  # over strips of the output's tile, once its products are done
-    SLIVER = "sliver"  # over a product's columns, inside its depth loop
+    SLIVER = "sliver"  # over a product's columns inside its depth loop, or along a held row
+
+
+class Rows(enum.Enum):
+    """How a reduction gets its rows, where the kernel needs their values again."""
+
+    HELD = "held"  # whole, as is all that they are computed from
+    FILLED = "filled"  # whole, but computed a sliver at a time
+    STREAMED = "streamed"  # in chunks, and computed again for each reader: the least to hold
 
 
 @dataclass(eq=False, slots=True)
@@ -98,23 +106,24 @@ class Nest:
 
 def build_nest(
     graph: Graph,
-    frugal: bool = False,
+    rows: Rows = Rows.HELD,
     on_chip: frozenset[int] = frozenset(),
     strip_axis: int | None = None,
 ) -> Nest:
     """The nest of a graph of primitives.
 
-    A `frugal` nest holds as little as it can: it streams every reduction, and loads a tensor
-    once for each of its readers. The ports `on_chip` are kept in SRAM between kernels. With a
-    `strip_axis`, what follows the products runs in strips along that axis of the output.
+    The ports `on_chip` are kept in SRAM between kernels. With a `strip_axis`, what follows the
+    products runs in strips along that axis of the output.
     """
-    return _Builder(graph, frugal, on_chip).build(strip_axis)
+    return _Builder(graph, rows, on_chip).build(strip_axis)
 
 
 class _Builder:
-    def __init__(self, graph: Graph, frugal: bool, on_chip: frozenset[int]) -> None:
+    def __init__(self, graph: Graph, rows: Rows, on_chip: frozenset[int]) -> None:
         self.graph = graph
-        self.frugal = frugal
+        self.frugal = rows is Rows.STREAMED
+        self.fills_rows = rows is Rows.FILLED
+        self.row_axes: dict[Tensor, int] = {}  # of the tensors that are reduced whole
         self.on_chip = on_chip
         self.strips = NO_LOOP
         self.loops: list[Loop] = []
@@ -253,13 +262,19 @@ class _Builder:
         streams = kind is LoopKind.DEPTH or self.frugal or is_root or node.output not in self.reread
         chunks: dict[int, Span] = {}
         for reaches, shape in zip(regions, shapes[1:], strict=True):
-            for reach, size in zip(reaches, shape, strict=True):
+            for axis, (reach, size) in enumerate(zip(reaches, shape, strict=True)):
                 if streams and reach.reduced is not None and reach.reduced not in chunks:
                     chunks[reach.reduced] = self._loop(kind, size, step)
+                elif self.fills_rows and not streams and reach.reduced is not None:
+                    self.row_axes[node.inputs[0]] = axis
         if kind is LoopKind.REDUCTION and step.own_loops and step.dtype == FLOAT32:
             step.dtype = FLOAT64  # a running mean would drift if it were rounded at every chunk
         if step.product and step.own_loops and step.product.columns is not None:
+            # The right operand streams a few columns at a time past a held left operand.
             self._cut_into_slivers(step, step.product.columns)
+        row = self.row_axes.get(node.output)
+        if row is not None and spec.kind is Kind.ELEMENTWISE and step.access[row].loop == NO_LOOP:
+            self._cut_into_slivers(step, row)
 
         def needed(reach: Reach, size: int) -> Span:
             if reach.axis is not None:
@@ -276,7 +291,6 @@ class _Builder:
         step.operands += map(self._request, node.inputs[first:], accesses[first:])
 
     def _cut_into_slivers(self, step: Step, axis: int) -> None:
-        """Let the right operand stream a few columns at a time past a held left operand."""
         columns = step.access[axis]
         outer = None if columns.loop == NO_LOOP else self.loops[columns.loop].kind
         if columns.high - columns.low > 1 and outer not in (LoopKind.DEPTH, LoopKind.SLIVER):

@@ -11,6 +11,9 @@ from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.ops.spec import Reach
 
 NO_LOOP = -1
+# The halos of a loop with more pieces than this are estimated from a sample of them.
+MOST_MEASURED = 1 << 17
+SAMPLES = 256
 
 
 class Split(NamedTuple):
@@ -22,6 +25,10 @@ class Split(NamedTuple):
     pieces: int = 1
     grain: int = 1
     outer: Split | None = None
+
+    @property
+    def all_pieces(self) -> int:
+        return self.pieces * (self.outer.all_pieces if self.outer else 1)
 
 
 class Span(NamedTuple):
@@ -134,32 +141,44 @@ def _hull_parts(span: Span) -> tuple[Span, ...]:
     return span.sources if len(span.sources) > 1 else (span,)
 
 
+def _numbers(pieces: int, is_sample: bool) -> np.ndarray:
+    if is_sample and pieces > SAMPLES:  # in Python's integers, which cannot overflow
+        return np.arange(SAMPLES).astype(object) * (pieces - 1) // (SAMPLES - 1)
+    return np.arange(pieces)
+
+
 @functools.lru_cache(1 << 12)
-def ranges(span: Span, split: Split) -> tuple[np.ndarray, np.ndarray]:
-    """The low and the high end in each iteration of the span's loop."""
+def ranges(span: Span, split: Split, is_sample: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The low and the high end in each iteration of the span's loop, or in some evenly spaced."""
     if span.loop == NO_LOOP:
         return np.array([span.low]), np.array([span.high])
-    if not span.sources:
-        units = ceil_div(span.high, split.grain)
-        cuts = ceil_div(np.arange(split.pieces + 1) * units, split.pieces) * split.grain
-        cuts[-1] = span.high
-        return cuts[:-1], cuts[1:]
     if span.reach is not None:
-        return _reached(*ranges(span.sources[0], split), span.reach, span.size)
+        return _reached(*ranges(span.sources[0], split, is_sample), span.reach, span.size)
     if len(span.sources) > 1:
-        lows, highs = zip(*(ranges(source, split) for source in span.sources), strict=True)
+        lows, highs = zip(*(ranges(part, split, is_sample) for part in span.sources), strict=True)
         return np.min(lows, axis=0), np.max(highs, axis=0)
-    low, high = ranges(span.sources[0], split.outer or Split())
-    cuts = np.minimum(low[:, None] + np.arange(split.pieces + 1) * split.grain, high[:, None])
-    return cuts[:, :-1].ravel(), cuts[:, 1:].ravel()
+    numbers = _numbers(split.pieces, is_sample)
+    if span.sources:
+        low, high = ranges(span.sources[0], split.outer or Split(), is_sample)
+        starts = low[:, None] + numbers.astype(np.int64) * split.grain
+        ends = np.minimum([starts, starts + split.grain], high[:, None])
+        return ends[0].ravel(), ends[1].ravel()
+    units = ceil_div(span.high, split.grain)
+    cuts = ceil_div(np.array([numbers, numbers + 1]) * units, split.pieces) * split.grain
+    ends = np.minimum(cuts, span.high).astype(np.int64)
+    return ends[0], ends[1]
 
 
 @functools.lru_cache(1 << 16)
 def measure(span: Span, split: Split, unit: int = 1) -> tuple[int, int, int]:
     """The lengths of its ranges, in whole `unit`s: their sum, the longest, and how many."""
-    low, high = ranges(span, split)
+    count = 1 if span.loop == NO_LOOP else split.all_pieces
+    if not span.sources and unit == 1 and span.loop != NO_LOOP:
+        longest = ceil_div(ceil_div(span.high, split.grain), split.pieces) * split.grain
+        return span.high, min(longest, span.high), count
+    low, high = ranges(span, split, count > MOST_MEASURED)
     lengths = high - low if unit == 1 else ceil_div(high - low, unit)
-    return int(lengths.sum()), int(lengths.max()), len(lengths)
+    return int(lengths.sum()) * count // len(lengths), int(lengths.max()), count
 
 
 def covers(span: Span, size: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 from eqsat_fusion.fusion.choices import ROWS, STRIPS, Choices, Effort, choices_for
 from eqsat_fusion.fusion.floors import least_work
 from eqsat_fusion.fusion.groups import with_groups_as_batches
-from eqsat_fusion.fusion.nest import Nest, Unschedulable, build_nest
+from eqsat_fusion.fusion.nest import Nest, Rows, Unschedulable, build_nest
 from eqsat_fusion.fusion.pipeline import Pipeline
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.fusion.slots import Buffering, Slot, assign_slots, needed_early
@@ -20,6 +19,7 @@ from eqsat_fusion.fusion.spans import NO_LOOP, Split, measure
 from eqsat_fusion.fusion.workload import Workload
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.primitives import primitives
 
 # Between tilings of nearly equal cycles, take the one that moves fewer bytes in fewer uOps.
@@ -66,14 +66,17 @@ def choose_tiling(
     """
     simple = primitives(graph)
     search = _Search(hardware, hardware.sram.bytes - reserved, on_chip, naive, simple)
-    best = search.best(build_nest(simple, False, on_chip))
-    if not naive and (axis := search.strip_axis(best)) is not None:
-        with contextlib.suppress(Unschedulable):
-            stripped = search.best(build_nest(simple, False, on_chip, axis))
-            best = min(filter(None, [best, stripped]), key=lambda s: s.score, default=None)
-    best = best or search.best(build_nest(simple, True, on_chip))
+    best = search.best(build_nest(simple, Rows.HELD, on_chip))
+    if best is None:
+        best = search.best(build_nest(simple, Rows.STREAMED, on_chip))
+    elif not naive:
+        if (axis := search.strip_axis(best)) is not None:
+            best = min(best, search.attempt(Rows.HELD, axis) or best, key=lambda it: it.score)
+        for rows in (Rows.FILLED, Rows.STREAMED):
+            if search.is_crowded_by_rows(best):
+                best = min(best, search.attempt(rows) or best, key=lambda it: it.tiling.cost.cycles)
     if best is None and (batched := with_groups_as_batches(simple)):
-        best = search.best(build_nest(batched, True, on_chip))
+        best = search.best(build_nest(batched, Rows.STREAMED, on_chip))
     if best is None:
         raise TooLarge(int(search.needed), search.capacity)
     return best.tiling
@@ -95,6 +98,7 @@ class _Search:
     def __init__(
         self, hardware: Hardware, capacity: int, on_chip: frozenset[int], naive: bool, graph: Graph
     ) -> None:
+        self.graph = graph
         self.hardware = hardware
         self.capacity = capacity
         self.on_chip = on_chip
@@ -122,13 +126,26 @@ class _Search:
                 return best
         return None
 
+    def attempt(self, rows: Rows, strip_axis: int | None = None) -> _Scored | None:
+        try:
+            return self.best(build_nest(self.graph, rows, self.on_chip, strip_axis))
+        except Unschedulable:
+            return None
+
+    def is_crowded_by_rows(self, best: _Scored) -> bool:
+        """Whether the rows that a reduction holds may be what forces operands to be re-read."""
+        return best.tiling.cost.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes and any(
+            step.node and step.node.spec.kind is Kind.REDUCTION and not step.own_loops
+            for step in best.tiling.nest.steps
+        )
+
     def _may_gain(self, best: _Scored, margin: float) -> bool:
         cost = best.tiling.cost
         return cost.cycles > margin * self.least.cycles or cost.dram_bytes > self.least.dram_bytes
 
-    def strip_axis(self, best: _Scored | None) -> int | None:
+    def strip_axis(self, best: _Scored) -> int | None:
         """Strips are tried where tiles of post-ops take room that the products could use."""
-        if best is None or not self._may_gain(best, WORTH_STRIPS):
+        if not self._may_gain(best, WORTH_STRIPS):
             return None
         nest, splits = best.tiling.nest, best.tiling.splits
         early, output = needed_early(nest), nest.steps[-1]

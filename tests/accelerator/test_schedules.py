@@ -110,6 +110,32 @@ def test_predicted_cycles(build, shapes, values):
     assert simulation.total.predicted.cycles == pytest.approx(simulation.cycles, 0.06)
 
 
+def attention(q, k, v, mask):
+    return ops.softmax(q @ k.T * 0.125 + mask) @ v
+
+
+@pytest.mark.parametrize(("keys", "products"), [(128, 2), (400, 3)], ids=["filled", "streamed"])
+def test_long_rows_of_scores_do_not_crowd_out_the_queries(keys, products):
+    small = NPU.with_values({"array.rows": 8, "array.cols": 8, "sram.bytes": 16384})
+    graph = kernel_graph(attention, (96, 16), (keys, 16), (keys, 16), (96, keys))
+    steps = choose_tiling(graph, small).nest.steps
+    assert sum(bool(step.product) for step in steps) == products
+    assert any(step.own_loops and not step.product for step in steps)
+    program = one_kernel(graph, small)
+    program.verify()
+    inputs = inputs_for(program)
+    expected = evaluate(graph, inputs)["y0"]
+    np.testing.assert_allclose(program.simulate(inputs).outputs["y0"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [10**9, 10**14])
+def test_a_huge_axis_is_priced_without_listing_its_tiles(length):
+    cost = choose_tiling(matmul(length, 8, 8), TILE32).cost
+    assert cost.dram_bytes == pytest.approx((2 * length * 8 + 64) * 4, 1e-12)
+    cost = choose_tiling(kernel_graph(lambda x: (e := -x)[1:] - e[:-1], (length,)), NPU).cost
+    assert cost.dram_bytes == pytest.approx(2 * length * 4, 1e-3)
+
+
 def test_resident_tensors_never_reach_dram():
     best, resident = (lower(mlp_plan(NPU), NPU, name) for name in ("best", "resident"))
     assert resident.simulate().dram_bytes == 5 * 128 * 128 * 4

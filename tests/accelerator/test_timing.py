@@ -83,6 +83,12 @@ def test_a_transpose_in_small_tiles_costs_more_than_a_copy():
     assert transposed.cycles > 1.2 * copy.cycles
 
 
+def test_a_small_store_behind_long_loads_is_not_blamed_for_them():
+    report = total(lambda x: x.apply("Moments", axes=(1,)), [(128, 4096)])
+    assert report.stalls["load"] > 10 * report.stalls.get("store", 0)
+    assert report.busy["vector"] + sum(report.stalls.values()) == report.cycles
+
+
 def test_loads_and_stores_take_turns_on_the_channel():
     intervals = one_kernel(kernel_graph(ops.tanh, (1024, 1024)), NPU).simulate().engine_intervals()
     transfers = np.array(sorted(map(tuple, [*intervals["load"], *intervals["store"]])))
