@@ -50,7 +50,7 @@ def _onnxsim(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 TOOLS: dict[str, Callable[[onnx.ModelProto], onnx.ModelProto]] = {
-    "eqsat-fusion": lambda model: ef.optimize(model).to_onnx(),
+    "eqsat-fusion": lambda model: ef.optimize(model).to_onnx(opset=24),
     "onnxruntime": _onnxruntime,
     "onnxsim": _onnxsim,
     "onnxslim": _onnxslim,
@@ -108,7 +108,7 @@ def main() -> int:
         "rarer identities. Both are harder than real exports, and our rules were developed against "
         "this generator. A spelling counts if none of its telltale ops is left and ONNX Runtime "
         "gives the same values. ONNX Runtime optimizes at level EXTENDED; onnxsim and onnxslim get "
-        "the model at opset 24, which has the fused ops."
+        "the model at opset 24, which has the fused ops, and we export at it."
     )
     common.publish("spellings", f"## Recognition\n\n{method}\n\n{common.table(header, rows)}")
     return 0 if is_perfect else 1
