@@ -6,6 +6,7 @@ ReduceMin, MatMul of matrices, and Conv, MaxPool and AveragePool without padding
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from eqsat_fusion.ir.ops.reductions import extreme
 from eqsat_fusion.ir.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, widened
+
+MOST_PHASES = 16  # of a ConvTranspose; each is a loop nest to compile
 
 
 class SharingGraph(Graph):
@@ -183,60 +186,72 @@ def _average_pool(node: Node, x: Tensor) -> Tensor:
     return mean / evaluate_op(node.op, node.attrs.replace(count_include_pad=True), [ones])
 
 
+class _Phases:
+    """One axis of a ConvTranspose. Outputs that lie a stride apart use the same taps."""
+
+    def __init__(self, size: int, window: int, stride: int, dilation: int, before: int) -> None:
+        self.stride, self.length = stride, -(-size // stride)
+        common = math.gcd(stride, dilation)
+        self.tap_step, self.dilation = stride // common, dilation // common
+        # For each phase and its taps: output stride·i + phase reads input i + shift.
+        self.shifts: list[dict[int, int]] = [{} for _ in range(stride)]
+        for tap in range(window):
+            shift, phase = divmod(dilation * tap - before, stride)
+            self.shifts[phase][tap] = -shift
+        every = [shift for taps in self.shifts for shift in taps.values()]
+        self.first, self.end = min(every), max(every) + self.length
+
+    def parts(self, taps: Mapping[int, int]) -> tuple[slice, slice]:
+        """Of the padded input and of the window."""
+        start, end = min(taps.values()), max(taps.values()) + self.length
+        return slice(start - self.first, end - self.first), slice(max(taps), None, -self.tap_step)
+
+
 def _conv_transpose(node: Node, x: Tensor, w: Tensor) -> Tensor:
-    """Outputs that lie a stride apart use the same taps, so each such phase is a plain Conv."""
-    attrs, sizes, strides = node.attrs, node.output.type.sizes, node.attrs["strides"]
+    """A Conv with the window mirrored for each phase, and then their outputs interleaved."""
+    attrs, sizes, rank = node.attrs, node.output.type.sizes, x.ndim - 2
+    strides, ones, none = attrs["strides"], (1,) * rank, (0,) * rank
+    if math.prod(strides) > MOST_PHASES:
+        x, strides = _with_zeros_between(x, strides), ones
     w = w.reshape(attrs["groups"], -1, *w.shape[1:]).transpose(0, 2, 1, *range(3, w.ndim + 1))
     w = w.reshape(-1, *w.shape[2:])
-    lengths = [-(-size // stride) for size, stride in zip(sizes[2:], strides, strict=True)]
-    # Output stride·i + phase takes tap t from input i + (phase + before − dilation·t) / stride.
-    reads = [
-        [{t: at // s for t in range(k) if (at := p + before - d * t) % s == 0} for p in range(s)]
-        for k, s, d, before in zip(
-            w.type.sizes[2:], strides, attrs["dilations"], attrs["before"], strict=True
-        )
+    axes = [
+        *map(_Phases, sizes[2:], w.type.sizes[2:], strides, attrs["dilations"], attrs["before"])
     ]
-    shifts = [[shift for taps in phases for shift in taps.values()] for phases in reads]
-    after = [
-        max(s) + n - size for s, n, size in zip(shifts, lengths, x.type.sizes[2:], strict=True)
-    ]
-    x = _padded(x, [-min(s) for s in shifts], after, 0)
-    gaps = [math.gcd(s, d) for s, d in zip(strides, attrs["dilations"], strict=True)]
-    dilations = tuple(d // gap for d, gap in zip(attrs["dilations"], gaps, strict=True))
-    plain = attrs.replace(
-        before=(0,) * len(gaps),
-        after=(0,) * len(gaps),
-        strides=(1,) * len(gaps),
-        dilations=dilations,
-    )
+    after = [axis.end - size for axis, size in zip(axes, x.type.sizes[2:], strict=True)]
+    x = _padded(x, [-axis.first for axis in axes], after, 0)
+    lengths, dilations = [axis.length for axis in axes], tuple(axis.dilation for axis in axes)
+    plain = attrs.replace(before=none, after=none, strides=ones, dilations=dilations)
 
-    def convolved(phase: Sequence[dict[int, int]]) -> Tensor:
+    def convolved(phase: Sequence[Mapping[int, int]]) -> Tensor:
         if not all(phase):
             return _filled(x, 0, (*sizes[:2], *lengths))
-        part, window = x, w
-        for axis, taps in enumerate(phase):
-            lead, first = [slice(None)] * (axis + 2), taps[max(taps)] - min(shifts[axis])
-            part = part[*lead, first : first + lengths[axis] + (len(taps) - 1) * dilations[axis]]
-            window = window[*lead, max(taps) :: -(strides[axis] // gaps[axis])]
-        return part.apply("Conv", window, **plain)
+        part, window = zip(*map(_Phases.parts, axes, phase), strict=True)
+        return x[:, :, *part].apply("Conv", w[:, :, *window], **plain)
 
-    parts = [convolved(phase)[:, :, None] for phase in itertools.product(*reads)]
-    y = _joined(parts, 2).reshape(*sizes[:2], *strides, *lengths)
-    y = y.transpose(0, 1, *(a + 2 + half for a in range(len(gaps)) for half in (len(gaps), 0)))
-    y = y.reshape(*sizes[:2], *(n * s for n, s in zip(lengths, strides, strict=True)))
+    phases = itertools.product(*(axis.shifts for axis in axes))
+    y = _joined([convolved(phase)[:, :, None] for phase in phases], 2)
+    y = y.reshape(*sizes[:2], *strides, *lengths)
+    y = y.transpose(0, 1, *(axis + half for axis in range(2, x.ndim) for half in (rank, 0)))
+    y = y.reshape(*sizes[:2], *(axis.length * axis.stride for axis in axes))
     return y[tuple(map(slice, sizes))]
 
 
+def _with_zeros_between(x: Tensor, strides: Sequence[int]) -> Tensor:
+    gaps = [gap for stride in strides for gap in (0, stride - 1)]
+    spread = _padded(x[:, :, *[slice(None), None] * len(strides)], [0] * len(gaps), gaps, 0)
+    return spread.reshape(*x.shape[:2], *map(operator.mul, x.shape[2:], strides))
+
+
 def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """One column, or one row against a transposed matrix, is vectorised along the sum."""
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    swap = (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2)
-    is_swapped = (
-        b.producer and b.producer.op == "Transpose" and b.producer.attrs["perm"][-2] == b.ndim - 1
-    )
-    if b.shape[-1] > 1 and not (a.shape[-2] == 1 and is_swapped):
+    last, columns, view = b.ndim - 1, b.type.sizes[-1], b.producer
+    is_transposed = view is not None and view.op == "Transpose" and view.attrs["perm"][-2] == last
+    is_read_once = node.output.type.size * a.type.sizes[-1] == b.type.size
+    if columns > 1 and not (is_transposed and is_read_once):
         return (a @ b).reshape(node.output.shape)
-    # One column leaves nothing to vectorise but the sum, and one row does not pay for a transpose.
-    terms = _wide(a) * _wide(b.transpose(swap))
+    terms = _wide(a) * _wide(b.transpose(*range(last - 1), last, last - 1))
     return terms.apply("ReduceSum", axes=(terms.ndim - 1,)).reshape(node.output.shape)
 
 

@@ -31,12 +31,12 @@ LARGEST_IN_A_LOOP = 1 << 15
 
 
 class Pipeline(NamedTuple):
-    """`function(0, *arguments, result)`. The result's buffer has the shape `shape`."""
+    """`function(0, *arguments, result)`. The result's buffer is `view` of its storage."""
 
     function: Callable[..., Any]
     arguments: tuple[Argument, ...]
     result: Tensor
-    shape: tuple[int, ...]
+    view: Strided
     gathers: tuple[Node, ...]  # whose indices are to be checked first
 
 
@@ -101,12 +101,13 @@ def _pipeline(
         if stage.result.type.size * stage.result.dtype.itemsize > pieces * LARGEST_IN_A_LOOP:
             root.allocate_once(nests[stage].func)
     result, func = root.stage.result, root.func
-    shape = tuple(result.type.sizes[axis] for axis in sources.layouts.order(result)) or (1,)
-    dense = Strided.dense(shape)
-    for dimension, (size, stride) in enumerate(zip(shape[::-1], dense.strides[::-1], strict=True)):
+    view = root.view
+    for dimension, (size, stride) in enumerate(
+        zip(view.shape[::-1], view.strides[::-1], strict=True)
+    ):
         func.output_buffer().dim(dimension).set_bounds(0, size).set_stride(stride)
     function = func.compile_to_callable([sources.zero, *sources.buffers.values()], target)
     gathers = [node for stage in members for node in stage.inlined if node.spec.kind is Kind.GATHER]
     # The tables that stand for a Resize or a Pad are in range.
     checked = (node for node in gathers if base_of(node.inputs[1]).constant is None)
-    return Pipeline(function, tuple(sources.buffers), result, shape, tuple(dict.fromkeys(checked)))
+    return Pipeline(function, tuple(sources.buffers), result, view, tuple(dict.fromkeys(checked)))

@@ -13,6 +13,8 @@ from eqsat_fusion.ir.tensor import Tensor
 Order: TypeAlias = tuple[int, ...]  # the axes longer than 1, outermost first
 # A Conv with fewer channels in a group vectorises as its input lies.
 CHANNELS_LAST_FROM = 4
+# A column of rows with a multiple of this length falls in few sets of the cache, but for a gap.
+COLLIDING_ROW, ROW_GAP = 128, 16
 
 
 class Port(NamedTuple):
@@ -40,8 +42,10 @@ def group_size(conv: Node) -> int:
     return conv.output.type.sizes[1] // conv.attrs["groups"]
 
 
-def _dense(sizes: tuple[int, ...], order: Order) -> Strided:
-    strides = dict(zip(order, Strided.dense([sizes[axis] for axis in order]).strides, strict=True))
+def _dense(sizes: tuple[int, ...], order: Order, gap: int = 0) -> Strided:
+    """With `gap` unused elements after each row."""
+    lengths = [sizes[axis] + gap * (axis == order[-1]) for axis in order]
+    strides = dict(zip(order, Strided.dense(lengths).strides, strict=True))
     return Strided(sizes, tuple(strides.get(axis, 0) for axis in range(len(sizes))))
 
 
@@ -72,9 +76,9 @@ class Layouts:
             return self._ports[self.graph.inputs.index(base)].is_constant
         return base.constant is not None
 
-    def _copy(self, tensor: Tensor, order: Order) -> Tensor:
+    def _copy(self, tensor: Tensor, order: Order, gap: int = 0) -> Tensor:
         result = tensor.apply("Cast", to=tensor.dtype.name)
-        self._views[result] = _dense(tensor.type.sizes, order)
+        self._views[result] = _dense(tensor.type.sizes, order, gap)
         return result
 
     def _visit(self, node: Node, *given: Tensor) -> Tensor:
@@ -99,7 +103,9 @@ class Layouts:
         columns = [axis for axis, reach in enumerate(regions_of(node)[1]) if reach.axis == lanes]
         if not columns or self.is_constant(weights) or self.view(weights).strides[columns[0]] == 1:
             return weights
-        return self._copy(weights, (*(a for a in row_major(weights) if a not in columns), *columns))
+        order = (*(axis for axis in row_major(weights) if axis not in columns), *columns)
+        collides = weights.type.sizes[columns[0]] % COLLIDING_ROW == 0
+        return self._copy(weights, order, ROW_GAP * collides)
 
     def _natural_order(self, node: Node, operands: Sequence[Tensor]) -> Order:
         plain = row_major(node.output)

@@ -78,17 +78,17 @@ class Linker:
             storage = self.constant(base.constant).storage if base.constant else storages[base]
             return Stored(storage, layouts.view(tensor))
 
-        for function, arguments, result, shape, gathers in pipelines:
+        for function, arguments, result, view, gathers in pipelines:
             for gather in gathers:
                 self._check(gather, stored(gather.inputs[1]), origins)
-            storages[result] = Storage(result.dtype, result.type.size)
+            storages[result] = Storage(result.dtype, view.bounds()[1] + 1)
             self.scratch.append(storages[result])
             read = [self._argument(stored(each.base).storage, each) for each in arguments]
-            buffers = [*((each, (each.size,)) for each in read), (storages[result], shape)]
+            buffers = [*((each, None) for each in read), (storages[result], view)]
             values: list[Any] = [0, *[None] * len(buffers)]
-            for position, (storage, sizes) in enumerate(buffers, 1):
+            for position, (storage, seen) in enumerate(buffers, 1):
                 self.use(storage)
-                storage.uses.append((values, position, sizes))
+                storage.uses.append((values, position, seen))
             self.calls.append((function, values))
         return [stored(tensor) for _, tensor in layouts.graph.outputs]
 

@@ -26,8 +26,8 @@ class Storage:
     first: int = -1
     last: int = -1
     array: Any = None
-    # The argument lists that it stands in, each with the position and the shape.
-    uses: list[tuple[list[Any], int, tuple[int, ...]]] = field(default_factory=list)
+    # The argument lists that it stands in, each with the position, and the view unless flat.
+    uses: list[tuple[list[Any], int, Strided | None]] = field(default_factory=list)
 
     @property
     def bytes(self) -> int:
@@ -40,8 +40,8 @@ class Storage:
         """Use the start of a contiguous, writeable array."""
         self.array = memory.reshape(-1).view(self.dtype)[: self.size]
         plain = self.array.view(stored_dtype(self.dtype))
-        for arguments, position, shape in self.uses:
-            arguments[position] = hl.Buffer(plain.reshape(shape))
+        for arguments, position, view in self.uses:
+            arguments[position] = hl.Buffer(view.of(plain) if view else plain)
 
     def detach(self) -> None:
         self.array = None

@@ -1,4 +1,4 @@
-"""Does integer arithmetic in 16 bits where no value can leave them, as on the pixels of an image."""
+"""Does integer arithmetic in 16 bits where no value can leave them, as on pixels."""
 
 import itertools
 import operator

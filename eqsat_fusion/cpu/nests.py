@@ -13,6 +13,7 @@ from eqsat_fusion.cpu.stages import Stage
 from eqsat_fusion.cpu.sums import Point, Sum, schedule_tile
 from eqsat_fusion.cpu.tiles import PANELS, TILES, Tile
 from eqsat_fusion.cpu.values import halide_type, stored_dtype
+from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 
 # A smaller share of a Concat, such as its padding, is written by one thread.
@@ -30,6 +31,11 @@ class Nest:
         self.func = hl.Func()
         pure = list(self.axes.values()) or [hl.Var()]
         self.func[pure] = hl.undef(halide_type(stored_dtype(result.dtype)))
+        self.view = Strided.dense([1])
+        if order := sources.layouts.order(result):
+            self.view = sources.layouts.view(result).transpose(order)
+        if order[1:] and self.view.strides[-2] > self.view.shape[-1]:
+            self.func.bound_storage(pure[0], self.view.strides[-2])
         self._task: Any = None  # the loop over threads
         self._updates = 0
         if anchor is not None and anchor.op == "Concat":
@@ -94,7 +100,7 @@ class Nest:
         inside_out = list(tile.loops)[::-1]
         extents = {PANELS: panels, TILES: tiles}
         tiled = [loop for loop in inside_out if loop < 0]
-        counts = [columns.width, columns.count, rows.count, *(extents[loop] for loop in tiled)]
+        counts = [columns.width, columns.runs, rows.runs, *(extents[loop] for loop in tiled)]
         domain = hl.RDom([(0, count) for count in counts])
         loops = outer | {loop: domain[position] for position, loop in enumerate(tiled, 3)}
         step = Point(domain[0], domain[1], domain[2], loops[TILES], loops[PANELS], point.outer)

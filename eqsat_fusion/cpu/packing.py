@@ -22,15 +22,15 @@ class Packing(NamedTuple):
         sizes, columns = self.source.shape, self.columns
         assert columns.axis is not None
         panels = columns.pieces(sizes[columns.axis])
-        return panels, *(sizes[axis] for axis in self.others), columns.count, columns.width
+        return panels, *(sizes[axis] for axis in self.others), columns.runs, columns.width
 
-    def index(self, index: Sequence[Any], panel: Any, vector: Any, lane: Any) -> tuple[Any, ...]:
+    def locate(self, index: Sequence[Any], panel: Any, vector: Any, lane: Any) -> tuple[Any, ...]:
         return panel, *(index[axis] for axis in self.others), vector, lane
 
     def fill(self, target: np.ndarray, storage: np.ndarray) -> None:
         assert self.columns.axis is not None and target.dtype == widened(storage.dtype)
         source = self.source.of(storage).transpose(*self.others, self.columns.axis)
         for panel, packed in enumerate(target.reshape(self.shape)):
-            for vector in range(self.columns.count):
+            for vector in range(self.columns.runs):
                 first = self.columns.start(source.shape[-1], panel, vector, min)
                 packed[..., vector, :] = source[..., first : first + self.columns.width]

@@ -98,7 +98,7 @@ def _is_cheap_padding(node: Node, use: _Use, layouts: Layouts) -> bool:
     if node.op != "Concat" or _needs_loops(node, layouts) or not use.path:
         return False
     window, *steps = (step for step, _ in use.path)
-    is_light = window.spec.kind is Kind.WINDOW or window.op == "Conv" and group_size(window) == 1
+    is_light = window.spec.kind is Kind.WINDOW or (window.op == "Conv" and group_size(window) == 1)
     is_padding = sum(base_of(part).constant is None for part in node.inputs) == 1
     return is_light and is_padding and all(step.op == "Concat" for step in steps)
 

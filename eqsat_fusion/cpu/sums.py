@@ -12,7 +12,7 @@ from eqsat_fusion.cpu.functions import Math
 from eqsat_fusion.cpu.layouts import group_size, regions_of
 from eqsat_fusion.cpu.packing import Packing
 from eqsat_fusion.cpu.prefetch import Prefetch
-from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, PANELS, Tile
+from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, Tile, inside_panels
 from eqsat_fusion.cpu.values import Value
 from eqsat_fusion.cpu.views import base_of
 from eqsat_fusion.ir.graph import Node
@@ -79,7 +79,7 @@ class Sum:
             schedule_tile(stage, self.tile.columns.width, point.lane, point.vector, point.row)
         if self._prefetch is not None:
             self._prefetch.schedule(func.update(), steps[0])
-        tile_size = self.tile.columns.count * self.tile.rows.count
+        tile_size = self.tile.columns.runs * self.tile.rows.runs
         for count, step in enumerate(steps, 1):
             if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
                 func.update().unroll(step)
@@ -191,15 +191,13 @@ class Sum:
             return elements.at(weights, at)
         others = tuple(other for other in order if other != axis)
         packing = Packing(layouts.view(weights), columns._replace(axis=axis), others)
-        index = packing.index(at, self.point.panel, self.point.vector, self.point.lane)
+        index = packing.locate(at, self.point.panel, self.point.vector, self.point.lane)
         argument = Argument(base_of(weights), packing)
         weight = self.sources.load(argument, Strided.dense(packing.shape), index)
         if self.tile.prefetches:
             counters = dict(zip(self.tile.axes, self.point.outer, strict=True))
             done, passes = 0, 1
-            for loop, extent in list(self.tile.loops.items())[
-                list(self.tile.loops).index(PANELS) + 1 :
-            ]:
+            for loop, extent in inside_panels(self.tile.loops).items():
                 done, passes = done * extent + counters.get(loop, self.point.tile), passes * extent
             self._prefetch = Prefetch(self.sources, argument, index, done, passes)
             weight = self._prefetch.beside(weight)

@@ -34,11 +34,11 @@ SMALLEST_PARALLEL = 20_000
 
 
 class Cut(NamedTuple):
-    """An axis in pieces of `count` runs, each `width` long. The last ones overlap, so all fit."""
+    """An axis in pieces of some `runs`, each `width` long. The last ones overlap, so all fit."""
 
     axis: int | None = None
     width: int = 1
-    count: int = 1
+    runs: int = 1
     merged: tuple[int, ...] = ()  # outer axes that count as one with `axis`
 
     @property
@@ -49,10 +49,10 @@ class Cut(NamedTuple):
         return math.prod(sizes[axis] for axis in self.axes)
 
     def pieces(self, size: int) -> int:
-        return -(-size // (self.width * self.count))
+        return -(-size // (self.width * self.runs))
 
     def start(self, size: int, piece: Any, run: Any, minimum: Any) -> Any:
-        step = self.width * self.count
+        step = self.width * self.runs
         if size < step:
             return minimum(run * self.width, size - self.width)
         first = minimum(piece * step, size - step) if size % step else piece * step
@@ -60,7 +60,7 @@ class Cut(NamedTuple):
 
     def within(self, size: int) -> "Cut":
         width = min(self.width, 1 << size.bit_length() - 1)
-        return self._replace(width=width, count=min(self.count, -(-size // width)))
+        return self._replace(width=width, runs=min(self.runs, -(-size // width)))
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,11 @@ class Tile:
     def outer(self) -> tuple[int, ...]:
         """Those of them that come first: other stages can run in step with them."""
         return tuple(itertools.takewhile(lambda loop: loop >= 0, self.loops))
+
+
+def inside_panels(loops: Mapping[int, int]) -> dict[int, int]:
+    """The loops that pass over one panel of the weights."""
+    return dict(list(loops.items())[list(loops).index(PANELS) + 1 :])
 
 
 def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Tile:
@@ -110,10 +115,9 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Til
     if threads > 1 and _work(stage) >= SMALLEST_PARALLEL * lanes:
         parallel = _best_shared(loops, extents, threads)
         loops.sort(key=lambda loop: loop != parallel)
-    passes = math.prod(extents[loop] for loop in loops[loops.index(PANELS) + 1 :])
-    prefetches = core.keeps_prefetches and passes > 2
-    prefetches &= anchor is not None and _has_large_weights(anchor, core)
     ordered = {loop: extents[loop] for loop in loops}
+    prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 2
+    prefetches &= anchor is not None and _has_large_weights(anchor, core)
     return Tile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches)
 
 
@@ -176,21 +180,20 @@ def _register_tile(
     def cost(option: tuple[Cut, Cut]) -> float:
         across, down = option
         steps = across.pieces(length) * down.pieces(down.size(sizes)) / down.size(sizes)
-        loads = across.count + down.count
-        cycles = steps * (max(across.count * down.count, INDEPENDENT_SUMS + 1) + loads / 3)
+        loads = across.runs + down.runs
+        cycles = steps * (max(across.runs * down.runs, INDEPENDENT_SUMS + 1) + loads / 3)
         keeps_fusion = not down.merged or _has_large_weights(anchor, core)
         return cycles if keeps_fusion else cycles * WORTH_OF_FUSION
 
     options = [
-        (columns._replace(count=across), rows._replace(count=down))
+        (columns._replace(runs=across), rows._replace(runs=down))
         for rows in (Cut(axis, merged=merged) for merged in sorted(mergers))
         for across in range(1, min(columns.pieces(length), INDEPENDENT_SUMS) + 1)
         for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
         if across * (down + 1) < core.registers
         and (
             is_product
-            or across * down <= INDEPENDENT_SUMS
-            and (across == 1 or rows.size(sizes) < 4)
+            or (across * down <= INDEPENDENT_SUMS and (across == 1 or rows.size(sizes) < 4))
         )
     ]
     return min(options, key=cost)

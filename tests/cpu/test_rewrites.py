@@ -89,12 +89,23 @@ def test_tall_products_go_by_blocks(shape, blocks):
     [
         ((3, 4), {"stride": 2, "padding": 1}),
         ((1, 2), {"stride": 3}),
+        ((7, 3), {"stride": 5, "padding": 1}),
         ((3, 3), {"stride": (4, 2), "dilation": (2, 3), "padding": (3, 0), "groups": 2}),
     ],
 )
 def test_conv_transpose_by_phases(window, geometry):
     w = weights(4, 5, *window)
     graph = graph_of(lambda x: ops.conv_transpose(x, w, **geometry), (2, 4, 5, 3))
+    assert_native(one_kernel(graph), graph)
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_product_with_transposed_rows_that_would_collide(rows):
+    def function(x):
+        scores = x[:, :rows] @ x.transpose(0, 2, 1)
+        return scores + x[0, :rows] @ x[1].T
+
+    graph = graph_of(function, (2, 128, 12))
     assert_native(one_kernel(graph), graph)
 
 
