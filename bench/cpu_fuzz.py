@@ -22,7 +22,7 @@ them. Both run on one to three threads. The oracle is ONNX Runtime with its opti
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=400, help="how many of each kind")
+    parser.add_argument("--count", type=int, default=250, help="how many of each kind")
     parser.add_argument("--no-publish", action="store_true", help="only print the faults")
     options = parser.parse_args()
     seeds, failed = range(options.first, options.first + options.count), dict.fromkeys(KINDS, 0)

@@ -47,6 +47,7 @@ def program(result):
         ({"x": X.astype(float)}, "float64"),
         ({"x": X.astype(">f4")}, "give it as"),
         ({"x": None}, "give it as"),
+        ({"x": [[1.0], [1.0, 2.0]]}, "'x'"),
         (X, "dict of arrays"),
     ],
 )
