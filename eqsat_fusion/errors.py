@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from numbers import Real
 from types import ModuleType
 
 
@@ -19,6 +20,12 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> Error:
         return Error(f"unknown {what} {name!r}; expected one of: {', '.join(legal)}")
     closest = difflib.get_close_matches(str(name), legal, n=5, cutoff=0)
     return Error(f"unknown {what} {name!r}; the closest of {len(legal)} are: {', '.join(closest)}")
+
+
+def checked_seconds(limit: object) -> float:
+    if not isinstance(limit, Real) or not float(limit) >= 0:
+        raise Error(f"the time limit is {limit!r}; give a number of seconds, 0 or more")
+    return float(limit)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

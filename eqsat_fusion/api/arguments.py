@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from eqsat_fusion.errors import Error
@@ -18,12 +18,6 @@ def names(argument: str, given: Any) -> tuple[str, ...]:
     if not all(isinstance(item, str | os.PathLike | Tensor) for item in items):
         raise Error(f"{argument} is {given!r}; give a list of names")
     return tuple(item.name if isinstance(item, Tensor) else os.fspath(item) for item in items)
-
-
-def checked_seconds(limit: Any) -> float:
-    if not isinstance(limit, Real) or not float(limit) >= 0:
-        raise Error(f"the time limit is {limit!r}; give a number of seconds, 0 or more")
-    return float(limit)
 
 
 def checked_count(argument: str, count: Any) -> int:

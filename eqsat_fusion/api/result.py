@@ -84,7 +84,7 @@ class Result(Drawable):
     def gap(self) -> float | None:
         """The share of the cost that another choice among the candidates could still save."""
         cost, bound = self._selection.objective, self._searched.lower_bound
-        if bound is None:
+        if bound is None or (cost and not bound):  # a bound of zero proves nothing
             return None
         return max(0.0, (cost - bound) / cost) if cost else 0.0
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from eqsat_fusion import explore
-from eqsat_fusion.api.arguments import checked_count, checked_seconds, names
+from eqsat_fusion.api.arguments import checked_count, names
 from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.api.result import Result
 from eqsat_fusion.display import Drawable
-from eqsat_fusion.egraph import Limits, saturate_graph
+from eqsat_fusion.egraph import Limits, provably_equal, saturate_graph
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
-from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.fusion.assembly import class_names, kernel_of
 from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
@@ -87,6 +87,7 @@ class Saturated(Drawable):
 
     @property
     def node_count(self) -> int:
+        """Inputs and constants count as one e-node each."""
         return sum(max(1, len(eclass.nodes)) for eclass in self.snapshot.classes)
 
     @property
@@ -165,12 +166,11 @@ class Saturated(Drawable):
             raise Error("the two expressions belong to different graphs; build both in one")
         question = copy.copy(graphs.pop())
         sides = [s if isinstance(s, Tensor) else _tensor_in(question, s) for s in (one, other)]
-        known = [self.snapshot.class_of.get(side) for side in sides]
-        if None not in known:
-            return known[0] == known[1]
+        if all(side in self.snapshot.class_of for side in sides):
+            return provably_equal(self.snapshot, *(self.snapshot.class_of[side] for side in sides))
         question.outputs = [(side.name, side) for side in sides]
         answer = self.settings.saturate(load_graph(question), fusion=False)
-        return len({answer.class_of[tensor] for _, tensor in answer.graph.outputs}) == 1
+        return provably_equal(answer, *(answer.class_of[t] for _, t in answer.graph.outputs))
 
     def show(
         self,

@@ -1,7 +1,7 @@
 """The `eqsat-fusion` command: one module a subcommand."""
 
 import argparse
-import importlib
+import importlib.metadata
 import io
 import os
 import sys
@@ -18,6 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="eqsat-fusion", description="Fuse tensor programs by equality saturation."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version(parser.prog)
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:

@@ -12,10 +12,12 @@ from eqsat_fusion.cli.options import (
     add_model_arguments,
     check_data,
     check_line,
+    check_outputs,
     optimized,
     print_result,
 )
 from eqsat_fusion.cli.progress import showing_progress
+from eqsat_fusion.errors import Error
 
 
 class _Differs(Exception):
@@ -37,11 +39,15 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(arguments: argparse.Namespace) -> int:
+    check_outputs(arguments, "output", "egraph", "report")
+    is_exported = arguments.output or arguments.check
+    if not is_exported and (arguments.opset is not None or arguments.dialect != "standard"):
+        raise Error("--opset and --dialect are for the output model; add -o OUT.onnx or --check")
     with showing_progress():
         result = optimized(arguments)
         for name in arguments.explain:  # a wrong name stops the run before anything is written
             result.explain(name)
-        comparison = _export(arguments, result) if arguments.output or arguments.check else None
+        comparison = _export(arguments, result) if is_exported else None
         if arguments.egraph:
             result.save_egraph(arguments.egraph)
         if arguments.report:
@@ -54,8 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         lines.append(check_line(comparison))
     if arguments.output:
         lines.append(f"{'wrote' if has_passed else 'did not write'} {arguments.output}")
-    if arguments.report:
-        lines.append(f"wrote {arguments.report}")
+    lines += [f"wrote {path}" for path in (arguments.egraph, arguments.report) if path]
     print_result(arguments, result, data, "\n".join(lines))
     return 0 if has_passed else 1
 

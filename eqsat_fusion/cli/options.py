@@ -63,6 +63,22 @@ def model_source(model: str) -> Source:
     return model
 
 
+def check_outputs(arguments: argparse.Namespace, *flags: str) -> None:
+    """Before the work: each file can be written, and is neither another one nor the model."""
+    taken: dict[str, str] = {}
+    for flag in flags:
+        if not (path := getattr(arguments, flag)):
+            continue
+        real = os.path.realpath(path)
+        if not os.path.isdir(os.path.dirname(real)):
+            raise Error(f"--{flag} {path}: its folder does not exist; create it first")
+        is_model = os.path.isfile(real) and real == os.path.realpath(arguments.model)
+        if is_model and flag != "output":  # a model may be optimized in place
+            raise Error(f"--{flag} {path} would overwrite the model; choose another path")
+        if taken.setdefault(real, flag) != flag:
+            raise Error(f"--{taken[real]} and --{flag} are both {path}; give each its own file")
+
+
 def _sizes(flag: str, example: str, given: list[str]) -> dict[str, tuple[int, ...]]:
     sizes = {}
     for text in given:

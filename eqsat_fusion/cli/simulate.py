@@ -11,6 +11,7 @@ from eqsat_fusion.cli.options import (
     add_model_arguments,
     check_data,
     check_line,
+    check_outputs,
     optimized,
     print_result,
 )
@@ -33,6 +34,7 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(arguments: argparse.Namespace) -> int:
+    check_outputs(arguments, "uops", "trace")
     if is_listing(arguments.model):
         return _run_listing(arguments)
     with showing_progress():

@@ -3,9 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from numbers import Real
 
-from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.errors import checked_seconds, unknown
 from eqsat_fusion.extract import strategies
 from eqsat_fusion.extract.checks import accepted, indexed, require_roots
 from eqsat_fusion.extract.graph import Graph, Picks
@@ -37,8 +36,7 @@ def extract(
     started = time.monotonic()
     if not callable(extractor) and extractor not in EXTRACTORS:
         raise unknown("extractor", extractor, EXTRACTORS)
-    if not isinstance(time_limit, Real) or not float(time_limit) >= 0:
-        raise Error(f"the time limit is {time_limit!r}; give a number of seconds, 0 or more")
+    time_limit = checked_seconds(time_limit)
     graph = indexed(problem)
     picks = tree(graph) if extractor == "tree" or callable(extractor) else greedy(graph)
     require_roots(problem, graph, picks)

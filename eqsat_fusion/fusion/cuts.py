@@ -76,3 +76,14 @@ def joined(
                 ):
                     return Obstacle(source, node)
     return Cut(consumer.root, producer.nodes | consumer.nodes, leaves, anchors)
+
+
+def joins(snapshot: Snapshot, cut: Cut) -> list[tuple[ENode, ENode, str]]:
+    """Each edge and each pair of anchors in a kernel, with the rule that allows it."""
+    nodes = cut.in_order()
+    edges = [(cut.nodes[c], node) for node in nodes for c in node.children if c in cut.nodes]
+    found = [(*edge, snapshot.fusible[edge]) for edge in edges]
+    anchors = [node for node in nodes if node in cut.anchors]
+    for index, later in enumerate(anchors):
+        found += [(one, later, pairing(snapshot, one, later) or "") for one in anchors[:index]]
+    return list(dict.fromkeys(found))

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.assembly import kernel_of
 from eqsat_fusion.fusion.candidates import MAX_OPS
-from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined
+from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined, joins
 from eqsat_fusion.fusion.names import places, tensor_named
 from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Role
-from eqsat_fusion.fusion.planner import Selection, joins
+from eqsat_fusion.fusion.planner import Selection
 from eqsat_fusion.fusion.pricing import Candidate
 from eqsat_fusion.fusion.tiling import TooLarge
 

@@ -15,7 +15,7 @@ from eqsat_fusion.extract import Extraction, Infeasible, Problem, extract
 from eqsat_fusion.fusion.assembly import Steps, assemble, class_names, kernel_of
 from eqsat_fusion.fusion.candidates import DEFAULT_CUTS, Enumeration
 from eqsat_fusion.fusion.covering import covering
-from eqsat_fusion.fusion.cuts import Cut, pairing
+from eqsat_fusion.fusion.cuts import joins
 from eqsat_fusion.fusion.forms import Forms
 from eqsat_fusion.fusion.names import places
 from eqsat_fusion.fusion.plan import Kernel, Plan
@@ -96,17 +96,6 @@ class Selection:
 
 def _chosen(steps: Steps) -> dict[int, ENode]:
     return {node.eclass: node for candidate, _ in steps for node in candidate.nodes}
-
-
-def joins(snapshot: Snapshot, cut: Cut) -> list[tuple[ENode, ENode, str]]:
-    """Each edge and each pair of anchors in a kernel, with the rule that allows it."""
-    nodes = cut.in_order()
-    edges = [(cut.nodes[c], node) for node in nodes for c in node.children if c in cut.nodes]
-    found = [(*edge, snapshot.fusible[edge]) for edge in edges]
-    anchors = [node for node in nodes if node in cut.anchors]
-    for index, later in enumerate(anchors):
-        found += [(one, later, pairing(snapshot, one, later) or "") for one in anchors[:index]]
-    return list(dict.fromkeys(found))
 
 
 class Planner:

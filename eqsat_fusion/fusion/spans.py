@@ -47,6 +47,17 @@ class Span(NamedTuple):
     size: int = 0  # of the axis that a reach is cut to
 
 
+class _HullParts(tuple[Span, ...]):
+    """Hashed once. A stencil's taps share their source, and a chain of them would take tapsⁿ."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
 Access: TypeAlias = tuple[Span, ...]
 
 
@@ -133,7 +144,7 @@ def joined(first: Access, second: Access) -> Access | None:
             result.append(fixed(low, high))
         else:
             parts = dict.fromkeys([*_hull_parts(a), *_hull_parts(b)])
-            result.append(Span(a.loop, low, high, a.slope, tuple(parts)))
+            result.append(Span(a.loop, low, high, a.slope, _HullParts(parts)))
     return tuple(result)
 
 
@@ -186,6 +197,7 @@ def covers(span: Span, size: int) -> bool:
     return (span.low, span.high) == (0, size) and _is_gapless(span)
 
 
+@functools.lru_cache(1 << 12)
 def _is_gapless(span: Span) -> bool:
     if span.reach is not None and span.reach.width < span.reach.scale:
         return False

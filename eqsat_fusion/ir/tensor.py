@@ -80,6 +80,9 @@ class Tensor:
     def __bool__(self) -> bool:
         raise Error(f"{self.name!r} has no truth value while a graph is built; use ef.ops.where")
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise Error(f"{self.name!r} has no values while a graph is built; use ef.ops, not numpy")
+
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
             raise Error(f"{self!r} has no first axis of a known size")
@@ -165,12 +168,15 @@ class Tensor:
     __or__ = __ror__ = _operator("BitwiseOr", on_bool="Or")
     __xor__ = __rxor__ = _operator("BitwiseXor", on_bool="Xor")
 
-    # Graphs keep tensors in sets and lists, so between two of them == stays identity.
     def __eq__(self, other: Any) -> Any:
-        return _operator("Equal")(self, other) if isinstance(other, _VALUES) else self is other
+        if isinstance(other, Tensor):
+            return _Comparison(self, other, is_negated=False)
+        return _equal(self, other) if isinstance(other, _VALUES) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
-        return ~(self == other) if isinstance(other, _VALUES) else self is not other
+        if isinstance(other, Tensor):
+            return _Comparison(self, other, is_negated=True)
+        return ~_equal(self, other) if isinstance(other, _VALUES) else NotImplemented
 
     __hash__ = object.__hash__
 
@@ -222,6 +228,34 @@ class Tensor:
         return self.apply("Not" if self.dtype == BOOL else "BitwiseNot")
 
 
+_equal = _operator("Equal")
+
+
+class _Comparison(Tensor):
+    """`a == b` or `a != b` on two tensors. It enters the graph when it is first used as a tensor.
+
+    Its truth value tests identity, so that tensors can be looked for in lists.
+    """
+
+    __slots__ = ("_is_negated", "_left", "_right")
+
+    def __init__(self, left: Tensor, right: Tensor, is_negated: bool) -> None:
+        self._left, self._right, self._is_negated = left, right, is_negated
+
+    def __bool__(self) -> bool:
+        return (self._left is self._right) != self._is_negated
+
+    def __getattr__(self, slot: str) -> Any:
+        if slot not in Tensor.__slots__:
+            raise AttributeError(slot)
+        built = _equal(self._left, self._right)
+        built = ~built if self._is_negated else built
+        for each in Tensor.__slots__:
+            setattr(self, each, getattr(built, each))
+        self.producer.outputs, self.graph.tensors[self.name] = (self,), self
+        return getattr(self, slot)
+
+
 def _index_range(item: Any, size: Dim) -> tuple[int, Dim, int]:
     if isinstance(item, slice) and item == slice(None):
         return 0, size, 1
@@ -240,11 +274,6 @@ def _index_range(item: Any, size: Dim) -> tuple[int, Dim, int]:
 
 def promoted(*operands: Any) -> list[Tensor]:
     """The operands as tensors of one dtype. Numbers and arrays never widen a float tensor."""
-    if any(isinstance(operand, bool) for operand in operands):
-        raise Error(
-            "a Python bool cannot be an operand: == between two tensors tests identity, so compare "
-            "their values with ef.ops.equal; for a constant, write np.True_ or np.False_"
-        )
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if not tensors:
         raise Error("an op needs a tensor among its operands; make one with graph.constant")

@@ -11,8 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from eqsat_fusion.api.arguments import checked_seconds
-from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.extract import EXTRACTORS
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.sweeps.subjects import ModelChoice, RuleSet, model_choices, rule_set_choices

@@ -13,6 +13,9 @@ AS_IN_NUMPY = {
     "equal": (FLOATS, lambda x: x + (x == 0)),
     "unequal": (FLOATS, lambda x: x * (x != 1)),
     "equal to an array": (INTEGERS, lambda x: np.array([200, 0, 1, 4]) == x),
+    "two tensors equal": (FLOATS, lambda x: x * (1 - (x == abs(x)))),
+    "two tensors unequal": (FLOATS, lambda x: x != x * x),
+    "a plain bool": (FLOATS, lambda x: ~(x == x * x) & True),
     "remainder": (FLOATS, lambda x: x % 0.1),
     "remainder of a negative": (FLOATS, lambda x: x % -3),
     "floor division": (FLOATS, lambda x: x // 0.1),
@@ -43,11 +46,16 @@ def test_as_in_numpy(value, ours, numpys):
     np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
 
 
+def test_looking_for_a_tensor_in_a_list_builds_nothing():
+    graph = ef.Graph()
+    a, b = graph.input("a", (2,)), graph.input("b", (3,))
+    assert [a, None, b].index(b) == 2 and a not in [b] and not graph.nodes
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda x: x * (x == x + 1), "ef.ops.equal"),
-        (lambda x: ops.where(x != -x, x, 0), "ef.ops.equal"),
+        (lambda x: x.graph.constant("c", x), "no values while a graph is built"),
         (lambda x: x + None, "None cannot be an operand"),
         (lambda x: x[True], "cannot index"),
         (lambda x: x[..., ...], "more axes"),

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import onnx
 import pytest
@@ -108,3 +109,19 @@ def test_a_name_outside_the_terminal_s_encoding(monkeypatch):
     assert main(["optimize", "good.onnxtxt", "--hardware", "chip.toml"]) == 0
     terminal.seek(0)
     assert terminal.read().startswith(r"on \u82af\u7247")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("optimize good.onnxtxt --report ./good.onnxtxt", "would overwrite the model"),
+        ("simulate good.onnxtxt --trace good.onnxtxt", "would overwrite the model"),
+        ("optimize good.onnxtxt -o out --egraph out", "give each its own file"),
+        ("optimize good.onnxtxt -o out --report nowhere/r.html", "its folder does not exist"),
+        ("optimize good.onnxtxt --opset 17", "add -o"),
+    ],
+)
+def test_bad_outputs_are_refused_before_anything_is_written(arguments, cause, capsys):
+    assert main(arguments.split()) == 2
+    assert cause in capsys.readouterr().err
+    assert not Path("out").exists() and Path("good.onnxtxt").read_text() == GOOD

@@ -1,5 +1,8 @@
 import gc
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -137,6 +140,20 @@ def test_the_same_input_gives_the_same_plan_and_bytes(encoder):
     first, second = saturated.extract(time_limit=100), ef.optimize(graph, time_limit=100)
     assert repr(first.kernels) == repr(second.kernels)
     assert first.to_onnx().SerializeToString() == second.to_onnx().SerializeToString()
+
+
+def test_the_plan_does_not_depend_on_the_order_of_hashes():
+    code = """
+import hashlib, eqsat_fusion as ef
+result = ef.optimize(ef.examples.load("encoder"), time_limit=100)
+print(result.kernels, hashlib.sha256(result.to_onnx().SerializeToString()).hexdigest())"""
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": n}
+        )
+        for n in "12"
+    )
+    assert first == second
 
 
 def test_a_cost_function_steers_the_plan():

@@ -34,6 +34,7 @@ def test_equal(gelu):
     assert gelu.equal("y", (1 + ops.erf(x * math.sqrt(0.5))) * x / 2)
     assert not gelu.equal("y", (1 + ops.erf(x * 0.7)) * x / 2)
     assert not gelu.equal("y", "x")
+    assert gelu.equal(x * 2, x + x)
     assert gelu.extract().changed
 
 

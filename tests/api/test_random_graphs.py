@@ -1,13 +1,12 @@
-"""On random graphs, `run`, the simulator and the unoptimized graph agree."""
+"""On random graphs, `run`, the simulator and the unoptimized graph under ONNX Runtime agree."""
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eqsat_fusion as ef
-from eqsat_fusion import ops
+from eqsat_fusion import onnx_io, ops
 from eqsat_fusion.examples.builder import Builder
-from eqsat_fusion.ir.evaluate import evaluate
 from tests.checks import stored
 
 STEPS = {
@@ -24,6 +23,10 @@ STEPS = {
     "reshape": lambda g, x, y, n: x.reshape(x.shape[::-1]),
     "slice": lambda g, x, y, n: x[:, n % x.shape[1] :],
     "concat": lambda g, x, y, n: ops.concat([x, y if y.shape[0] == x.shape[0] else -x], 1),
+    "conv": lambda g, x, y, n: ops.conv(
+        x[None], g.weight(f"w{len(g.nodes)}", n, x.shape[0], 1 + n % 2 * 2), padding=n % 2
+    )[0],
+    "pool": lambda g, x, y, n: ops.max_pool(x[None], 3, 1 + n % 2, 1)[0],
     "pad": lambda g, x, y, n: ops.pad(x, [(n % 3, 1)]),
 }
 sizes, back = st.integers(1, 70), st.integers(1, 3)
@@ -42,10 +45,11 @@ def test_all_ways_to_run_agree(rows, columns, steps, kept, hardware):
         values.append(STEPS[name](graph, x, y, size))
     graph.output("y", values[-1])
     graph.output("z", values[-min(kept + 1, len(values))])
-    result = ef.optimize(graph, hardware)
+    keep = [values[1]] if rows % 3 == 0 and values[1].producer in graph.live_nodes() else []
+    result = ef.optimize(graph, hardware, keep=keep)
     inputs = {"x": np.random.default_rng(0).standard_normal((rows, columns), "f")}
     simulation = result.simulate(inputs)
-    for name, expected in evaluate(graph, inputs).items():
+    for name, expected in onnx_io.reference_outputs(graph, inputs).items():
         np.testing.assert_allclose(result.run(inputs)[name], expected, rtol=1e-4, atol=1e-4)
         np.testing.assert_allclose(simulation.outputs[name], expected, rtol=1e-4, atol=1e-4)
     assert simulation.dram_bytes == result.cost.dram_bytes

@@ -9,7 +9,7 @@ import pytest
 import eqsat_fusion as ef
 from eqsat_fusion import onnx_io, ops
 from eqsat_fusion.examples.builder import Builder
-from tests.checks import assert_right, kernel_ops, stored
+from tests.checks import assert_right, kernel_ops, parsed, stored
 
 ATTENTION = "MatMul Softmax MatMul"
 # example: (the rule that it shows, the ops that each kernel has at least, in order)
@@ -80,13 +80,24 @@ def test_attention_never_stores_its_scores():
     assert result.cost.dram_bytes < 2 * 2048 * 2048 * 4
 
 
-@pytest.mark.parametrize(("width", "mask_rows"), [(128, 1)])
+@pytest.mark.parametrize(("width", "mask_rows"), [(128, 1), (64, 2048)])
 def test_long_attention_is_one_kernel_with_other_heads_and_masks(width, mask_rows):
     graph = Builder("attention")
     q, k, v = (graph.input(name, (1, 4, 2048, width)) for name in "qkv")
     scores = q @ k.transpose(0, 1, 3, 2) * 0.125 + graph.input("mask", (1, 1, mask_rows, 2048))
     graph.output("y", ops.softmax(scores) @ v)
     assert stored(ef.optimize(graph)) == {"y"}
+
+
+def test_a_long_chain_of_stencils_is_one_kernel():
+    graph = Builder("jacobi")
+    x = graph.input("x", (4000,))
+    for _ in range(26):  # its halo's description is a graph with 2²⁶ paths
+        x = x[1:] + x[:-1]
+    graph.output("y", x * 2.0**-13)
+    result = ef.optimize(graph, time_limit=600)
+    assert len(result.kernels) == 1
+    assert_right(result, graph)
 
 
 def test_a_cheap_producer_is_recomputed_and_an_expensive_one_is_stored():
@@ -178,6 +189,25 @@ def test_must_not_fuse(case):
     result = ef.optimize(graph, hardware, math="exact")
     assert "h" in stored(result), kernel_ops(result)
     assert_right(result, graph)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """g (float[64,64] x) => (float[64,64] y) <float k = {1.2}, int64 axis = {1}> {
+            scaled = Mul(x, k)  h = Add(scaled, k)  sums = CumSum(h, axis)  y = Clip(sums, k) }""",
+        """g (uint8[1,1,64,64] x) => (bool[1,1,64,64] y) <float t = {128}, int64[1] k = {64}> {
+            wide = Cast<to = 1>(x)
+            h = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(wide)
+            sorted, places = TopK(h, k)  y = Greater(sorted, t) }""",
+    ],
+    ids=["scale and clamp", "blur and threshold"],
+)
+def test_an_image_pipeline_does_not_fuse_across_an_opaque_op(text):
+    model = parsed(text)
+    result = ef.optimize(model)
+    assert "h" in stored(result) and len(result.kernels) == 3
+    assert_right(result, model)
 
 
 @pytest.mark.parametrize("name", ["attention", "matmul_norm_statistics", "conv_relu"])
