@@ -78,7 +78,8 @@ def main() -> None:
     stacks = [[layers, *_timed(residual_stack(layers))[1]] for layers in sorted([200, *depths])]
     sums = []
     for terms in (4, 6, 8, 64):
-        plain, _ = _timed(long_sum(terms), rules=["ac"], limits=Limits(10_000), fusion=False)
+        limits = Limits(nodes=10_000, seconds=300)
+        plain, _ = _timed(long_sum(terms), rules=["ac"], limits=limits, fusion=False)
         default, _ = _timed(long_sum(terms))
         sums.append([terms, *(f"{node_count(s):,} ({s.stop_reason})" for s in (default, plain))])
     common.publish(
