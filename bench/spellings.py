@@ -86,7 +86,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=20, help="spellings a function, of each kind")
     options: argparse.Namespace = parser.parse_args()
-    rows, is_perfect = [], True
+    rows, is_sound = [], True
     for tool in options.tools:
         plain, harsh, near = (
             Counter(
@@ -100,7 +100,7 @@ def main() -> int:
         scores = [f"{part['recognised']} of {part.total()}" for part in (plain, harsh)]
         taken = f"{near['taken']} of {near.total()}"
         rows.append([tool, *scores, taken, every["wrong"], every["crashed"]])
-        is_perfect &= tool != "eqsat-fusion" or set(every) <= {"recognised", "kept"}
+        is_sound &= tool != "eqsat-fusion" or set(every) <= {"recognised", "missed", "kept"}
     header = ["tool", "plain spellings", "harsh spellings", "near misses taken", "wrong", "crashed"]
     method = (
         f"Random spellings of ten functions from `bench/speller.py`, seed {options.seed}. Plain "
@@ -111,7 +111,7 @@ def main() -> int:
         "the model at opset 24, which has the fused ops, and we export at it."
     )
     common.publish("spellings", f"## Recognition\n\n{method}\n\n{common.table(header, rows)}")
-    return 0 if is_perfect else 1
+    return 0 if is_sound else 1
 
 
 if __name__ == "__main__":

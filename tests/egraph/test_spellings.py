@@ -47,6 +47,7 @@ def half_statistics(x, _):
 SPELLINGS = {
     "Gelu": [
         lambda x, _: x * np.full(SHAPE, 0.5) * (np.ones(SHAPE) + erf(x / ROOT)),
+        lambda x, _: x / 2 * (1 + erf(-(-((x * 3 / 5 * 7 / 3 * 5 / 7) / 2) * ROOT))),
         lambda x, _: x - x * 0.5 * (1 - erf(x / ROOT)),
     ],
     "Gelu Mul": [lambda x, _: x * 3 * 0.5 * (1 + erf(x * (3 / ROOT)))],
