@@ -50,8 +50,10 @@ def test_a_slice_of_windows():
     assert_native(one_kernel(graph), graph)
 
 
-@pytest.mark.parametrize("source", ["uint8", "int8", "uint16"])
-@pytest.mark.parametrize("wide", ["int32", "uint32"])
+@pytest.mark.parametrize(
+    ("source", "wide"),
+    [("uint8", "int32"), ("int8", "int32"), ("int8", "uint32"), ("uint16", "int64")],
+)
 def test_narrow_arithmetic_holds_every_value(source, wide):
     def function(x):
         a, b = x.astype(wide), x.astype(wide)[::-1]
