@@ -14,7 +14,7 @@ from eqsat_fusion.accelerator.table import Form, Routine, UopTable
 from eqsat_fusion.accelerator.uops import Chunk, Operation, Remote, Tile, Uop
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.loops import LoopTree
-from eqsat_fusion.fusion.nest import Engine, LoopKind, Operand, Step
+from eqsat_fusion.fusion.nest import Engine, LoopKind, Operand, Step, Weave
 from eqsat_fusion.fusion.slots import Buffering, assign_slots, needed_early
 from eqsat_fusion.fusion.spans import NO_LOOP, Access, Span, Split, measure, ranges
 from eqsat_fusion.fusion.tiling import Tiling
@@ -60,12 +60,16 @@ def lower_kernel(
             "use a smaller input, a larger SRAM, or the predicted cost"
         )
     rows = sequence(tiling)
-    runs = [_Runs(tiling, step, rows, number) for number, step in enumerate(steps)]
+    weave = tiling.nest.weave
+    turns = (
+        weave if weave and tree.turns_back(weave, Buffering.OPERANDS in tiling.buffering) else None
+    )
+    runs = [_Runs(tiling, step, rows, number, turns) for number, step in enumerate(steps)]
     buffers = _allocate(tiling, tree, runs, hardware, reserved)
     on_chip = on_chip or {}
     for step in steps:
         if step.is_in_place:
-            buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 1, rows[:0, 0])
+            buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 0, 1, rows[:0, 0])
     forms = []
     early, busiest = needed_early(tiling.nest), max(tree.runs.values())
     for entry in runs:
@@ -98,6 +102,7 @@ class _Buffer(NamedTuple):
     value: int
     address: int
     size: int
+    itemsize: int
     copies: int
     refills: np.ndarray  # the places at which a new tile begins
 
@@ -117,12 +122,14 @@ def _allocate(
         first = slot.steps[0]
         ends = (ranges(span, _split(tiling, span)) for span in first.access)
         longest = (int((high - low).max()) for low, high in ends)
-        size = math.prod(longest) * rates.itemsize(hardware, first.dtype)
+        itemsize = rates.itemsize(hardware, first.dtype)
+        size = math.prod(longest) * itemsize
         level = Buffering.STREAMS if tree.is_streamed(first.loops) else slot.level
         doubled = bool(level & tiling.buffering) and slot.gains_from_a_copy
         refills = runs[numbers[first]].refills()
         copies = 2 if doubled and len(refills) > 1 else 1
-        buffers |= {step: _Buffer(numbers[step], top, size, copies, refills) for step in slot.steps}
+        for step in slot.steps:
+            buffers[step] = _Buffer(numbers[step], top, size, itemsize, copies, refills)
         top += size * copies
     if top > (capacity := hardware.sram.bytes):
         raise Error(f"bad tiling: its buffers take {top:,} bytes of SRAM, of {capacity:,}")
@@ -136,8 +143,11 @@ def _split(tiling: Tiling, span: Span) -> Split:
 class _Runs:
     """All the runs of one step. Its numbers are columns, with an entry for each."""
 
-    def __init__(self, tiling: Tiling, step: Step, rows: np.ndarray, number: int) -> None:
+    def __init__(
+        self, tiling: Tiling, step: Step, rows: np.ndarray, number: int, turns: Weave | None
+    ) -> None:
         self.tiling = tiling
+        self.turns = turns  # a weave whose chunks turn back
         self.step = step
         self.places = np.flatnonzero(rows[:, -1] == number)
         self.iterations = rows[self.places]
@@ -145,7 +155,16 @@ class _Runs:
         self._ranges: dict[Span, tuple[Any, Any]] = {}
 
     def refills(self) -> np.ndarray:
-        return self.places[~self.iterations[:, self.step.own_loops].any(axis=1)]
+        """The places at which a tile begins that is neither empty nor the same as the last."""
+        is_new = ~self.iterations[:, self.step.own_loops].any(axis=1)
+        if self.turns and self.step is self.turns.held:
+            is_new &= ~self._is_after_a_turn(1)
+        return self.places[is_new & (volume(self._box(self.step.access)) > 0)]
+
+    def _is_after_a_turn(self, chunks: int) -> np.ndarray:
+        assert self.turns is not None
+        block, chunk = self.iterations[:, [self.turns.columns, self.turns.depth]].T
+        return (block > 0) & (chunk < chunks)
 
     def form(self, buffers: dict[Step, _Buffer]) -> Form:
         step, operands = self.step, self.step.operands
@@ -165,13 +184,21 @@ class _Runs:
         uop = Uop(step.engine, position, target, sources, remote, operation, chunk, step.product)
         form = Form(uop, self.places)
         sizes = form.column(volume(box))
+        if self.turns and step is self.turns.held:
+            sizes = sizes * ~self._is_after_a_turn(2)
         return form if sizes.all() else form.select(np.flatnonzero(sizes))
+
+    def _iteration(self, loop: int) -> Any:
+        is_split = self.tiling.splits[loop].pieces > 1
+        return self.iterations[:, loop].astype(np.int64) if is_split else 0
 
     def _piece(self, loop: int) -> Any:
         """A sliver loop numbers its pieces on through those of the loop that it refines."""
         if loop not in self._pieces:
             trips, outer = self.tiling.splits[loop].pieces, self.tiling.nest.loops[loop].refines
-            own = self.iterations[:, loop].astype(np.int64) if trips > 1 else 0
+            own = self._iteration(loop)
+            if self.turns and loop == self.turns.depth:
+                own = np.where(self._iteration(self.turns.columns) % 2, trips - 1 - own, own)
             self._pieces[loop] = self._piece(outer) * trips + own
         return self._pieces[loop]
 
@@ -186,7 +213,17 @@ class _Runs:
 
     def _tile(self, step: Step, access: Access, buffers: dict[Step, _Buffer]) -> Tile:
         value, address = buffers[step].value, buffers[step].addresses(self.places)
-        return Tile(value, step.dtype, address, self._box(step.access), self._box(access))
+        held, box = self._box(step.access), self._box(access)
+        if (weave := self.tiling.nest.weave) and step is weave.step:
+            # Each sliver is a tile of its own, which lies after the slivers before it.
+            before = [
+                (low, part[0] if span != whole else high)
+                for (low, high), part, span, whole in zip(
+                    held, box, access, step.access, strict=True
+                )
+            ]
+            address, held = address + volume(tuple(before)) * buffers[step].itemsize, box
+        return Tile(value, step.dtype, address, held, box)
 
     def _read(self, operand: Operand, buffers: dict[Step, _Buffer]) -> Tile | np.ndarray:
         if operand.step is not None:
@@ -200,7 +237,7 @@ class _Runs:
             loop, trips = self.tiling.nest.loops[index], self.tiling.splits[index].pieces
             if loop.kind is not LoopKind.SLIVER:
                 ((low, high),) = self._box((loop.span,))
-                number, of = number * trips + self._piece(index), of * trips
+                number, of = number * trips + self._iteration(index), of * trips
                 seen, size = seen * loop.span.high + size * low, size * (high - low)
         return Chunk(number, of, size / (seen + size))
 

@@ -56,7 +56,10 @@ def choices_for(nest: Nest, hardware: Hardware, effort: Effort) -> Choices:
         elif loop.kind is LoopKind.STRIP:
             axis, outer = knobs[loop.refines]
             knobs[index] = Knob(axis, tuple(_strips(loop, split) for split in outer))
-    return Choices([knobs[loop] for loop in range(len(nest.loops))], _orders(nest, effort, column))
+    orders = _orders(nest, effort, column)
+    if nest.weave:
+        knobs[nest.weave.strips], orders = knobs[nest.weave.slivers], orders[:1]
+    return Choices([knobs[loop] for loop in range(len(nest.loops))], orders)
 
 
 def _strips(loop: Loop, outer: Split) -> Split:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from eqsat_fusion.fusion.choices import Knob
-from eqsat_fusion.fusion.spans import NO_LOOP, Access, Span, measure
+from eqsat_fusion.fusion.spans import NO_LOOP, Access, Span, cut, measure
 from eqsat_fusion.hardware import Hardware, rates
 
 T = TypeVar("T")
@@ -82,6 +82,15 @@ class Extents:
     @_remembered
     def largest(self, access: Access) -> Any:
         return _product([self.lengths(span).longest for span in access])
+
+    def outer_pairs(self, span: Span) -> tuple[Any, Any]:
+        """The length of the first two pieces of a loop's own span, and that of the last two."""
+        knob = self.knobs[span.loop]
+        first = [cut(span.high, split, 2) for split in knob.splits]
+        last = [
+            span.high - cut(span.high, split, max(0, split.pieces - 2)) for split in knob.splits
+        ]
+        return _along(knob, first), _along(knob, last)
 
     @_remembered
     def copy(self, access: Access, strides: tuple[int, ...], itemsize: int) -> tuple[Any, Any]:

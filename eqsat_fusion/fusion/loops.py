@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from eqsat_fusion.fusion.nest import Nest
+from eqsat_fusion.fusion.nest import Nest, Weave
 from eqsat_fusion.fusion.spans import NO_LOOP
 from eqsat_fusion.fusion.spreads import any_of, both, either, negated, settled
 
@@ -24,10 +25,12 @@ class LoopTree:
         self._counts: dict[frozenset[int], Any] = {}
         self._homes: dict[frozenset[int], list[tuple[int, Any]]] = {}
         self._trips = trips
-        self._chain(order, frozenset())
+        self._chain(order, frozenset(), [(NO_LOOP, True)])
         for step in reversed(nest.steps):
-            if step.own_loops:
-                self._chain(step.own_loops, step.loops)
+            if nest.weave and step is nest.weave.step:  # always beside the strips that drain it
+                self._chain(step.own_loops, step.loops, [(nest.weave.columns, True)])
+            elif step.own_loops:
+                self._chain(step.own_loops, step.loops, self.homes(step.loops))
         self.has_inner: dict[int, Any] = {}
         for loop in reversed(self.runs):
             inner = [
@@ -39,8 +42,10 @@ class LoopTree:
         for outer, loop in reversed(list(itertools.pairwise(order))):
             self.has_inner_grid[outer] = any_of(self.active[loop], self.has_inner_grid[loop])
 
-    def _chain(self, loops: Sequence[int], outer: frozenset[int]) -> None:
-        runs, homes = self.count(outer), self.homes(outer)
+    def _chain(
+        self, loops: Sequence[int], outer: frozenset[int], homes: list[tuple[int, Any]]
+    ) -> None:
+        runs = self.count(outer)
         depth = max((self.depth[loop] for loop in outer), default=0)
         for loop in loops:
             for parent, there in homes:
@@ -69,6 +74,12 @@ class LoopTree:
                     found.append((loop, there))
                     unplaced = both(unplaced, negated(active))
         return self._homes[loops]
+
+    def turns_back(self, weave: Weave, has_two_copies: Any) -> Any:
+        """Whether every other block of columns takes the chunks backward."""
+        loops = (weave.columns, weave.depth, weave.slivers)
+        result = both(weave.held is not None, has_two_copies)
+        return functools.reduce(both, (self.active[loop] for loop in loops), result)
 
     def is_streamed(self, loops: frozenset[int]) -> Any:
         return any_of(*(both(self.active[loop], negated(self.has_inner[loop])) for loop in loops))

@@ -93,10 +93,23 @@ class Step:
         return [operand.step for operand in self.operands if operand.step is not None]
 
 
+@dataclass(frozen=True, eq=False)
+class Weave:
+    """The steps and loops of a woven product (see weaving.py)."""
+
+    step: Step
+    held: Step | None  # the load of the left operand, if the array alone reads it
+    columns: int
+    depth: int
+    slivers: int
+    strips: int
+
+
 @dataclass(eq=False)
 class Nest:
     loops: list[Loop]
     steps: list[Step]  # in the order in which they first run; the last is the output's store
+    weave: Weave | None = None
 
     @property
     def grid(self) -> list[int]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,10 @@ class Busy:
     store: Any = 0
     staged_load: Any = 0  # the part of the early work in buffers that the array does not read
     staged_vector: Any = 0
+    woven_load: Any = 0  # of a weave's left operand
+
+
+PART_OF = {"staged_load": "early_load", "staged_vector": "early_vector", "woven_load": "early_load"}
 
 
 class Timing(NamedTuple):
@@ -73,7 +77,8 @@ def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
     found = np.flatnonzero(fits)
     if len(found) > MOST_TILINGS:
         loops = zip(workload.nest.loops, workload.trips, strict=True)
-        trips = [count for loop, count in loops if loop.kind is not LoopKind.SLIVER]
+        skipped = (LoopKind.SLIVER, LoopKind.STRIP) if workload.nest.weave else (LoopKind.SLIVER,)
+        trips = [count for loop, count in loops if loop.kind not in skipped]
         tiles = np.broadcast_to(math.prod(trips), fits.shape).take(found)
         found = found[tiles <= np.partition(tiles, MOST_TILINGS)[MOST_TILINGS]]
     return np.unravel_index(found, fits.shape)
@@ -124,7 +129,9 @@ class Pipeline:
         groups: dict[tuple[frozenset[int], frozenset[int], str], Work] = {}
         for step in self.nest.steps:
             part = step.engine.value
-            if step in self.staged:
+            if self.nest.weave and step is self.nest.weave.held:
+                part = "woven_load"
+            elif step in self.staged:
                 part = f"staged_{part}"
             elif step.engine in (Engine.LOAD, Engine.VECTOR):
                 part = f"{'early' if step in self.early else 'late'}_{part}"
@@ -136,32 +143,45 @@ class Pipeline:
         return {key: Work(*map(self._fitting, work)) for key, work in groups.items()}
 
     def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
-        tree = LoopTree(self.nest, order, self.trips)
+        tree, weave = LoopTree(self.nest, order, self.trips), self.nest.weave
         doubled = self._doubled(tree, -1 if naive else self.capacity)
-        busy, dram_bytes = self._busy(tree)
+        spared = 0  # the share of the woven operand's loads
+        if weave and (turns := tree.turns_back(weave, doubled[Buffering.OPERANDS])) is not False:
+            spared = when(turns, self._fitting(self.workload.share_spared(weave)))
+        busy, dram_bytes = self._busy(tree, spared)
         timings: dict[int, Timing] = {}
         for loop in reversed(tree.runs):
-            timings[loop] = self._inside(loop, tree, timings)
+            timings[loop] = inner = self._inside(loop, tree, timings)
             if loop in busy and loop != NO_LOOP:
-                timings[loop] = self._loop(loop, tree, busy[loop], timings[loop], doubled)
+                own = busy[loop]
+                timings[loop] = timing = self._loop(loop, tree, own, inner, doubled)
+                if not is_zero(spared) and not is_zero(own.woven_load):
+                    lighter = replace(own, early_load=own.early_load - own.woven_load)
+                    other = self._loop(loop, tree, lighter, inner, doubled)
+                    mixed = Timing(
+                        *(a + (b - a) * spared for a, b in zip(timing, other, strict=True))
+                    )
+                    timings[loop] = mixed._replace(ramp=timing.ramp)
         inner, once = timings[NO_LOOP], busy.get(NO_LOOP, Busy())
         cycles = self._cold(once, inner, 1) + self.workload.hardware.launch_cycles
         channel = total(inner.channel, once.early_load, once.late_load, once.store)
         iterations = functools.reduce(maximum, tree.runs.values())
         return Prediction(cycles, dram_bytes, channel, iterations, doubled)
 
-    def _busy(self, tree: LoopTree) -> tuple[dict[int, Busy], Any]:
-        """By loop; and the DRAM bytes of all."""
+    def _busy(self, tree: LoopTree, spared: Any) -> tuple[dict[int, Busy], Any]:
+        """By loop, before any load is spared; and the DRAM bytes of all, after that."""
         parts: dict[int, dict[str, Any]] = defaultdict(dict)
         dram_bytes = 0
         for (loops, place, part), work in self._work.items():
             cycles = tree.count(loops) * work.cycles
             if part.endswith(("load", "store")):
-                dram_bytes = total(dram_bytes, tree.count(loops) * work.dram_bytes)
+                count = (
+                    tree.count(loops) * (1 - spared) if part == "woven_load" else tree.count(loops)
+                )
+                dram_bytes = total(dram_bytes, count * work.dram_bytes)
             for loop, there in tree.homes(place):
-                share = cycles if there is True else cycles * there
-                for name in {part, part.replace("staged", "early")}:
-                    parts[loop][name] = total(parts[loop].get(name, 0), share)
+                for name in {part, PART_OF.get(part, part)}:
+                    parts[loop][name] = total(parts[loop].get(name, 0), when(there, cycles))
         return {loop: Busy(**cycles) for loop, cycles in parts.items()}, dram_bytes
 
     def _doubled(self, tree: LoopTree, capacity: int) -> Doubled:
@@ -189,7 +209,13 @@ class Pipeline:
         if len(found) < 2:
             return found[0] if found else IDLE
         steady, ramps, *others = zip(*found, strict=True)
-        return Timing(total(*steady), most(*ramps), *(total(*parts) for parts in others))
+        steady = total(*steady)
+        if (weave := self.nest.weave) and parent == weave.columns:
+            # Banks drain beside the last chunk and the next block's first, as the channel allows.
+            chunks, draining = timings[weave.depth], timings[weave.strips].steady
+            window = minimum(1, 2 / self.trips[weave.depth]) * (1 - 1 / self.trips[weave.slivers])
+            steady = steady - minimum(draining, (chunks.steady - chunks.channel) * window)
+        return Timing(steady, most(*ramps), *(total(*parts) for parts in others))
 
     def _loop(
         self, loop: int, tree: LoopTree, own: Busy, inner: Timing, doubled: Doubled

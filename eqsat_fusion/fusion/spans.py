@@ -152,6 +152,15 @@ def _hull_parts(span: Span) -> tuple[Span, ...]:
     return span.sources if len(span.sources) > 1 else (span,)
 
 
+def cut(extent: int, split: Split, number: int) -> int:
+    """Where the piece of this number starts, in a loop's own range."""
+    return min(extent, _cut(extent, split, number))
+
+
+def _cut(extent: int, split: Split, number: Any) -> Any:
+    return ceil_div(number * ceil_div(extent, split.grain), split.pieces) * split.grain
+
+
 def _numbers(pieces: int, is_sample: bool) -> np.ndarray:
     if is_sample and pieces > SAMPLES:  # in Python's integers, which cannot overflow
         return np.arange(SAMPLES).astype(object) * (pieces - 1) // (SAMPLES - 1)
@@ -174,9 +183,8 @@ def ranges(span: Span, split: Split, is_sample: bool = False) -> tuple[np.ndarra
         starts = low[:, None] + numbers.astype(np.int64) * split.grain
         ends = np.minimum([starts, starts + split.grain], high[:, None])
         return ends[0].ravel(), ends[1].ravel()
-    units = ceil_div(span.high, split.grain)
-    cuts = ceil_div(np.array([numbers, numbers + 1]) * units, split.pieces) * split.grain
-    ends = np.minimum(cuts, span.high).astype(np.int64)
+    ends = np.minimum(_cut(span.high, split, np.array([numbers, numbers + 1])), span.high)
+    ends = ends.astype(np.int64)
     return ends[0], ends[1]
 
 
@@ -185,8 +193,7 @@ def measure(span: Span, split: Split, unit: int = 1) -> tuple[int, int, int]:
     """The lengths of its ranges, in whole `unit`s: their sum, the longest, and how many."""
     count = 1 if span.loop == NO_LOOP else split.all_pieces
     if not span.sources and unit == 1 and span.loop != NO_LOOP:
-        longest = ceil_div(ceil_div(span.high, split.grain), split.pieces) * split.grain
-        return span.high, min(longest, span.high), count
+        return span.high, cut(span.high, split, 1), count
     low, high = ranges(span, split, count > MOST_MEASURED)
     lengths = high - low if unit == 1 else ceil_div(high - low, unit)
     return int(lengths.sum()) * count // len(lengths), int(lengths.max()), count

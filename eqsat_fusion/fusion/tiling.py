@@ -16,6 +16,7 @@ from eqsat_fusion.fusion.pipeline import Pipeline
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.fusion.slots import Buffering, Slot, assign_slots, needed_early
 from eqsat_fusion.fusion.spans import NO_LOOP, Split, measure
+from eqsat_fusion.fusion.weaving import weaving_axis, woven
 from eqsat_fusion.fusion.workload import Workload
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
@@ -26,12 +27,13 @@ from eqsat_fusion.ir.primitives import primitives
 CHANNEL_WEIGHT = 0.1
 ITERATION_WEIGHT = 2
 ITERATION_POWER = 0.004  # twice the iterations must save 0.3%
-# Re-reading operands can save cycles, at a cost in energy and in bandwidth for others. A tiling
-# that moves more than this multiple of the least possible must be faster by `dram.thrift`.
+# Re-reading operands can save cycles, at a cost in energy and in bandwidth for others. A MatMul's
+# tiling that moves more than this multiple of the I/O bound must be faster by `dram.thrift`.
 THRIFTY_TRAFFIC = 1.5
 # Only a kernel that is this far above its floor, or that reads a tensor twice, is searched further.
 WORTH_ANOTHER_ORDER = 1.04
 WORTH_STRIPS = 1.1
+WORTH_WEAVING = 1.15  # of its bytes
 # With room for this many array tiles, smaller blocks are tried only if nothing else fits.
 ROOMY_TILES = 64
 
@@ -70,11 +72,7 @@ def choose_tiling(
     if best is None:
         best = search.best(build_nest(simple, Rows.STREAMED, on_chip))
     elif not naive:
-        if (axis := search.strip_axis(best)) is not None:
-            best = min(best, search.attempt(Rows.HELD, axis) or best, key=lambda it: it.score)
-        for rows in (Rows.FILLED, Rows.STREAMED):
-            if search.is_crowded_by_rows(best):
-                best = min(best, search.attempt(rows) or best, key=lambda it: it.tiling.cost.cycles)
+        best = search.refined(best)
     if best is None and (batched := with_groups_as_batches(simple)):
         best = search.best(build_nest(batched, Rows.STREAMED, on_chip))
     if best is None:
@@ -85,6 +83,16 @@ def choose_tiling(
 class _Scored(NamedTuple):
     score: float
     tiling: Tiling
+
+
+def _is_plain_matmul(nest: Nest) -> bool:
+    """One MatMul of loaded operands, with any post-ops. Only its I/O bound is known."""
+    anchors = [
+        s for s in nest.steps if s.product or (s.node and s.node.spec.kind is Kind.REDUCTION)
+    ]
+    return [step.node and step.node.op for step in anchors] == ["MatMul"] and not any(
+        source.node for source in anchors[0].sources
+    )
 
 
 def _splits_rows(tiling: Tiling, choices: Choices) -> bool:
@@ -126,13 +134,33 @@ class _Search:
                 return best
         return None
 
-    def attempt(self, rows: Rows, strip_axis: int | None = None) -> _Scored | None:
-        try:
-            return self.best(build_nest(self.graph, rows, self.on_chip, strip_axis))
-        except Unschedulable:
-            return None
+    def refined(self, best: _Scored) -> _Scored:
+        """Tries the other nests that might mend what the plain one's best tiling loses."""
+        columns = weaving_axis(best.tiling.nest)
+        if (axis := self._strip_axis(best)) is not None:
+            best = self._better(best, Rows.HELD, axis)
+        if columns is not None and self._is_worth_weaving(best):
+            best = self._better(best, Rows.HELD, columns, weave=True)
+        for rows in (Rows.FILLED, Rows.STREAMED):
+            if self._is_crowded_by_rows(best):
+                best = self._better(best, rows)
+        return best
 
-    def is_crowded_by_rows(self, best: _Scored) -> bool:
+    def _better(
+        self, best: _Scored, rows: Rows, strip_axis: int | None = None, weave: bool = False
+    ) -> _Scored:
+        try:
+            nest = build_nest(self.graph, rows, self.on_chip, strip_axis)
+            other = self.best(woven(nest) if weave else nest)
+        except Unschedulable:
+            return best
+        return other if other and other.score < best.score else best
+
+    def _is_worth_weaving(self, best: _Scored) -> bool:
+        is_rereading = best.tiling.cost.dram_bytes > WORTH_WEAVING * self.least.dram_bytes
+        return is_rereading and Effort.COARSE in self.efforts
+
+    def _is_crowded_by_rows(self, best: _Scored) -> bool:
         """Whether the rows that a reduction holds may be what forces operands to be re-read."""
         return best.tiling.cost.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes and any(
             step.node and step.node.spec.kind is Kind.REDUCTION and not step.own_loops
@@ -143,7 +171,7 @@ class _Search:
         cost = best.tiling.cost
         return cost.cycles > margin * self.least.cycles or cost.dram_bytes > self.least.dram_bytes
 
-    def strip_axis(self, best: _Scored) -> int | None:
+    def _strip_axis(self, best: _Scored) -> int | None:
         """Strips are tried where tiles of post-ops take room that the products could use."""
         if not self._may_gain(best, WORTH_STRIPS):
             return None
@@ -165,9 +193,10 @@ class _Search:
         prediction = pipeline.predict(order, self.naive)
         score = count = prediction.iterations
         if not self.naive:
-            is_spendthrift = prediction.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
-            score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
+            if _is_plain_matmul(pipeline.nest):
+                is_spendthrift = prediction.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes
+                score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
         best = np.asarray(score).argmin()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from eqsat_fusion.fusion.choices import Knob
 from eqsat_fusion.fusion.extents import extents_of
-from eqsat_fusion.fusion.nest import Engine, Nest, Step
+from eqsat_fusion.fusion.nest import Engine, Nest, Step, Weave
 from eqsat_fusion.fusion.spans import Access, fixed
 from eqsat_fusion.hardware import Hardware, rates
 from eqsat_fusion.hardware.rates import ceil_div
@@ -51,6 +51,12 @@ class Workload:
         taps = node.spec.taps(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
         cycles = rates.vector_cycles(self.hardware, node.op, self.extents.mean(step.access) * taps)
         return [(step.loops, Work(cycles))]
+
+    def share_spared(self, weave: Weave) -> Any:
+        """Of the left operand's loads, those that are spared when the chunks turn back."""
+        span, blocks = self.nest.loops[weave.depth].span, self.trips[weave.columns]
+        first, last = self.extents.outer_pairs(span)
+        return (blocks // 2 * last + (blocks - 1) // 2 * first) / (blocks * span.high)
 
     def _transfer(self, step: Step) -> Work:
         assert step.view is not None

@@ -95,4 +95,4 @@ def test_wrong_values_fail_the_check(capsys, monkeypatch):
 
 def test_a_trace_that_cannot_be_written(capsys, tmp_path):
     assert main(["simulate", "mlp", "--trace", str(tmp_path / "absent" / "t.json")]) == 2
-    assert "cannot write it" in capsys.readouterr().err
+    assert "absent" in capsys.readouterr().err

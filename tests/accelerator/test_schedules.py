@@ -76,10 +76,11 @@ def test_what_fits_is_moved_once():
 def test_the_engines_overlap():
     simulation = one_kernel(matmul(1024, 1024, 1024), NPU).simulate()
     assert simulation.utilization >= 0.8
+    assert simulation.dram_bytes <= 1.5 * 4 * (2 * 1024**3 / 512 + 1024**2)
     assert simulation.total.predicted.cycles == pytest.approx(simulation.cycles, 0.03)
 
 
-@pytest.mark.parametrize("shape", [(512, 512, 512), (256, 2048, 256), (1000, 300, 700)])
+@pytest.mark.parametrize("shape", [(512, 512, 512), (512, 2048, 768), (1000, 300, 700)])
 @pytest.mark.parametrize(("hardware", "aim"), [(NPU, 1.5), (TILE32, 2)], ids=["npu", "tile32"])
 def test_matmuls_stay_near_the_io_bound(hardware, aim, shape):
     m, k, n = shape
