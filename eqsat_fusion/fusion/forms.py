@@ -65,11 +65,12 @@ class Forms:
     def recognised(self) -> Counter[str]:
         """The functions that the rules found spelled out, by op."""
         nodes = (node for eclass in self.snapshot.classes for node in eclass.nodes)
-        given = {(n.op, n.children[0]) for n in nodes if n.source and n.op in FUNCTIONS}
+        given = {(n.op, n.children[0], n.attrs) for n in nodes if n.source and n.op in FUNCTIONS}
         found = {
             (n.op, n.children[0], n.attrs) for n in self._shortest.values() if n.op in FUNCTIONS
         }
-        return Counter(sorted(op for op, operand, _ in found if (op, operand) not in given))
+        # By number, since a rule may move one of the model's own to another operand.
+        return Counter(sorted(op for op, *_ in found)) - Counter(op for op, *_ in given)
 
     def depends_on(self, eclass: int, other: int) -> bool:
         floor = self.position[other]
