@@ -67,6 +67,12 @@ def theirs(jobs: list[dict], python: str | None) -> list[dict]:
         return json.loads(results.read_text())
 
 
+def figures(pairs: list[tuple[int, float, dict]]) -> tuple[object, ...]:
+    errors = [abs(cycles / other["cycles"] - 1) for cycles, _, other in pairs]
+    own, peer = sum(pair[1] for pair in pairs), sum(pair[2]["seconds"] for pair in pairs)
+    return errors.count(0), f"{max(errors):.2%}", f"{own:.2f}", f"{peer:.0f}", f"{peer / own:.0f}×"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", help="one that has SCALE-Sim; default: install it in a new one")
@@ -77,15 +83,12 @@ def main() -> None:
         for dataflow, (rows, cols) in settings
         for layer, _ in cases
     ]
-    peer, lines = iter(theirs(jobs, python)), []
+    peer, lines, everything = iter(theirs(jobs, python)), [], []
     for dataflow, (rows, cols) in settings:
         pairs = [(*ours(graph, rows, cols, dataflow), next(peer)) for _, graph in cases]
-        errors = [abs(cycles / other["cycles"] - 1) for cycles, _, other in pairs]
-        seconds = sum(pair[1] for pair in pairs), sum(pair[2]["seconds"] for pair in pairs)
-        name = DATAFLOWS[dataflow].replace("_", " ")
-        agreement = errors.count(0), f"{max(errors):.2%}"
-        speed = f"{seconds[0]:.2f}", f"{seconds[1]:.0f}", f"{seconds[1] / seconds[0]:.0f}×"
-        lines.append((name, f"{rows}×{cols}", *agreement, *speed))
+        lines.append((DATAFLOWS[dataflow].replace("_", " "), f"{rows}×{cols}", *figures(pairs)))
+        everything += pairs
+    lines.append(("all", "", *figures(everything)))
     header = "dataflow", "array", "equal", "largest error", "ours, s", "SCALE-Sim, s", "speed-up"
     publish(
         "systolic",
