@@ -98,7 +98,7 @@ def _pipeline(
             nests[stage].func.store_at(nests[host].func, nests[host].loop(depth - 1))
             nests[stage].func.fold_storage(nests[stage].axes[window.axis], window.size)
         pieces = math.prod(stage.result.type.sizes[axis] for axis in axes)
-        if stage.result.type.size * stage.result.dtype.itemsize > pieces * LARGEST_IN_A_LOOP:
+        if stage.bytes > pieces * LARGEST_IN_A_LOOP:
             root.allocate_once(nests[stage].func)
     result, func = root.stage.result, root.func
     view = root.view

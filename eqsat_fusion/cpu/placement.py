@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from eqsat_fusion.cpu.layouts import regions_of
 from eqsat_fusion.cpu.stages import Stage
-from eqsat_fusion.cpu.tiles import Tile
+from eqsat_fusion.cpu.tiles import CACHE_WAYS, Tile
 from eqsat_fusion.hardware.host import Core
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
@@ -89,6 +89,8 @@ def place_stages(
             window = (
                 Window(link.axis, 1 << (link.width - 1).bit_length()) if link.overlaps else None
             )
+            if window and _is_better_whole(stage, window, core):
+                break
             # A host that itself runs in pieces starts afresh for each. That must repeat nothing.
             if host not in places or (
                 not window and places[host].axes <= {*loops[: len(followed)]}
@@ -102,7 +104,12 @@ def _is_better_stored(stage: Stage, core: Core) -> bool:
     """A product that fits the cache gains nothing from pieces, and would reread its weights."""
     if stage.anchor is None or stage.anchor.spec.kind is not Kind.CONTRACTION:
         return False
-    return stage.result.type.size * stage.result.dtype.itemsize <= core.cache_bytes // 4
+    return stage.bytes <= core.cache_bytes // 4
+
+
+def _is_better_whole(stage: Stage, window: Window, core: Core) -> bool:
+    """The rows of a tall window evict each other. That pays only to stay out of main memory."""
+    return window.size > CACHE_WAYS and stage.bytes <= 4 * core.cache_bytes
 
 
 def _in_step(links: Sequence[_Link | None], tile: Tile) -> list[_Link]:

@@ -27,6 +27,10 @@ class Stage:
     inlined: list[Node] = field(default_factory=list)
     needs_storage: bool = False  # it is read from outside the kernel, or as flat memory
 
+    @property
+    def bytes(self) -> int:
+        return self.result.type.size * self.result.dtype.itemsize
+
 
 class _Use(NamedTuple):
     """Two equal uses read the same element at the same time."""

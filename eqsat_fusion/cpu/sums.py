@@ -22,7 +22,7 @@ from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
 
 # Of all a tile's sums together. With more, their shared operands spill out of the registers.
-MOST_UNROLLED_TERMS = 100
+MOST_UNROLLED_TERMS = 128
 UNROLLED_STEPS = (1, 2, 3, 4)  # of a longer sum, to spare the loop's own instructions
 # A reduction that adds more terms to one float32 accumulator takes a float64 one.
 LONGEST_FLOAT32_SUM = 2048

@@ -168,14 +168,16 @@ def _register_tile(
         if not is_product:  # a vector must not straddle two groups
             columns = Cut(1, math.gcd(columns.width, group))
     free = sorted(axis for axis in order[:-1] if axis not in shared)
-    if (
-        anchor.op == "Conv"
-        and columns.axis != 1
-        and columns.pieces(sizes[order[-1]]) >= INDEPENDENT_SUMS
-    ):
+    length = sizes[order[-1]]
+    if anchor.op == "Conv" and columns.axis != 1 and columns.pieces(length) >= INDEPENDENT_SUMS:
         free = []  # a stencil goes line by line, so that others can run in step with it
-    axis, length = free[-1] if free else None, sizes[order[-1]]
+    axis = free[-1] if free else None
     mergers = {(), tuple(free[:-1])} if is_product else {()}
+
+    def fits(across: int, down: int, height: int) -> bool:
+        if is_product:
+            return across * (down + 1) < core.registers
+        return across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4)
 
     def cost(option: tuple[Cut, Cut]) -> float:
         across, down = option
@@ -190,11 +192,7 @@ def _register_tile(
         for rows in (Cut(axis, merged=merged) for merged in sorted(mergers))
         for across in range(1, min(columns.pieces(length), INDEPENDENT_SUMS) + 1)
         for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
-        if across * (down + 1) < core.registers
-        and (
-            is_product
-            or (across * down <= INDEPENDENT_SUMS and (across == 1 or rows.size(sizes) < 4))
-        )
+        if fits(across, down, rows.size(sizes))
     ]
     return min(options, key=cost)
 

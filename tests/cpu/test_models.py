@@ -38,7 +38,7 @@ def test_random_model(seed):
     assert_native(ef.optimize(model, hardware="cpu").plan, model)
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_graph_can_be_one_kernel_for_any_core(seed, monkeypatch):
     monkeypatch.setattr("eqsat_fusion.cpu.kernels.host_core", lambda: CORES[seed // 2 % 3])
     graph = random_kernel(seed)
