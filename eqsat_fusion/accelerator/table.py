@@ -35,7 +35,8 @@ class Form(NamedTuple):
         return Form(_combined(take, self.columns), self.places[rows])
 
     def column(self, values: Any) -> np.ndarray:
-        return np.broadcast_to(values, self.places.shape)
+        array = np.asarray(values)  # np.broadcast_to would take a tenth of a small kernel's time
+        return array if array.ndim else np.ndarray(self.places.shape, array.dtype, array, 0, (0,))
 
 
 class UopTable:
