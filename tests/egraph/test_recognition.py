@@ -7,7 +7,7 @@ import eqsat_fusion as ef
 from bench.speller import FAMILIES, spelling
 from eqsat_fusion import onnx_io, ops
 from eqsat_fusion.egraph import saturate_graph
-from tests.egraph.forms import all_ops, output_nodes, output_ops, smallest_ops
+from tests.egraph.forms import all_ops, assert_forms_agree, output_nodes, output_ops, smallest_ops
 
 families = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 
@@ -127,3 +127,30 @@ def test_a_variable_one_plus_weight_is_the_scale():
     root = ops.sqrt(ops.reduce_mean(x * x, -1, keepdims=True) + 1e-6)
     graph.output("y", (1 + weight) * x / root)
     assert smallest_ops(saturated(graph)) == ["Add", "RMSNormalization"]
+
+
+def pooled_layer_norm(x):
+    centred = x - ops.global_average_pool(x)
+    return centred / ops.sqrt(ops.global_average_pool(centred * centred) + 0.5)
+
+
+def whole_layer_norm(x):
+    centred = x - ops.reduce_mean(x, (0, 1, 2))
+    return centred / ops.sqrt(ops.reduce_mean(centred * x, (0, 1, 2)) + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (pooled_layer_norm, "LayerNormalization"),
+        (whole_layer_norm, "LayerNormalization"),
+        (lambda x: ops.exp(x) / ops.reduce_sum(ops.exp(x), 0), "Softmax"),
+        (lambda x: x * ops.sigmoid(-1.5 * x), "Swish"),
+        (lambda x: x * ops.minimum(ops.relu(x + 3) / 6, 1), "HardSwish"),
+        (lambda x: x * (6 - ops.relu(6 - ops.relu(x + 3))) / 6, "HardSwish"),
+    ],
+)
+def test_spellings_that_the_speller_does_not_make(function, op):
+    snapshot = saturated(graph_of(function, (2, 4, 8)))
+    assert smallest_ops(snapshot) == [op]
+    assert_forms_agree(snapshot, {"x": np.linspace(-5, 5, 64, dtype="float32").reshape(2, 4, 8)})

@@ -54,6 +54,12 @@ def transposed(terms: Terms, x: int, perm: tuple[int, ...]) -> int:
     return terms.apply("Transpose", x, perm=perm)
 
 
+@function(TENSOR, "i64")
+def at_rank(terms: Terms, x: int, rank: int) -> int:
+    """x with the leading axes of size 1 that broadcasting to this rank gives it."""
+    return reshaped(terms, x, (*[1] * (rank - len(terms.shape(x))), *terms.shape(x)))
+
+
 class View(NamedTuple):
     op: str
     argument: tuple  # the shape or the permutation
@@ -61,8 +67,7 @@ class View(NamedTuple):
     def of(self, terms: Terms, x: int) -> int:
         if self.op == "Reshape":
             return reshaped(terms, x, self.argument)
-        shape = (*[1] * (len(self.argument) - len(terms.shape(x))), *terms.shape(x))
-        return transposed(terms, reshaped(terms, x, shape), self.argument)
+        return transposed(terms, at_rank(terms, x, len(self.argument)), self.argument)
 
 
 @function(TENSOR, TENSOR, "Ints")
@@ -99,7 +104,7 @@ def _kept_axes(old: Shape, new: Shape, axes: set[int]) -> tuple[int, ...]:
 
 def _for_operand(view: View, result: Shape, operand: Shape) -> View | None:
     """The view that a broadcast operand needs, for the result to come out in `view`."""
-    if not operand:
+    if result and not operand:
         return None
     if view.op == "Transpose" or operand == result:
         return view
