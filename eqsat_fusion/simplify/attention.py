@@ -21,6 +21,8 @@ from eqsat_fusion.simplify.rotary import DTYPES, HEADS_FIRST, OPSET
 
 _AS_IT_IS, _SWAPPED = (0, 1, 2, 3), (0, 1, 3, 2)
 _MAX_MASK_NODES = 64
+_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
+_CHOOSING = ("Where", "Cast", "Reshape", "Expand", "Transpose", "Slice", "Gather", "Concat")
 
 
 @dataclass
@@ -128,30 +130,40 @@ def _traced(x: Tensor, perm: tuple[int, ...], takes_scale: bool, takes_repeats: 
     return operand
 
 
-def _mask_values(mask: Tensor) -> np.ndarray | None:
-    """The least value of each constant that a mask is made of; None if it may hold anything."""
-    pending, seen, least = [mask], {mask}, [0.0]
-    while pending:
-        x = pending.pop()
-        if x.constant is not None:
-            least.append(float(x.constant.value().min(initial=0)))
-            continue
-        plain = ("Add", "Sub", "Mul", "Where", "Cast", "Reshape", "Expand", "Transpose", "Slice")
-        if not is_op(x, *plain, "Gather", "Concat") or len(seen) > _MAX_MASK_NODES:
+def _extremes(x: Tensor, known: dict[Tensor, np.ndarray | None]) -> np.ndarray | None:
+    """A mask's least and greatest values, finite and not; None if it may hold anything."""
+    if x in known or len(known) > _MAX_MASK_NODES:
+        return known.get(x)
+    known[x] = None
+    if x.dtype not in FLOATS:
+        values = np.array([0.0, 1.0])
+    elif x.constant is not None:
+        values = x.constant.value().ravel()
+    elif is_op(x, *_ARITHMETIC, *_CHOOSING):
+        node = x.producer
+        operands = [t for t in node.inputs if t.dtype in FLOATS or node.op == "Cast"]
+        parts = [part for t in operands if (part := _extremes(t, known)) is not None]
+        if len(parts) < len(operands):
             return None
-        pending += [t for t in x.producer.inputs if t.dtype in FLOATS and t not in seen]
-        seen.update(x.producer.inputs)
-    return np.array(least)
+        combine = _ARITHMETIC.get(node.op)
+        with np.errstate(all="ignore"):
+            values = combine.outer(*parts).ravel() if combine else np.concatenate(parts)
+            values = values.astype(x.dtype)
+    else:
+        return None
+    groups = (group for group in (values, values[np.isfinite(values)]) if group.size)
+    known[x] = np.array([end for group in groups for end in (group.min(), group.max())], float)
+    return known[x]
 
 
 def _usable_mask(build: Builder, mask: Tensor, scores: Tensor, is_guarded: bool) -> Tensor | None:
-    least, lowest = _mask_values(mask), ml_dtypes.finfo(mask.dtype).min
-    if not is_guarded and (least is None or not np.isfinite(least).all()):
+    ends, lowest = _extremes(mask, {}), ml_dtypes.finfo(mask.dtype).min
+    if not is_guarded and (ends is None or not np.isfinite(ends).all()):
         if mask.constant is None or not mask.ndim:
             return None
         if not np.isfinite(mask.constant.value().max(-1)).all():
             return None
-    if least is None or np.any(np.isfinite(least) & (least < lowest / 4)):
+    if ends is None or np.any(np.isfinite(ends) & (ends < lowest / 4)):
         # ONNX Runtime takes the lowest number for -inf. The next one swamps a score just as well.
         above = mask.lift(np.nextafter(lowest, lowest.dtype.type(0)))
         mask = build.add("Where", build.add("Equal", mask, mask.lift(lowest)), above, mask)

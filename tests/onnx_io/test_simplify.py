@@ -104,13 +104,14 @@ def test_quantised_products_stay_as_runtimes_match_them():
     assert ops_of(optimized(model)) == ops_of(model)
 
 
-def attention(fill, guard="p = Identity (soft)", mask="b,1,1,s"):
+def attention(fill, guard="p = Identity (soft)", mask="b,1,1,s", bias="Identity (chosen)"):
     return parsed(f"""g (float[b,s,8] x, bool[{mask}] keep) => (float[b,s,8] y)
         <int64[4] split = {{0,0,2,4}}, int64[3] join = {{0,0,8}}, float zero = {{0}},
          float two = {{2}}, float fill = {{{fill}}}> {{
         heads = Reshape (x, split)  other = Sin (heads)  q = Transpose <perm = [0,2,1,3]> (heads)
         k = Transpose <perm = [0,2,3,1]> (other)  raw = MatMul (q, k)  scaled = Div (raw, two)
-        bias = Where (keep, zero, fill)  scores = Add (scaled, bias)  soft = Softmax (scores)
+        chosen = Where (keep, zero, fill)  bias = {bias}
+        scores = Add (scaled, bias)  soft = Softmax (scores)
         {guard}  o = MatMul (p, q)  t = Transpose <perm = [0,2,1,3]> (o)
         y = Reshape (t, join) }}""")
 
@@ -130,6 +131,9 @@ GUARD = "bad = IsNaN (soft)  p = Where (bad, zero, soft)"
         (attention("-10000", mask="b,1,s,s"), True),
         (attention("-10000", mask="b,1,1,total"), True),
         (attention("-inf"), False),
+        (attention("3.4028235e38", bias="Sub (zero, chosen)"), True),
+        (attention("inf", bias="Sub (zero, chosen)"), False),
+        (attention("-3.4028235e38", bias="Add (chosen, chosen)"), False),
     ],
 )
 def test_attention_keeps_what_a_fully_masked_row_gives(model, is_fused):
