@@ -38,9 +38,9 @@ class Prefetch:
         self._steps_ahead = depth * width // pace
 
     def beside(self, weight: Value) -> Value:
-        zero = weight.lift(0).expr
-        unseen_by_halide = hl.cast(as_bits(zero).type(), hl.strict_float(hl.f32(0) < zero))
-        return weight.with_bits(as_bits(weight.expr) | as_bits(self._read.expr) & unseen_by_halide)
+        # A constant would not do: Halide lifts it out of a parallel loop, and out of LLVM's sight.
+        read, bits = hl.f32(self._read.expr), as_bits(weight.expr)
+        return weight.with_bits(bits | hl.cast(bits.type(), hl.strict_float(read < read)))
 
     def schedule(self, stage: Any, innermost: Any) -> None:
         # By keyword, or the bindings take the buffer for a Func.
