@@ -34,7 +34,7 @@ Dims: TypeAlias = Mapping[str, int] | None
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 # What exporters write for a dimension that has no name. Two of these need not be equal.
-_NO_NAMES = ("", "?", "None", "-1", "*")
+_NO_NAMES = ("", "?", "none", "-1", "*", "unk", "unknown", "dynamic")
 
 
 @dataclass(eq=False, repr=False)
@@ -218,7 +218,8 @@ def _checked(
 
 def _input_type(value: ValueInfoProto) -> TensorType:
     def named(axis: int, name: str) -> Dim:
-        return symbol(f"{value.name}:{axis}" if name in _NO_NAMES else str(name))
+        is_unnamed = str(name).strip().lower() in _NO_NAMES
+        return symbol(f"{value.name}:{axis}" if is_unnamed else str(name))
 
     if len(value.type.tensor_type.shape.dim) > limits.MAX_RANK:
         raise Error(f"the input {value.name!r} has more than {limits.MAX_RANK} axes, the limit")

@@ -11,6 +11,7 @@ from eqsat_fusion.ir.types import FLOAT32, FLOAT64, HALVES, Attrs, TensorType
 
 _QUANTISERS = ("DequantizeLinear", "QuantizeLinear")
 _SMALL_ELEMENTS = 1 << 12
+_LEAST_ATTRIBUTE = 2.0**-149  # an ONNX attribute is a float32, in which less is zero
 _GEMM_DTYPES = (FLOAT32, FLOAT64, HALVES[0])
 # What runtimes that have float64 at all have it for.
 _IN_FLOAT64 = frozenset({
@@ -68,6 +69,8 @@ class Options:
         if OPS[node.op].internal or not self._quantised.isdisjoint((node.eclass, *node.children)):
             return False
         if any(map(self._adds_weights, node.children)):
+            return False
+        if 0 < node.attrs.get("epsilon", 0) < _LEAST_ATTRIBUTE:
             return False
         dtype = self._type(node.children[0]).dtype
         return (

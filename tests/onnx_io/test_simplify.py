@@ -196,3 +196,20 @@ def test_attention_takes_in_repeated_key_heads(keys):
         u = Unsqueeze (x, at)  e = Expand (u, wide)  r = Reshape (e, heads)  {keys}
         s = MatMul (q, k)  p = Softmax (s)  y = MatMul (p, r) }}""")
     assert ops_of(optimized(model)) == {"Attention": 1}
+
+
+@pytest.mark.parametrize("name", ["?", "dynamic", "Unknown"])
+def test_two_axes_with_one_placeholder_may_differ(name):
+    model = with_weights(
+        unary("p = MatMul (x, w)  y = Add (p, c)", 17, shape="b,s,6"), w=(6, 2), c=(2,)
+    )
+    for dim in model.graph.input[0].type.tensor_type.shape.dim[:2]:
+        dim.dim_param = name
+    outputs = onnx_io.reference_outputs(optimized(model), {"x": np.ones((2, 5, 6), "float32")})
+    assert outputs["y"].shape == (2, 5, 2)
+
+
+def test_an_epsilon_that_no_attribute_holds_stays_a_constant():
+    model = parsed("""g (double[2,4] x) => (double[2,4] y) <double tiny = {1e-50}> {
+        q = Mul (x, x)  m = ReduceMean (q)  e = Add (m, tiny)  r = Sqrt (e)  y = Div (x, r) }""")
+    assert not onnx_io.reference_outputs(optimized(model), {"x": np.zeros((2, 4))})["y"].any()
