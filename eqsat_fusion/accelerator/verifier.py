@@ -6,7 +6,8 @@ Engines keep this order wherever two uOps touch the same bytes, so it covers eve
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from eqsat_fusion.ir.ops.spec import Regions
 from eqsat_fusion.ir.strided import Box, Strided, box_shape, slices, volume, whole
 
 UNWRITTEN = -1
+_Chunk = dict[int, tuple[tuple[int, int], int]]  # for each reduced axis, its range and its size
 
 
 class Fault(Exception):
@@ -35,6 +37,7 @@ class _Buffer:
     tile: Tile
     end: int
     owed: Any = UNWRITTEN  # chunks still to come: one number, or an array with one an element
+    reduced: dict[Box, list[Box]] = field(default_factory=dict)  # the chunks so far, by result
 
     def holds(self, tile: Tile) -> bool:
         return self.tile[:-1] == tile[:-1]
@@ -84,10 +87,11 @@ class _Checker:
             self._read(tile)
         if uop.remote is not None:
             self._transfer(uop)
-        if uop.operation is not None and uop.target is not None:
-            self._operands(uop, uop.operation, uop.target.box)
         if uop.target is not None:
+            chunk = self._operands(uop, uop.operation, uop.target.box) if uop.operation else {}
             self._write(uop, uop.target)
+            if uop.chunk.of > 1:
+                self._accumulate(uop, uop.target, chunk)
 
     def prefetched(self) -> dict[int, Extent]:
         for tile in self.fetched.values():
@@ -118,7 +122,7 @@ class _Checker:
         if not buffer.owes(tile.box, 0):
             raise Fault(f"it reads {tile.address:#06x} before all of its tile is written")
 
-    def _operands(self, uop: Uop, operation: Operation, output: Box) -> None:
+    def _operands(self, uop: Uop, operation: Operation, output: Box) -> _Chunk:
         """Each operand is the part of its tensor that the op's regions ask for."""
         if operation not in self.regions:
             regions = OPS[operation.op].regions
@@ -127,7 +131,7 @@ class _Checker:
         boxes = [s.box if isinstance(s, Tile) else None for s in uop.sources]
         if uop.remote is not None:
             boxes.insert(0, uop.remote.box)
-        chunks: dict[int, tuple[int, int]] = {}
+        chunk: _Chunk = {}
         matches = _inside(output, whole(operation.shapes[0]))
         operands = zip(self.regions[operation], operation.shapes[1:], boxes, strict=True)
         for reaches, shape, box in operands:
@@ -136,11 +140,24 @@ class _Checker:
                 if matches and reach.axis is not None:
                     matches = pair == needed_range(output[reach.axis], reach, size)
                 elif matches and reach.reduced is not None and uop.chunk.of > 1:
-                    matches = pair == chunks.setdefault(reach.reduced, pair)
+                    matches = pair == chunk.setdefault(reach.reduced, (pair, size))[0]
                 else:
                     matches = matches and pair == (0, size)
         if not matches:
             raise Fault("its operands are not the tiles that its result needs")
+        return chunk
+
+    def _accumulate(self, uop: Uop, tile: Tile, chunk: _Chunk) -> None:
+        """By its last chunk, a result has taken each element of the reduced axes just once."""
+        reduced = self.buffers[tile.address].reduced
+        if not uop.chunk.number:
+            reduced[tile.box] = []
+        seen = reduced.setdefault(tile.box, [])
+        seen.append(tuple(pair for pair, _ in chunk.values()))
+        if uop.chunk.number == uop.chunk.of - 1:
+            sizes = [size for _, size in chunk.values()]
+            if not _is_partition(reduced.pop(tile.box), sizes):
+                raise Fault("its chunks leave out or repeat a part of the reduced axis")
 
     def _transfer(self, uop: Uop) -> None:
         assert uop.remote is not None
@@ -193,6 +210,16 @@ def _inside(box: Box, outer: Box) -> bool:
         return True
     return len(box) == len(outer) and all(
         first <= low <= high <= last for (low, high), (first, last) in zip(box, outer, strict=True)
+    )
+
+
+def _is_partition(boxes: list[Box], sizes: list[int]) -> bool:
+    """Whether the boxes are the cells of a grid over `sizes`. Empty ones add nothing."""
+    cells = [box for box in boxes if volume(box)]
+    cuts = [sorted({box[axis] for box in cells}) for axis in range(len(sizes))]
+    return len(set(cells)) == len(cells) == math.prod(map(len, cuts)) and all(
+        [0, *(high for _, high in ranges)] == [*(low for low, _ in ranges), size]
+        for ranges, size in zip(cuts, sizes, strict=True)
     )
 
 

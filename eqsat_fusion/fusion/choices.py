@@ -21,6 +21,7 @@ from eqsat_fusion.hardware.rates import ceil_div, holds_outputs
 ROWS, COLUMNS, DEPTH = range(3)
 WHOLE = 1 << 60
 STRIPS = 8
+SHORT_AXIS = 16
 DEPTH_GRAIN = 16  # keeps the chunks of a row a whole number of bursts
 
 
@@ -220,10 +221,17 @@ def _row_splits(
     budgets = _tile_sizes(total, grain, min(smallest, largest), 1.3)
     # Whole numbers of the inner axes, which the series may step over.
     budgets += [math.prod(extents[loop] for loop in widest[first:]) for first in range(len(widest))]
+    # An image's few channels may be innermost at the other end of a transposed transfer.
+    short_first = tuple(
+        tuple(sorted(family, key=lambda loop: 1 < extents[loop] <= SHORT_AXIS))
+        for family in families
+    )
     found: dict[tuple[Split, ...], None] = {}
     for budget in sorted({min(budget, largest) for budget in budgets}, reverse=True):
         for innermost in (WHOLE, 1 << math.isqrt(budget).bit_length())[: 1 + square]:
             found[_filled(extents, grains, families, budget, innermost)] = None
+        if square and short_first != families:
+            found[_filled(extents, grains, short_first, budget, WHOLE)] = None
         if any(grains[loop] > 1 for loop in widest[:-1]) and budget < largest:
             # Whole groups of an outer axis, lest each of a group's tiles compute what they share.
             splits = _filled(extents, grains, families, budget, WHOLE)

@@ -85,14 +85,9 @@ class _Scored(NamedTuple):
     tiling: Tiling
 
 
-def _is_plain_matmul(nest: Nest) -> bool:
-    """One MatMul of loaded operands, with any post-ops. Only its I/O bound is known."""
-    anchors = [
-        s for s in nest.steps if s.product or (s.node and s.node.spec.kind is Kind.REDUCTION)
-    ]
-    return [step.node and step.node.op for step in anchors] == ["MatMul"] and not any(
-        source.node for source in anchors[0].sources
-    )
+def _has_io_bound(nest: Nest) -> bool:
+    """It is known for one MatMul, fused or not, but only estimated for a Conv or a chain."""
+    return [step.node.op for step in nest.steps if step.product and step.node] == ["MatMul"]
 
 
 def _splits_rows(tiling: Tiling, choices: Choices) -> bool:
@@ -194,7 +189,7 @@ class _Search:
         score = count = prediction.iterations
         if not self.naive:
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
-            if _is_plain_matmul(pipeline.nest):
+            if _has_io_bound(pipeline.nest):
                 is_spendthrift = prediction.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes
                 score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count

@@ -107,6 +107,24 @@ def test_a_mutant_that_passes_gives_the_same_values(program, mutate):
         np.testing.assert_array_equal(values(mutant), expected)
 
 
+def test_chunks_that_repeat_or_leave_out_a_part_of_the_sum_are_caught():
+    program = one_kernel(kernel_graph(ops.matmul, (4, 200), (200, 4)), SMALL)
+    uops = uops_of(program)
+    first, second, *_, last = (uop for uop in uops if uop.product)
+    again = first._replace(chunk=second.chunk)
+    twice = [
+        each for uop in uops if uop is not second for each in [uop, again][: 1 + (uop is first)]
+    ]
+    fewer = [
+        uop._replace(chunk=uop.chunk._replace(of=uop.chunk.of - 1)) if uop.product else uop
+        for uop in uops
+        if uop is not last
+    ]
+    for mutant in (twice, fewer):
+        with pytest.raises(ef.Error, match="leave out or repeat"):
+            with_uops(program, mutant).verify()
+
+
 def test_a_wrong_address_gives_a_wrong_value():
     program = one_kernel(KERNELS["matmul"], SMALL)
     first, *others = uops_of(program)

@@ -83,6 +83,15 @@ def test_a_transpose_in_small_tiles_costs_more_than_a_copy():
     assert transposed.cycles > 1.2 * copy.cycles
 
 
+def test_an_image_goes_to_channels_first_near_the_roofline():
+    assert total(lambda x: x.transpose(2, 0, 1) / 255, [(512, 512, 3)]).roofline_distance < 1.2
+
+
+def test_a_pre_op_does_not_make_a_product_faster():
+    shapes = [(384, 2048), (2048, 1024)]
+    assert total(ops.matmul, shapes).cycles <= total(lambda a, b: ops.relu(a) @ b, shapes).cycles
+
+
 def test_a_small_store_behind_long_loads_is_not_blamed_for_them():
     report = total(lambda x: x.apply("Moments", axes=(1,)), [(128, 4096)])
     assert report.stalls["load"] > 10 * report.stalls.get("store", 0)
