@@ -15,7 +15,7 @@ from eqsat_fusion.cpu.timing import latencies, optimized_onnxruntime
 from eqsat_fusion.hardware.host import host_core
 
 MODELS = ("minilm", "bert", "gpt2", "resnet50", "mobilenetv2")
-MODEL_SECONDS, EXAMPLE_SECONDS = 5.0, 0.6
+MODEL_SECONDS, EXAMPLE_SECONDS = 3.0, 0.4
 METHOD = """## Native code
 
 Each plan is extracted with `hardware="cpu"`, at batch 1 and sequence 128, and its values are
