@@ -9,7 +9,7 @@ from pathlib import Path
 import eqsat_fusion as ef
 from bench.common import arguments, model_paths, publish, table
 from eqsat_fusion import onnx_io
-from eqsat_fusion.accelerator import SCHEDULES
+from eqsat_fusion.accelerator import SCHEDULES, lower
 from eqsat_fusion.hardware.machine import PRESETS
 
 LARGE = ("bert", "resnet50")
@@ -43,8 +43,9 @@ def schedules(saturated: ef.Saturated, preset: str) -> list[str]:
     names = {*plan.inputs, *(name for _, name in plan.outputs), *(read & plan.constants.keys())}
     types = [plan.types[name] for name in names]
     unavoidable = sum(t.size * (hardware.element_bytes or t.dtype.itemsize) for t in types)
+    macs = lower(result.baseline_plan, hardware).simulate().total.macs  # with nothing recomputed
     floor = max(
-        runs[0].total.macs / (hardware.array.rows * hardware.array.cols),
+        macs / (hardware.array.rows * hardware.array.cols),
         unavoidable / hardware.dram.bytes_per_cycle,
     )
     error = result.cost.cycles / runs[0].cycles - 1

@@ -164,6 +164,8 @@ def read_form(data: Any) -> Uop:
         raise ValueError(f"{spec.name} does not run on the {engine.value} engine")
     if spec.regions is None or operands != len(operation.shapes) - 1:
         raise ValueError(f"{spec.name} is no primitive op of {operands} operands")
-    if [*map(len, spec.regions(operation.attrs, *shapes))] != [*map(len, shapes[1:])]:
+    regions = spec.regions(operation.attrs, *shapes)
+    axes = {reach.axis for reaches in regions for reach in reaches} - {None}
+    if [*map(len, regions)] != [*map(len, shapes[1:])] or not axes <= {*range(len(shapes[0]))}:
         raise ValueError(f"the attributes of {spec.name} do not suit its shapes")
     return uop._replace(operation=operation, product=product)

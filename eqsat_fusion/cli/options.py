@@ -14,6 +14,8 @@ from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
 from eqsat_fusion.onnx_io import Comparison
 from eqsat_fusion.onnx_io.model import Source
 
+SIDE_FILES = {"output": (".data",), "uops": (".weights",)}  # by flag, for large weights
+
 
 def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") -> None:
     add = parser.add_argument
@@ -76,7 +78,8 @@ def check_outputs(arguments: argparse.Namespace, *flags: str) -> None:
         if is_model and flag != "output":  # a model may be optimized in place
             raise Error(f"--{flag} {path} would overwrite the model; choose another path")
         if taken.setdefault(real, flag) != flag:
-            raise Error(f"--{taken[real]} and --{flag} are both {path}; give each its own file")
+            raise Error(f"--{taken[real]} and --{flag} both write {path}; give each its own file")
+        taken |= {real + suffix: flag for suffix in SIDE_FILES.get(flag, ())}
 
 
 def _sizes(flag: str, example: str, given: list[str]) -> dict[str, tuple[int, ...]]:

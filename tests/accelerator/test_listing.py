@@ -153,3 +153,12 @@ def test_timing_needs_no_weights(mlp, path):
 def test_a_listing_takes_no_options_for_a_model(path, capsys):
     assert main(["simulate", str(path), "--hardware", "tile32"]) == 2
     assert "leave out --hardware" in capsys.readouterr().err
+
+
+def test_a_reduction_over_an_axis_that_is_not_there(tmp_path):
+    graph, path = ef.Graph(), tmp_path / "sum.uops"
+    graph.output("y", ef.ops.reduce_sum(graph.input("x", (8, 8)), 1))
+    ef.optimize(graph).lower().save(path)
+    path.write_text(path.read_text().replace('"axes": [1]', '"axes": [5]'))
+    with pytest.raises(ef.Error, match="do not suit its shapes"):
+        ef.Program.load(path)

@@ -118,6 +118,7 @@ def test_a_name_outside_the_terminal_s_encoding(monkeypatch):
         ("simulate good.onnxtxt --trace good.onnxtxt", "would overwrite the model"),
         ("optimize good.onnxtxt -o out --egraph out", "give each its own file"),
         ("optimize good.onnxtxt -o out --report nowhere/r.html", "its folder does not exist"),
+        ("simulate good.onnxtxt --uops out --trace out.weights", "give each its own file"),
         ("optimize good.onnxtxt --opset 17", "add -o"),
     ],
 )
