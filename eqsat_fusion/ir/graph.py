@@ -12,7 +12,7 @@ import numpy as np
 from eqsat_fusion.display import Drawable, explore
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Dim, Symbolic, symbol
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbol
 from eqsat_fusion.ir.ops import OPS, OpSpec
 from eqsat_fusion.ir.tensor import Tensor, as_dtype, copied
 from eqsat_fusion.ir.types import Attrs, TensorType
@@ -52,6 +52,7 @@ class Node:
     foreign: Foreign | None = None
     bodies: tuple[Graph, ...] = ()
     source: Any = None  # the model file's own node
+    given_shape: Shape | None = None  # a Reshape's constant there, with its 0s and -1
 
     @property
     def spec(self) -> OpSpec:

@@ -83,6 +83,7 @@ class Assembly:
                 name=source.name,
             )
         outputs[0].producer.source, outputs[0].producer.origins = source.source, source.origins
+        outputs[0].producer.given_shape = source.given_shape
         return outputs
 
     def _builder(self, node: ENode) -> Builder:

@@ -213,3 +213,11 @@ def test_an_epsilon_that_no_attribute_holds_stays_a_constant():
     model = parsed("""g (double[2,4] x) => (double[2,4] y) <double tiny = {1e-50}> {
         q = Mul (x, x)  m = ReduceMean (q)  e = Add (m, tiny)  r = Sqrt (e)  y = Div (x, r) }""")
     assert not onnx_io.reference_outputs(optimized(model), {"x": np.zeros((2, 4))})["y"].any()
+
+
+def test_a_reshape_of_symbolic_sizes_keeps_its_constant():
+    constants = "<int64[3] rows = {0,2,-1}, float[2] one = {1,1}, float[2] zero = {0,0}>"
+    body = """r = Reshape (x, rows)  n = InstanceNormalization (r, one, zero)  back = Shape (x)
+        b = Reshape (n, back)  m = Mul (b, scale)  y = Add (m, bias)"""
+    model = with_weights(unary(body, 17, constants, "b,4,s"), scale=(4, 1), bias=(4, 1))
+    assert ops_of(optimized(model)) == ops_of(model)

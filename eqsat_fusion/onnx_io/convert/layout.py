@@ -105,8 +105,9 @@ def _tile(site: Site) -> Tensor:
 
 @converts("Reshape")
 def _reshape(site: Site) -> Tensor:
-    x, shape = site.x, list(_target_shape(site, 1, lowest=-1))
-    if not site.attrs.get("allowzero"):
+    x, given = site.x, _target_shape(site, 1, lowest=-1)
+    shape, copies_zeros = list(given), not site.attrs.get("allowzero")
+    if copies_zeros:
         if 0 in shape[x.ndim :]:
             raise Error(f"the shape {shape} copies an axis that {x.type} lacks")
         shape = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(shape)]
@@ -117,7 +118,10 @@ def _reshape(site: Site) -> Tensor:
         if size is None and (isinstance(total, Symbolic) or isinstance(rest, Symbolic)):
             size = total // rest
         shape[shape.index(-1)] = -1 if size is None else size
-    return site.reshaped(x, shape)
+    y = site.reshaped(x, shape)
+    if copies_zeros and not symbols_in(given) and y.producer and y.producer.source is site.proto:
+        y.producer.given_shape = given
+    return y
 
 
 @converts("Flatten")

@@ -114,6 +114,8 @@ def _reshape(out: Emitter, node: Node) -> str:
         short = [-1 if isinstance(dim, Symbolic) else dim for dim in short]
     if not symbols(tuple(short)):
         return out.emit("Reshape", x, out.constant(short))
+    if node.given_shape is not None:  # ambiguous only where the input model is
+        return out.emit("Reshape", x, out.constant(node.given_shape))
     for op, small, large in (("Unsqueeze", x.shape, shape), ("Squeeze", shape, x.shape)):
         if (axes := _inserted_ones(small, large)) is not None:
             return out.emit(op, x, axes=axes) if axes else out.name(x)
