@@ -11,7 +11,8 @@ import eqsat_fusion as ef
 from bench.common import parser, publish, table
 from eqsat_fusion import onnx_io
 from eqsat_fusion.cpu import compile_plan
-from eqsat_fusion.cpu.timing import latencies, optimized_onnxruntime
+from eqsat_fusion.cpu.peer import optimized_onnxruntime
+from eqsat_fusion.cpu.timing import latencies
 from eqsat_fusion.hardware.host import host_core
 
 MODELS = ("minilm", "bert", "gpt2", "resnet50", "mobilenetv2")

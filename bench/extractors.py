@@ -7,24 +7,25 @@ from matplotlib.figure import Figure
 import eqsat_fusion as ef
 from bench.common import PAGE, ROOT, arguments, model_paths, publish, table
 from eqsat_fusion.extract import EXTRACTORS
-from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
+from eqsat_fusion.fusion.candidates import default_cuts
 from eqsat_fusion.simplify import runtime_graph
 
-CUTS = (1, 2, 4, DEFAULT_CUTS, 16, 32)
+CUTS = (1, 2, 4, 8, 16)
 ALGEBRA = [path.stem for path in (ROOT / "rules").glob("*.egg") if "fuse_" not in path.name]
 NO_LIMIT = 600.0
 BY_EXTRACTOR = """## Extractors on real models
 
 On `npu`, from the same candidates. A cell is the predicted cycles, then the simulated cycles, each
 as a ratio to `auto`'s, then the seconds of extraction."""
-BY_CUTS = f"""### Cuts kept for each tensor
+BY_CUTS = """### Cuts kept for each tensor
 
-Predicted cycles as a ratio to those at the default of {DEFAULT_CUTS}. Seconds are for enumerating
-and extracting, over all the models."""
+Predicted cycles as a ratio to those at the model's default, which is in brackets.
+Seconds are for enumerating and extracting, over all the models."""
 BY_ORDER = """### What saturation buys
 
 Predicted cycles as a ratio to choosing algebra and kernels together, which `optimize` does.
-"Algebra first" extracts the program of fewest ops, as the ONNX export does, and then only fuses it."""
+"Algebra first" extracts the program of fewest ops, as the ONNX export does, and then
+only fuses it."""
 
 
 def _fresh(saturated: ef.Saturated, cuts: int) -> ef.Result:
@@ -59,13 +60,14 @@ def main() -> None:
     for name, path in model_paths(arguments(__doc__)).items():
         saturated = ef.saturate(path, time_limit=NO_LIMIT)
         results = {cuts: _fresh(saturated, cuts) for cuts in CUTS}
-        best = results[DEFAULT_CUTS]
-        by_cuts[name] = [result.cost.cycles / best.cost.cycles for result in results.values()]
+        best = saturated.extract(results[CUTS[-1]].hardware, time_limit=NO_LIMIT)
+        label = f"{name} ({default_cuts(saturated.graph)})"
+        by_cuts[label] = [result.cost.cycles / best.cost.cycles for result in results.values()]
         for cuts, result in results.items():
             seconds[cuts] += result.seconds["candidates"] + result.seconds["extract"]
         simulated, cells = best.simulate().cycles, []
         for extractor in EXTRACTORS:
-            result = saturated.extract(results[CUTS[-1]].hardware, extractor)
+            result = saturated.extract(best.hardware, extractor)
             ratio, taken = result.cost.cycles / best.cost.cycles, result.seconds["extract"]
             points[extractor].append((taken, ratio))
             is_same = result.cost == best.cost
@@ -77,7 +79,7 @@ def main() -> None:
             for graph in (saturated.graph, runtime_graph(saturated.snapshot))
         )
         by_order[name] = [result.cost.cycles / best.cost.cycles for result in staged]
-        print(*rows[-1], by_cuts[name], by_order[name], flush=True)
+        print(*rows[-1], by_cuts[label], by_order[name], flush=True)
     _plot(points)
     parts = [
         BY_EXTRACTOR,

@@ -68,8 +68,8 @@ def main() -> None:
         "## The simulator's speed\n\nCPU time on `npu`, at batch 1 and sequence 128. The peak is "
         "the whole process's, with the optimizer and the weights. The error is the largest "
         f"difference from ONNX Runtime.\n\n{table(times, speeds)}\n\n"
-        "## Schedules and presets\n\nSimulated cycles as a multiple of the floor: the larger of the "
-        "MACs at the array's peak and the weights, inputs and outputs at the DRAM's.\n\n"
+        "## Schedules and presets\n\nSimulated cycles as a multiple of the floor: the larger of "
+        "the MACs at the array's peak and the weights, inputs and outputs at the DRAM's.\n\n"
         + table(cycles, gains),
     )
 

@@ -1,31 +1,13 @@
 """Places tensors in a memory, so that two share bytes only if their live ranges do not meet."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
 from eqsat_fusion.accelerator.code import Code, Launch
 from eqsat_fusion.hardware import Hardware, rates
+from eqsat_fusion.hardware.addresses import Extent, first_fit
 from eqsat_fusion.ir.types import TensorType
-
-ALIGNMENT = 64
-
-
-class Extent(NamedTuple):
-    start: int
-    end: int
 
 
 def tensor_bytes(tensor_type: TensorType, hardware: Hardware) -> int:
     return tensor_type.size * rates.itemsize(hardware, tensor_type.dtype)
-
-
-def first_fit(size: int, taken: Iterable[Extent]) -> Extent:
-    address = 0
-    for start, end in sorted(taken):
-        if address + size <= start:
-            break
-        address = max(address, rates.ceil_div(end, ALIGNMENT) * ALIGNMENT)
-    return Extent(address, address + size)
 
 
 def moved_through_dram(code: Code) -> set[str]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 
-from eqsat_fusion.accelerator.allocation import Extent, moved_through_dram, tensor_bytes
+from eqsat_fusion.accelerator.allocation import moved_through_dram, tensor_bytes
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch
 from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.uops import BoundUop
 from eqsat_fusion.accelerator.verifier import Fault, verify_routine
 from eqsat_fusion.errors import Error
 from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.hardware.addresses import Extent
 
 
 class _Contents:

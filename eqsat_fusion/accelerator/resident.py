@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.accelerator.allocation import Extent, first_fit, tensor_bytes
+from eqsat_fusion.accelerator.allocation import tensor_bytes
 from eqsat_fusion.accelerator.code import Alias, Code, HostCall, Launch
 from eqsat_fusion.accelerator.lowering import lower_kernel
 from eqsat_fusion.accelerator.overlap import in_parts, overlapped
@@ -25,6 +25,7 @@ from eqsat_fusion.fusion.nest import Engine, Unschedulable
 from eqsat_fusion.fusion.plan import Cost, Kernel
 from eqsat_fusion.fusion.tiling import choose_tiling
 from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.hardware.addresses import Extent, first_fit
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.strided import Strided, whole
 from eqsat_fusion.ir.types import TensorType

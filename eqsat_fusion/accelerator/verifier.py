@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.accelerator.allocation import Extent
 from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.uops import Operation, Tile, Uop
 from eqsat_fusion.fusion.nest import Engine
 from eqsat_fusion.fusion.spans import needed_range
 from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.hardware.addresses import Extent
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.ops.spec import Regions
 from eqsat_fusion.ir.strided import Box, Strided, box_shape, slices, volume, whole

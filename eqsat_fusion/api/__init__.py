@@ -8,7 +8,6 @@ from eqsat_fusion.api.result import Result
 from eqsat_fusion.api.saturated import Saturated, Settings
 from eqsat_fusion.errors import checked_seconds
 from eqsat_fusion.files import PathLike
-from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
 from eqsat_fusion.fusion.planner import CostFunction, Extractor
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.onnx_io.model import Dims, Shapes, Source
@@ -57,7 +56,7 @@ def optimize(
     time_limit: float = 10.0,
     *,
     cost: CostFunction | None = None,
-    cuts: int = DEFAULT_CUTS,
+    cuts: int | None = None,
 ) -> Result:
     """The cheapest fused program for `graph`: an ef.Graph, an onnx.ModelProto or a model's path.
 

@@ -20,7 +20,6 @@ from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.fusion.assembly import class_names, kernel_of
-from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
 from eqsat_fusion.fusion.names import locate, tensor_named
 from eqsat_fusion.fusion.plan import Kernel
 from eqsat_fusion.fusion.planner import CostFunction, Extractor, Planner, Request
@@ -113,7 +112,7 @@ class Saturated(Drawable):
         time_limit: float = 10.0,
         *,
         cost: CostFunction | None = None,
-        cuts: int = DEFAULT_CUTS,
+        cuts: int | None = None,
     ) -> Result:
         """The cheapest plan for one machine. The arguments are those of `ef.optimize`."""
         if cost is not None and not callable(cost):
@@ -124,7 +123,7 @@ class Saturated(Drawable):
             names("keep", keep),
             names("inline", inline),
             cost,
-            checked_count("cuts", cuts),
+            None if cuts is None else checked_count("cuts", cuts),
             checked_seconds(time_limit),
         )
         log.info("choosing kernels among %s e-nodes", f"{self.node_count:,}")

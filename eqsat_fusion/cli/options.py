@@ -10,7 +10,6 @@ from eqsat_fusion import api, examples
 from eqsat_fusion.api import summary
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import EXTRACTORS
-from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
 from eqsat_fusion.onnx_io import Comparison
 from eqsat_fusion.onnx_io.model import Source
 
@@ -48,9 +47,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") 
     add(
         "--cuts",
         type=int,
-        default=DEFAULT_CUTS,
         metavar="N",
-        help=f"fused kernels tried for each tensor; default: {DEFAULT_CUTS}",
+        help="fused kernels tried for each tensor; default: 8, or down to 3 for a varied model",
     )
     add("--json", action="store_true", help="print one JSON object")
 

@@ -16,7 +16,8 @@ from eqsat_fusion.cli.options import (
 )
 from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.cpu import checked_threads, compile_plan
-from eqsat_fusion.cpu.timing import latencies, optimized_onnxruntime
+from eqsat_fusion.cpu.peer import optimized_onnxruntime
+from eqsat_fusion.cpu.timing import latencies
 from eqsat_fusion.errors import Error, import_extra
 from eqsat_fusion.onnx_io.runtimes import Runner
 from eqsat_fusion.onnx_io.samples import inputs_for

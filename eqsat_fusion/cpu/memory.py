@@ -11,9 +11,8 @@ import halide as hl
 import numpy as np
 
 from eqsat_fusion.cpu.values import stored_dtype
+from eqsat_fusion.hardware.addresses import ALIGNMENT, Extent, first_fit
 from eqsat_fusion.ir.strided import Strided
-
-ALIGNMENT = 64
 
 
 @dataclass(eq=False)
@@ -72,22 +71,15 @@ def allocate_apart(storages: Sequence[Storage]) -> None:
 
 def allocate_shared(storages: Sequence[Storage]) -> int:
     """Each takes the lowest place that is free when it is first written. Returns the bytes."""
-    offsets: dict[Storage, int] = {}
+    places: dict[Storage, Extent] = {}
     live: list[Storage] = []
     for storage in sorted(storages, key=lambda storage: storage.first):
-        live = sorted(
-            (other for other in live if other.last >= storage.first), key=offsets.__getitem__
-        )
-        offset = 0
-        for other in live:
-            if offset + storage.bytes <= offsets[other]:
-                break
-            offset = offsets[other] + other.bytes
-        offsets[storage] = offset
+        live = [other for other in live if other.last >= storage.first]
+        places[storage] = first_fit(storage.bytes, map(places.__getitem__, live))
         live.append(storage)
-    memory = aligned_bytes(max((at + storage.bytes for storage, at in offsets.items()), default=0))
-    for storage, offset in offsets.items():
-        storage.attach(memory[offset : offset + storage.bytes])
+    memory = aligned_bytes(max((place.end for place in places.values()), default=0))
+    for storage, (start, end) in places.items():
+        storage.attach(memory[start:end])
     return memory.size
 
 

@@ -26,6 +26,7 @@ MOST_UNROLLED_TERMS = 128
 UNROLLED_STEPS = (1, 2, 3, 4)  # of a longer sum, to spare the loop's own instructions
 # A reduction that adds more terms to one float32 accumulator takes a float64 one.
 LONGEST_FLOAT32_SUM = 2048
+LONGEST_FLOAT32_PRODUCT = 1 << 15  # far past real layers, since float64 halves the speed
 EXTREMES = {"ReduceMax": True, "MaxPool": True, "ReduceMin": False}  # whether it is the largest
 
 
@@ -116,13 +117,14 @@ class Sum:
         self, variables: list[Any], extents: Sequence[int], term: Callable[..., Value]
     ) -> tuple[Any, list[Any]]:
         """The accumulator and its loops. `extents` are innermost first."""
-        is_long = math.prod(extents) > LONGEST_FLOAT32_SUM
-        if self.node.op == "ReduceSum" and self.dtype == FLOAT32 and is_long:
+        longest = LONGEST_FLOAT32_SUM if self.node.op == "ReduceSum" else LONGEST_FLOAT32_PRODUCT
+        if self.node.op not in EXTREMES and self.dtype == FLOAT32 and math.prod(extents) > longest:
             self.dtype = FLOAT64
         extents = list(extents) or [1]
         free = [hl.Var() for _ in extents]
         terms, func = hl.Func(), hl.Func()
-        terms[[*variables, *free]] = term(Elements(self.sources, [*variables, *free]), free).expr
+        value = term(Elements(self.sources, [*variables, *free]), free)
+        terms[[*variables, *free]] = hl.cast(self._start().expr.type(), value.expr)
         domain = hl.RDom([(0, extent) for extent in extents])
         steps = [domain[number] for number in range(len(extents))]
         func[variables] = self._start().expr

@@ -13,13 +13,28 @@ from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 from eqsat_fusion.fusion.ranking import Flows, Ranked, best_first
+from eqsat_fusion.ir.graph import Graph
 
-DEFAULT_CUTS = 8
+USUAL_CUTS = 8
+FEWEST_CUTS = 3
+# Equal kernels are tiled once, so the time goes with a model's unlike ops rather than its depth.
+MANY_UNLIKE_OPS = 64
 LATE_CUTS = 1  # kept for each class once the time limit has passed
 MAX_OPS = 96  # in one kernel
 # A kernel that costs this much more than its parts apart will not pay with more ops either, unless
 # its own output's round trip makes up for that.
 HOPELESS = 1.1
+
+
+def default_cuts(graph: Graph) -> int:
+    """Fewer for a model of many unlike ops. Half the cuts save only some 30% of the tilings."""
+    unlike = {
+        (node.op, node.attrs, *(tensor.type for tensor in node.inputs))
+        for node in graph.live_nodes()
+        if node.foreign is None and node.op != "Reshape"
+    }
+    share = min(1.0, MANY_UNLIKE_OPS / max(1, len(unlike)))
+    return max(FEWEST_CUTS, round(USUAL_CUTS * share**2))
 
 
 class Enumeration:

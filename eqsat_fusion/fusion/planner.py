@@ -13,7 +13,7 @@ from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import Extraction, Infeasible, Problem, extract
 from eqsat_fusion.fusion.assembly import Steps, assemble, class_names, kernel_of
-from eqsat_fusion.fusion.candidates import DEFAULT_CUTS, Enumeration
+from eqsat_fusion.fusion.candidates import Enumeration, default_cuts
 from eqsat_fusion.fusion.covering import covering
 from eqsat_fusion.fusion.cuts import joins
 from eqsat_fusion.fusion.forms import Forms
@@ -37,7 +37,7 @@ class Request:
     keep: tuple[str, ...] = ()
     inline: tuple[str, ...] = ()
     cost: CostFunction | None = None
-    cuts: int = DEFAULT_CUTS
+    cuts: int | None = None
     time_limit: float = math.inf
 
     @property
@@ -123,9 +123,8 @@ class Planner:
         forms = Forms(snapshot, [*outputs, *keep, *also])
         pricer = Pricer(snapshot, self.request.hardware, self.tilings)
         by_cycles = self.request.cost is None
-        return Enumeration(
-            forms, pricer, keep, inline, self.request.cuts, self.enumeration_deadline, by_cycles
-        )
+        cuts = default_cuts(snapshot.graph) if self.request.cuts is None else self.request.cuts
+        return Enumeration(forms, pricer, keep, inline, cuts, self.enumeration_deadline, by_cycles)
 
     def select(self, snapshot: Snapshot) -> Selection:
         started = time.perf_counter()

@@ -116,3 +116,11 @@ def test_large_weights_in_partial_panels():
     w, v = weights(700, 7, 5, 5), weights(700, 1001) / 8
     graph = graph_of(lambda x: ops.conv(x, w).transpose(0, 2, 3, 1) @ v, (2, 7, 11, 9))
     assert_native(one_kernel(graph), graph)
+
+
+def test_a_very_deep_product_does_not_drift():
+    graph = ef.Graph()
+    graph.output("y", graph.input("a", (4, 1 << 18)) @ graph.input("b", (1 << 18, 8)))
+    inputs = {"a": np.full((4, 1 << 18), 0.1, "f"), "b": np.ones((1 << 18, 8), "f")}
+    native = ef.optimize(graph, "cpu").compile(1)
+    np.testing.assert_allclose(native(inputs)["y"], 0.1 * (1 << 18), rtol=1e-6)
