@@ -207,8 +207,8 @@ def test_more_cuts_never_lose_the_single_ops():
     [
         ({"keep": ["nothing"]}, "unknown tensor or node 'nothing'"),
         ({"keep": 3}, "keep is 3"),
-        ({"inline": ["y"]}, "it is an output"),
-        ({"inline": ["x"]}, "it is an input"),
+        ({"inline": ["y"]}, "an output of its graph"),
+        ({"inline": ["x"]}, "an input or a constant"),
         ({"inline": ["h1"], "keep": ["h1"]}, "also in keep"),
         ({"inline": ["h1"], "without": ["pre-op"]}, "'h1' on chip"),
         ({"extractor": "best"}, "unknown extractor"),
