@@ -46,6 +46,8 @@ def run(page, folder):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path):
+    if page.name == "cpu.md":
+        pytest.importorskip("halide")
     finished = run(page, tmp_path)
     assert finished.returncode == 0, finished.stdout[-2000:] + finished.stderr
 
