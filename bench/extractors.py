@@ -24,8 +24,8 @@ Seconds are for enumerating and extracting, over all the models."""
 BY_ORDER = """### What saturation buys
 
 Predicted cycles as a ratio to choosing algebra and kernels together, which `optimize` does.
-"Algebra first" extracts the program of fewest ops, as the ONNX export does, and then
-only fuses it."""
+"Algebra first" extracts the program of fewest ops, as the ONNX export does but with no
+Attention op, and then only fuses it. Below 1, the few cuts that are kept served it better."""
 
 
 def _fresh(saturated: ef.Saturated, cuts: int) -> ef.Result:
@@ -76,7 +76,7 @@ def main() -> None:
         rows.append([name, *cells])
         staged = (
             ef.optimize(graph, without=ALGEBRA, time_limit=NO_LIMIT)
-            for graph in (saturated.graph, runtime_graph(saturated.snapshot))
+            for graph in (saturated.graph, runtime_graph(saturated.snapshot, patterns=False))
         )
         by_order[name] = [result.cost.cycles / best.cost.cycles for result in staged]
         print(*rows[-1], by_cuts[label], by_order[name], flush=True)

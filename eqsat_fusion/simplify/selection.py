@@ -20,23 +20,28 @@ def runtime_graph(
     opset: int | None = None,
     dialect: str = "standard",
     time_limit: float = 10.0,
+    patterns: bool = True,
 ) -> Graph:
-    """The graph to export. Give the same `opset` and `dialect` to the exporter."""
+    """The graph to export. Give the same `opset` and `dialect` to the exporter.
+
+    Without `patterns` it gets no ops from outside the table, such as Attention.
+    """
     check_options(opset, dialect)
     target = Target(opset or highest_opset(snapshot.graph), dialect, bool(opset))
-    return _simplified(snapshot, target, time.monotonic() + time_limit)
+    return _simplified(snapshot, target, time.monotonic() + time_limit, patterns)
 
 
-def _simplified(snapshot: Snapshot, target: Target, deadline: float) -> Graph:
+def _simplified(snapshot: Snapshot, target: Target, deadline: float, patterns: bool) -> Graph:
     is_exact = "reassociate" not in snapshot.labels.values()
     chosen = _chosen(snapshot, Options(snapshot, is_exact), Prices(snapshot, target), deadline)
     bodies = {
-        node: tuple(_simplified(body, target, deadline) for body in node.bodies)
+        node: tuple(_simplified(body, target, deadline, patterns) for body in node.bodies)
         for node in chosen.values()
         if isinstance(node, ENode) and node.source and not isinstance(node.source.foreign, Lstm)
     }
     graph = Assembly(snapshot, chosen, bodies).graph()
-    apply_patterns(graph, target, is_exact)
+    if patterns:
+        apply_patterns(graph, target, is_exact)
     return graph
 
 

@@ -86,7 +86,8 @@ def judge(case, constants=False):
         return _fault(lambda: Session(subject, (runtime,)).run(inputs), expected, precision)
 
     oracle = next((runtime for runtime in RUNTIMES if not fault_under(runtime, model)), None)
-    if oracle is not None:
+    is_random = any(node.foreign and node.foreign.is_random for node in imported.live_nodes())
+    if oracle is not None and not is_random:  # a draw matches the expected one only by chance
         verdict.has_oracle, verdict.export_fault = True, fault_under(oracle, exported)
     if verdict.is_in_table:
         verdict.run_fault = _fault(lambda: result.run(inputs), expected, precision)
