@@ -6,10 +6,19 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from eqsat_fusion.errors import Error
 
 COMMANDS: tuple[str, ...] = ("optimize", "simulate", "run", "extract", "sweep", "rules")
+
+
+class _Version(argparse.Action):
+    """Reads the installed metadata only when asked; argparse's own action needs it beforehand."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(importlib.metadata.version(parser.prog))
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="eqsat-fusion", description="Fuse tensor programs by equality saturation."
     )
     parser.add_argument(
-        "--version", action="version", version=importlib.metadata.version(parser.prog)
+        "--version",
+        action=_Version,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="show the version and exit",
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:

@@ -44,9 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not is_exported and (arguments.opset is not None or arguments.dialect != "standard"):
         raise Error("--opset and --dialect are for the output model; add -o OUT.onnx or --check")
     with showing_progress():
-        result = optimized(arguments)
-        for name in arguments.explain:  # a wrong name stops the run before anything is written
-            result.explain(name)
+        result, reasons = optimized(arguments)
         comparison = _export(arguments, result) if is_exported else None
         if arguments.egraph:
             result.save_egraph(arguments.egraph)
@@ -61,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output:
         lines.append(f"{'wrote' if has_passed else 'did not write'} {arguments.output}")
     lines += [f"wrote {path}" for path in (arguments.egraph, arguments.report) if path]
-    print_result(arguments, result, data, "\n".join(lines))
+    print_result(arguments, result, reasons, data, "\n".join(lines))
     return 0 if has_passed else 1
 
 

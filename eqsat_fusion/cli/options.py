@@ -93,9 +93,12 @@ def _sizes(flag: str, example: str, given: list[str]) -> dict[str, tuple[int, ..
     return sizes
 
 
-def optimized(arguments: argparse.Namespace) -> api.Result:
-    """`result.saturated` has the `model`, `dims` and `shapes` that a check needs."""
-    return api.optimize(
+def optimized(arguments: argparse.Namespace) -> tuple[api.Result, dict[str, str]]:
+    """The result and the answers to --explain, so that a wrong name stops a command early.
+
+    `result.saturated` has the `model`, `dims` and `shapes` that a check needs.
+    """
+    result = api.optimize(
         model_source(arguments.model),
         arguments.hardware,
         {name: size for name, (size,) in _sizes("--dim", "batch=1", arguments.dim).items()},
@@ -109,13 +112,17 @@ def optimized(arguments: argparse.Namespace) -> api.Result:
         arguments.time_limit,
         cuts=arguments.cuts,
     )
+    return result, {name: result.explain(name) for name in arguments.explain}
 
 
 def print_result(
-    arguments: argparse.Namespace, result: api.Result, data: dict[str, Any], *paragraphs: str
+    arguments: argparse.Namespace,
+    result: api.Result,
+    reasons: dict[str, str],
+    data: dict[str, Any],
+    *paragraphs: str,
 ) -> None:
     """The table and a command's own `paragraphs`; with --json, one object that includes `data`."""
-    reasons = {name: result.explain(name) for name in arguments.explain}
     if arguments.json:
         print(
             json.dumps(summary.as_data(result) | ({"explain": reasons} if reasons else {}) | data)

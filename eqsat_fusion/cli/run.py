@@ -39,9 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     threads = checked_threads(arguments.threads)
     import_extra("halide", "cpu")
     with showing_progress():
-        result = optimized(arguments)
-        for name in arguments.explain:  # a wrong name stops the run before the long part
-            result.explain(name)
+        result, reasons = optimized(arguments)
         saturated, model = result.saturated, result.saturated.model
         log.info("compiling the fused plan")
         started = time.perf_counter()
@@ -76,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         "fallbacks": fused.fallbacks,
     }
     notes.append(f"{check_line(comparison)} (against {expected.runtime})")
-    print_result(arguments, result, data, _table(timed, threads), "\n".join(notes))
+    print_result(arguments, result, reasons, data, _table(timed, threads), "\n".join(notes))
     return 0 if comparison.ok else 1
 
 

@@ -38,9 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if is_listing(arguments.model):
         return _run_listing(arguments)
     with showing_progress():
-        result = optimized(arguments)
-        for name in arguments.explain:  # a wrong name stops the run before anything is written
-            result.explain(name)
+        result, reasons = optimized(arguments)
         program = result.lower(arguments.schedule)
         comparison = _check(result, program) if arguments.check else None
         simulation = _simulate(arguments, program)
@@ -49,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if comparison is not None:
         data["check"] = check_data(comparison)
         lines.append(check_line(comparison))
-    print_result(arguments, result, data, _described(simulation), "\n".join(lines))
+    print_result(arguments, result, reasons, data, _described(simulation), "\n".join(lines))
     return 0 if comparison is None or comparison.ok else 1
 
 
