@@ -1,14 +1,13 @@
 """ONNX Runtime at its best, to be timed beside the native code."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from eqsat_fusion.errors import Error, import_extra
 from eqsat_fusion.onnx_io import Model
 from eqsat_fusion.onnx_io.checking import runnable
 from eqsat_fusion.onnx_io.protos import first_line
-from eqsat_fusion.onnx_io.runtimes import Runner
+from eqsat_fusion.onnx_io.runtimes import Runner, runner_with_options
 
 
 def optimized_onnxruntime(model: Model, sizes: Mapping[str, int], threads: int) -> Runner:
@@ -22,16 +21,14 @@ def optimized_onnxruntime(model: Model, sizes: Mapping[str, int], threads: int) 
     for name, size in sizes.items():
         options.add_free_dimension_override_by_name(name, size)
     source = runnable(model)
-    content = str(source) if isinstance(source, Path) else source.SerializeToString()
     try:
-        session = ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        runner = runner_with_options(source, options)
     except Exception as error:  # it has no base class for its errors
         raise Error(f"ONNX Runtime cannot load it: {first_line(error)}") from None
-    names = list(dict.fromkeys(output.name for output in session.get_outputs()))
 
     def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            return dict(zip(names, session.run(names, inputs), strict=True))
+            return runner(inputs)
         except Exception as error:
             raise Error(f"ONNX Runtime cannot run it: {first_line(error)}") from None
 

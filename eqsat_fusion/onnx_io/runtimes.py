@@ -24,6 +24,12 @@ def onnxruntime_runner(model: Runnable) -> Runner:
     options.add_session_config_entry("session.disable_prepacking", "1")
     if isinstance(model, onnx.ModelProto):
         options.intra_op_num_threads = 1  # a pool of threads costs more than a small model's run
+    return runner_with_options(model, options)
+
+
+def runner_with_options(model: Runnable, options: Any) -> Runner:
+    """ONNX Runtime on the CPU, under these SessionOptions."""
+    ort = import_extra("onnxruntime", "check")
     content = str(model) if isinstance(model, Path) else model.SerializeToString()
     session = ort.InferenceSession(
         content, options, providers=["CPUExecutionProvider"], enable_fallback=False
