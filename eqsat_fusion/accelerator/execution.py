@@ -8,6 +8,7 @@ import numpy as np
 from eqsat_fusion.accelerator.uops import Operation, Remote, Tile, Uop
 from eqsat_fusion.fusion.spans import needed_range
 from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.ops.spec import Frame
 from eqsat_fusion.ir.strided import Box, box_shape, slices
@@ -20,7 +21,7 @@ class Memory:
     """Addressed bytes. Where the machine counts `element_bytes`, each has room for any dtype."""
 
     def __init__(self, size: int, hardware: Hardware) -> None:
-        self.scale = -(-WIDEST_ITEM // hardware.element_bytes) if hardware.element_bytes else 1
+        self.scale = ceil_div(WIDEST_ITEM, hardware.element_bytes) if hardware.element_bytes else 1
         # All ones is NaN in every float type, so what was never written shows in the outputs.
         self.bytes = np.full(size * self.scale, 0xFF, np.uint8)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.evaluate import evaluate_op
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import OPS
@@ -190,7 +191,7 @@ class _Phases:
     """One axis of a ConvTranspose. Outputs that lie a stride apart use the same taps."""
 
     def __init__(self, size: int, window: int, stride: int, dilation: int, before: int) -> None:
-        self.stride, self.length = stride, -(-size // stride)
+        self.stride, self.length = stride, ceil_div(size, stride)
         common = math.gcd(stride, dilation)
         self.tap_step, self.dilation = stride // common, dilation // common
         # For each phase and its taps: output stride·i + phase reads input i + shift.

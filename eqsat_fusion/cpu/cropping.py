@@ -5,6 +5,7 @@ from typing import Any
 
 from eqsat_fusion.cpu.basics import SharingGraph, rebuild
 from eqsat_fusion.cpu.layouts import regions_of
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.ops.spec import Reach
@@ -74,7 +75,7 @@ def _through_reshape(node: Node, wanted: Box) -> tuple[Box, list[Box]]:
             math.prod(after[a] for a in new[1:]),
         )
         step, (low, high) = math.lcm(old_step, new_step), wanted[new[0]]
-        low, high = low * new_step // step * step, -(-high * new_step // step) * step
+        low, high = low * new_step // step * step, ceil_div(high * new_step, step) * step
         read[old[0]] = low // old_step, high // old_step
         computed[new[0]] = low // new_step, high // new_step
     return tuple(computed), [tuple(read)]

@@ -12,6 +12,7 @@ import numpy as np
 
 from eqsat_fusion.cpu.values import stored_dtype
 from eqsat_fusion.hardware.addresses import ALIGNMENT, Extent, first_fit
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.strided import Strided
 
 
@@ -30,7 +31,7 @@ class Storage:
 
     @property
     def bytes(self) -> int:
-        return -(-self.size * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        return ceil_div(self.size * self.dtype.itemsize, ALIGNMENT) * ALIGNMENT
 
     def use_in(self, step: int) -> None:
         self.first, self.last = step if self.first < 0 else self.first, step

@@ -13,6 +13,7 @@ from eqsat_fusion.cpu.stages import Stage
 from eqsat_fusion.cpu.sums import Point, Sum, schedule_tile
 from eqsat_fusion.cpu.tiles import PANELS, TILES, Tile
 from eqsat_fusion.cpu.values import halide_type, stored_dtype
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 
@@ -117,7 +118,7 @@ class Nest:
         is_large = part.type.size >= SMALLEST_SHARED_PART * result.type.size
         if shared is not None and self.threads > 1 and is_large:
             # As many tasks as threads: the pool is Halide's, and may hold more.
-            share = -(-(extents[shared] if shared < 0 else sizes[shared]) // self.threads)
+            share = ceil_div(extents[shared] if shared < 0 else sizes[shared], self.threads)
             self._task = hl.RVar() if shared < 0 else hl.Var()
             update.split(
                 loops[shared], self._task, loops[shared], share, hl.TailStrategy.GuardWithIf

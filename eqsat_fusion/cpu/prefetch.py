@@ -12,6 +12,7 @@ import halide as hl
 
 from eqsat_fusion.cpu.elements import Argument, Sources, position
 from eqsat_fusion.cpu.values import Value, as_bits
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.strided import Strided
 
 LINE_BYTES = 64
@@ -29,7 +30,7 @@ class Prefetch:
         assert weights.packing is not None
         panels, *steps, vectors, lanes = weights.packing.shape
         depth, width = math.prod(steps), vectors * lanes
-        pace = min(-(-width // passes), LINE_BYTES // weights.dtype.itemsize)
+        pace = min(ceil_div(width, passes), LINE_BYTES // weights.dtype.itemsize)
         start = index[0] * (depth * width) + hl.min(done * (depth * pace), depth * (width - pace))
         at = start + position(Strided.dense(steps), index[1:-2]) * pace
         again = weights._replace(is_prefetched=True)

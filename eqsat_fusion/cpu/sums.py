@@ -15,6 +15,7 @@ from eqsat_fusion.cpu.prefetch import Prefetch
 from eqsat_fusion.cpu.tiles import INDEPENDENT_SUMS, Tile, inside_panels
 from eqsat_fusion.cpu.values import Value
 from eqsat_fusion.cpu.views import base_of
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.ops.reductions import extreme
@@ -102,7 +103,7 @@ class Sum:
             value = self._reduced(elements, [at, *steps[1:]])
             return Value(hl.select(at < first, self._start().expr, value.expr), self.dtype)
 
-        func, steps = self._accumulate([lane, *rest], [-(-length // width), *others], term)
+        func, steps = self._accumulate([lane, *rest], [ceil_div(length, width), *others], term)
         func.bound(lane, 0, width).vectorize(lane)
         func.update().reorder(lane, *steps).vectorize(lane)
         while width := width // 2:

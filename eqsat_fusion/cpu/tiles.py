@@ -10,6 +10,7 @@ from eqsat_fusion.cpu.blocking import BLOCK_ROWS, TALL
 from eqsat_fusion.cpu.layouts import Layouts, group_size, regions_of
 from eqsat_fusion.cpu.stages import Stage
 from eqsat_fusion.hardware.host import Core
+from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.types import widened
@@ -49,7 +50,7 @@ class Cut(NamedTuple):
         return math.prod(sizes[axis] for axis in self.axes)
 
     def pieces(self, size: int) -> int:
-        return -(-size // (self.width * self.runs))
+        return ceil_div(size, self.width * self.runs)
 
     def start(self, size: int, piece: Any, run: Any, minimum: Any) -> Any:
         step = self.width * self.runs
@@ -60,7 +61,7 @@ class Cut(NamedTuple):
 
     def within(self, size: int) -> "Cut":
         width = min(self.width, 1 << size.bit_length() - 1)
-        return self._replace(width=width, runs=min(self.runs, -(-size // width)))
+        return self._replace(width=width, runs=min(self.runs, ceil_div(size, width)))
 
 
 @dataclass(frozen=True)
@@ -234,6 +235,6 @@ def _work(stage: Stage) -> float:
 
 def _best_shared(loops: list[int], extents: dict[int, int], threads: int) -> int | None:
     """The outermost loop that divides among the threads about as evenly as any."""
-    speed = {loop: extent / -(-extent // threads) for loop, extent in extents.items()}
+    speed = {loop: extent / ceil_div(extent, threads) for loop, extent in extents.items()}
     best = max(speed.values())
     return next(loop for loop in loops if speed[loop] >= 0.93 * best) if best > 1 else None
