@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 from collections.abc import Iterable
 from numbers import Real
 from types import ModuleType
@@ -30,6 +31,8 @@ def checked_seconds(limit: object) -> float:
 
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
+    if module == "onnxruntime":  # which would otherwise report its use over the network
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return importlib.import_module(module)
     except ImportError as error:

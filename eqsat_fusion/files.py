@@ -2,16 +2,18 @@
 
 import codecs
 import os
-import secrets
+import shutil
+import tempfile
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from eqsat_fusion.errors import Error
 
 PathLike = str | os.PathLike[str]
+Sources = Mapping[Path, str]  # the files that a run reads, each with what it is to the user
 
 
 def read_text(path: PathLike) -> str:
@@ -36,19 +38,63 @@ def read_toml(path: PathLike) -> dict[str, Any]:
         raise Error(f"{path}: this is not valid TOML: {error}") from None
 
 
+def is_same_file(one: PathLike, other: PathLike) -> bool:
+    """Whether both paths lead to one regular file, by any link."""
+    return os.path.isfile(one) and os.path.isfile(other) and os.path.samefile(one, other)
+
+
+def require_unread(path: PathLike, sources: Sources) -> None:
+    for source, what in sources.items():
+        if is_same_file(path, source):
+            raise Error(f"{path} would overwrite {what}; choose another path")
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether it is a pipe or a device, which is written to and never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A temporary path that becomes `path` if the block succeeds, and vanishes otherwise."""
-    target = Path(path)
-    temporary = target.parent / f".{secrets.token_hex(4)}.{target.name}"
+    """A draft that becomes `path` if the block succeeds, and vanishes otherwise.
+
+    It has the same name, in a private folder of its own.
+    """
+    if os.path.isdir(path):
+        raise Error(f"{path}: this is a folder; give the name of a file")
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise Error(f"{path}: it is read-only; make it writable, or choose another path")
+    beside = None if is_stream(path) else os.path.dirname(os.path.realpath(path))
     try:
-        yield temporary
-        temporary.replace(target)
+        with tempfile.TemporaryDirectory(prefix=".eqsat-fusion-", dir=beside) as folder:
+            draft = Path(folder, Path(path).name)
+            yield draft
+            _put_in_place(draft, path)
     except OSError as error:
         raise Error(f"{path}: cannot write it ({error.strerror}); choose another path") from None
-    finally:
-        if os.path.exists(temporary):
-            temporary.unlink()
+
+
+def _put_in_place(draft: Path, path: PathLike) -> None:
+    with draft.open("r+b") as content:
+        if is_stream(path):
+            with open(path, "wb") as stream:
+                shutil.copyfileobj(content, stream)
+            return
+        os.fsync(content.fileno())  # or a crash could leave the new name on an empty file
+    copy_permissions(path, draft)
+    draft.replace(os.path.realpath(path))
+
+
+def copy_permissions(old: PathLike, new: Path) -> None:
+    """The mode and, where that is allowed, the owner of `old`, if there is such a file."""
+    if not os.path.isfile(old):
+        return
+    status = os.stat(old)
+    if hasattr(os, "chown"):
+        for owner in (-1, status.st_uid):  # anyone may choose among their own groups
+            with suppress(OSError):
+                os.chown(new, owner, status.st_gid)
+    shutil.copymode(old, new)
 
 
 def write_text(path: PathLike, text: str) -> None:

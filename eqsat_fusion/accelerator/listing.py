@@ -12,7 +12,7 @@ from eqsat_fusion.accelerator.encoding import dump_form, dump_node, dump_type
 from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.uops import Tile, line_end, line_start
 from eqsat_fusion.accelerator.weights import dump_constant, is_inline, weights_path
-from eqsat_fusion.files import PathLike, replacing
+from eqsat_fusion.files import PathLike, copy_permissions, is_stream, replacing
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.strided import Box
 
@@ -27,9 +27,10 @@ def write_listing(
         temporary = stack.enter_context(replacing(path))
         file = stack.enter_context(temporary.open("w", encoding="utf-8", newline="\n"))
         weights = None
-        if with_weights and _has_weights(code):
+        if with_weights and not is_stream(path) and _has_weights(code):
             temporary = stack.enter_context(replacing(weights_path(path)))
             weights = stack.enter_context(temporary.open("wb"))
+            copy_permissions(path, temporary)
         head = [f"{MAGIC} {VERSION}", _line("hardware", hardware.to_dict())]
         for lines in ([*head, _line("schedule", schedule)], _Writer(weights).lines(code)):
             file.writelines(f"{line}\n" for line in lines)

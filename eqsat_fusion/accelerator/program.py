@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from eqsat_fusion.accelerator.code import Code
@@ -16,8 +17,9 @@ from eqsat_fusion.accelerator.simulation import Simulation
 from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.timing import Timeline, time_routine
 from eqsat_fusion.accelerator.uops import BoundUop
+from eqsat_fusion.accelerator.weights import weights_path
 from eqsat_fusion.display import Drawable, explore
-from eqsat_fusion.files import PathLike
+from eqsat_fusion.files import PathLike, Sources, is_same_file, require_unread
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.evaluate import ordered_inputs
 
@@ -29,6 +31,8 @@ class Program(Drawable):
         self.code = code
         self.hardware = hardware
         self.schedule = schedule
+        self.sources: Sources = {}  # what it was made from, which saving must not overwrite
+        self._listing: Path | None = None
         self._must_verify = False
 
     @classmethod
@@ -36,10 +40,15 @@ class Program(Drawable):
         """A listing that `save` wrote. It may have been edited, so `simulate` verifies it first."""
         program = cls(*read_listing(path))
         program._must_verify = True
+        listing = program._listing = Path(path).absolute()
+        program.sources = {listing: "the listing", weights_path(listing): "the listing's weights"}
         return program
 
     def save(self, path: PathLike, weights: bool = True) -> None:
         """Write the listing. Large constants, which timing does not need, go to PATH.weights."""
+        if self._listing is None or not is_same_file(path, self._listing):
+            for file in (path, weights_path(path)) if weights else (path,):
+                require_unread(file, self.sources)
         write_listing(path, self.code, self.hardware, self.schedule, weights)
 
     def __len__(self) -> int:
@@ -70,7 +79,7 @@ class Program(Drawable):
         code = self.code
         types = {name: code.types[name] for name in code.inputs}
         values = None if inputs is None else ordered_inputs(types, code.defaults, inputs)
-        simulation = Simulation(code, self.hardware, self.schedule, self._timelines)
+        simulation = Simulation(code, self.hardware, self.schedule, self._timelines, self.sources)
         if values is not None:
             sram = Memory(simulation.peak_sram_bytes, self.hardware)
             results = Machine(code, self.hardware, sram).run(values, {})

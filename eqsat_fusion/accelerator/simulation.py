@@ -16,7 +16,7 @@ from eqsat_fusion.accelerator.table import Routine
 from eqsat_fusion.accelerator.timing import Timeline
 from eqsat_fusion.accelerator.trace import Run, write_trace
 from eqsat_fusion.display import Drawable, explore
-from eqsat_fusion.files import PathLike
+from eqsat_fusion.files import PathLike, Sources, require_unread
 from eqsat_fusion.hardware import Hardware
 
 
@@ -24,8 +24,14 @@ class Simulation(Drawable):
     """`kernels` holds a report for each launch and host op in order, and `total` their sum."""
 
     def __init__(
-        self, code: Code, hardware: Hardware, schedule: str, timelines: Mapping[Routine, Timeline]
+        self,
+        code: Code,
+        hardware: Hardware,
+        schedule: str,
+        timelines: Mapping[Routine, Timeline],
+        sources: Sources | None = None,
     ) -> None:
+        self._sources = sources or {}
         self.hardware = hardware
         self.schedule = schedule
         self.outputs: dict[str, Any] | None = None  # if it was given inputs
@@ -71,6 +77,7 @@ class Simulation(Drawable):
 
     def save_trace(self, path: PathLike) -> None:
         """Write a Chrome trace with one track an engine, which Perfetto opens."""
+        require_unread(path, self._sources)
         write_trace(path, self._runs, self.hardware)
 
     def to_dict(self) -> dict[str, Any]:

@@ -64,8 +64,8 @@ def optimize(
     out. Tensors in `keep` are stored, and those in `inline` never are. `cost` prices a kernel in
     place of its cycles, and `cuts` is how many fused kernels are tried for each tensor.
     """
-    machine = Hardware.load(hardware)
+    Hardware.load(hardware)  # a mistake in it should not wait for saturation
     share = SATURATION_SHARE * checked_seconds(time_limit)
     saturated = saturate(graph, dims, shapes, math, rules, without, share)
     left = max(0.0, time_limit - saturated.seconds["saturate"])
-    return saturated.extract(machine, extractor, keep, inline, left, cost=cost, cuts=cuts)
+    return saturated.extract(hardware, extractor, keep, inline, left, cost=cost, cuts=cuts)

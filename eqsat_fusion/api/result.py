@@ -20,7 +20,7 @@ from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import write_gym
-from eqsat_fusion.files import PathLike
+from eqsat_fusion.files import PathLike, Sources, require_unread
 from eqsat_fusion.fusion.baseline import baseline_plan, unrewritten
 from eqsat_fusion.fusion.explain import explain
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan
@@ -41,7 +41,10 @@ class Result(Drawable):
     """Made by `ef.optimize` and by `Saturated.extract`."""
 
     @no_full_collections()
-    def __init__(self, saturated: Saturated, request: Request, tilings: Tilings) -> None:
+    def __init__(
+        self, saturated: Saturated, request: Request, tilings: Tilings, sources: Sources
+    ) -> None:
+        self._sources = sources
         self.saturated, self.hardware, self._request = saturated, request.hardware, request
         planner = Planner(saturated.snapshot, request, tilings)
         started = time.perf_counter()
@@ -132,7 +135,9 @@ class Result(Drawable):
     def lower(self, schedule: str = "best") -> accelerator.Program:
         """The uOps. `schedule` is "best", "naive" or "resident"."""
         log.info("lowering %s launches", f"{self.cost.launches:,}")
-        return accelerator.lower(self.plan, self.hardware, schedule)
+        program = accelerator.lower(self.plan, self.hardware, schedule)
+        program.sources = self._sources
+        return program
 
     def simulate(
         self, inputs: Mapping[str, Any] | None = None, schedule: str = "best"
@@ -156,10 +161,11 @@ class Result(Drawable):
         """`to_onnx` as a file, of any size. If `verify(draft)` raises, nothing is written."""
         graph = self._runtime_graph(opset, dialect)
         log.info("writing %s", path)
-        onnx_io.save_model(graph, path, opset, dialect, verify)
+        onnx_io.save_model(graph, path, opset, dialect, verify, self._sources)
 
     def save_egraph(self, path: PathLike) -> None:
         """The candidate kernels and their costs, in extraction-gym's JSON format."""
+        require_unread(path, self._sources)
         write_gym(self._searched.problem, path)
 
     def show(self, around: str | None = None, size: int | None = None) -> explore.View:
@@ -173,6 +179,7 @@ class Result(Drawable):
 
     def save_report(self, path: PathLike, around: str | None = None) -> None:
         """One self-contained HTML file with the table, the views and the plots."""
+        require_unread(path, self._sources)
         log.info("writing %s", path)
         explore.write_report(self, path, around)
 
@@ -204,7 +211,8 @@ class Result(Drawable):
             return self
         last = self._other_size
         if last is None or last[0] != sizes:
-            last = self._other_size = sizes, Result(saturated.resized(sizes), self._request, {})
+            resized = Result(saturated.resized(sizes), self._request, {}, self._sources)
+            last = self._other_size = sizes, resized
         return last[1]
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from eqsat_fusion import explore
 from eqsat_fusion.api.arguments import checked_count, names
@@ -70,6 +71,8 @@ class Saturated(Drawable):
         if isinstance(source, Graph):  # the user may go on building it
             model = read_model(load_graph(model))
         self.model, self.settings = model, settings
+        rule_files = {Path(path).absolute(): "a rule file" for path in settings.rules}
+        self._sources = {**rule_files, **model.sources}
         wanted = model.unbound(dims, shapes)
         self.dims, self.shapes = dict(dims or {}), dict(shapes or {})
         self.graph, self.nominal_sizes = load_near(model, dims, shapes, wanted)
@@ -127,7 +130,10 @@ class Saturated(Drawable):
             checked_seconds(time_limit),
         )
         log.info("choosing kernels among %s e-nodes", f"{self.node_count:,}")
-        return Result(self, request, self._tilings_for(request.hardware))
+        sources = dict(self._sources)
+        if not isinstance(hardware, Hardware):
+            sources[Path(hardware).absolute()] = "the hardware file"
+        return Result(self, request, self._tilings_for(request.hardware), sources)
 
     def tensor(self, name: str) -> Tensor:
         """A tensor of the model, from which to build expressions for `equal`."""

@@ -12,7 +12,6 @@ from eqsat_fusion.cli.options import (
     add_model_arguments,
     check_data,
     check_line,
-    check_outputs,
     optimized,
     print_result,
 )
@@ -39,12 +38,11 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_outputs(arguments, "output", "egraph", "report")
     is_exported = arguments.output or arguments.check
     if not is_exported and (arguments.opset is not None or arguments.dialect != "standard"):
         raise Error("--opset and --dialect are for the output model; add -o OUT.onnx or --check")
     with showing_progress():
-        result, reasons = optimized(arguments)
+        result, reasons = optimized(arguments, "output", "egraph", "report")
         comparison = _export(arguments, result) if is_exported else None
         if arguments.egraph:
             result.save_egraph(arguments.egraph)

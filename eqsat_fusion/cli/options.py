@@ -8,12 +8,11 @@ from typing import Any
 
 from eqsat_fusion import api, examples
 from eqsat_fusion.api import summary
+from eqsat_fusion.cli.outputs import check_outputs
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import EXTRACTORS
 from eqsat_fusion.onnx_io import Comparison
-from eqsat_fusion.onnx_io.model import Source
-
-SIDE_FILES = {"output": (".data",), "uops": (".weights",)}  # by flag, for large weights
+from eqsat_fusion.onnx_io.model import Source, read_model
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") -> None:
@@ -63,23 +62,6 @@ def model_source(model: str) -> Source:
     return model
 
 
-def check_outputs(arguments: argparse.Namespace, *flags: str) -> None:
-    """Before the work: each file can be written, and is neither another one nor the model."""
-    taken: dict[str, str] = {}
-    for flag in flags:
-        if not (path := getattr(arguments, flag)):
-            continue
-        real = os.path.realpath(path)
-        if not os.path.isdir(os.path.dirname(real)):
-            raise Error(f"--{flag} {path}: its folder does not exist; create it first")
-        is_model = os.path.isfile(real) and real == os.path.realpath(arguments.model)
-        if is_model and flag != "output":  # a model may be optimized in place
-            raise Error(f"--{flag} {path} would overwrite the model; choose another path")
-        if taken.setdefault(real, flag) != flag:
-            raise Error(f"--{taken[real]} and --{flag} both write {path}; give each its own file")
-        taken |= {real + suffix: flag for suffix in SIDE_FILES.get(flag, ())}
-
-
 def _sizes(flag: str, example: str, given: list[str]) -> dict[str, tuple[int, ...]]:
     sizes = {}
     for text in given:
@@ -93,13 +75,16 @@ def _sizes(flag: str, example: str, given: list[str]) -> dict[str, tuple[int, ..
     return sizes
 
 
-def optimized(arguments: argparse.Namespace) -> tuple[api.Result, dict[str, str]]:
+def optimized(arguments: argparse.Namespace, *outputs: str) -> tuple[api.Result, dict[str, str]]:
     """The result and the answers to --explain, so that a wrong name stops a command early.
 
-    `result.saturated` has the `model`, `dims` and `shapes` that a check needs.
+    `outputs` are the flags that name files to write. `result.saturated` has the `model`, `dims`
+    and `shapes` that a check needs.
     """
+    model = read_model(model_source(arguments.model))
+    check_outputs(arguments, model.sources, *outputs)
     result = api.optimize(
-        model_source(arguments.model),
+        model,
         arguments.hardware,
         {name: size for name, (size,) in _sizes("--dim", "batch=1", arguments.dim).items()},
         _sizes("--shape", "pixels=1,3,224,224", arguments.shape),

@@ -11,10 +11,10 @@ from eqsat_fusion.cli.options import (
     add_model_arguments,
     check_data,
     check_line,
-    check_outputs,
     optimized,
     print_result,
 )
+from eqsat_fusion.cli.outputs import check_outputs
 from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.errors import Error
 
@@ -34,11 +34,10 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_outputs(arguments, "uops", "trace")
     if is_listing(arguments.model):
         return _run_listing(arguments)
     with showing_progress():
-        result, reasons = optimized(arguments)
+        result, reasons = optimized(arguments, "uops", "trace")
         program = result.lower(arguments.schedule)
         comparison = _check(result, program) if arguments.check else None
         simulation = _simulate(arguments, program)
@@ -62,6 +61,7 @@ def _run_listing(arguments: argparse.Namespace) -> int:
     with showing_progress():
         log.info("reading %s", arguments.model)
         program = Program.load(arguments.model)
+        check_outputs(arguments, program.sources, "uops", "trace")
         simulation = _simulate(arguments, program)
     if arguments.json:
         print(json.dumps({"simulation": simulation.to_dict()}))

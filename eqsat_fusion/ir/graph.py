@@ -25,6 +25,7 @@ class Foreign(abc.ABC):
 
     # Two draws of a random op are different values, and neither is a constant.
     is_random: bool = False
+    reason: str = ""  # why it is opaque; empty if its bodies are optimized
 
     @abc.abstractmethod
     def evaluate(self, inputs: Sequence[Any], run_body: RunBody) -> Sequence[Any]:

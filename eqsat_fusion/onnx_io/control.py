@@ -34,7 +34,7 @@ class ControlFlow:
 
     def convert(self) -> Sequence[Tensor | None]:
         site = self.site
-        site.require(site.op != "Scan" or site.opset >= 9)
+        site.require(site.op != "Scan" or site.opset >= 9, "a Scan before opset 9 has a batch axis")
         return {"If": self._if, "Loop": self._loop, "Scan": self._scan}[site.op]()
 
     def _body(self, proto: GraphProto, types: Sequence[TensorType], outputs: int) -> Graph:
@@ -148,10 +148,13 @@ class ControlFlow:
     def _loop(self) -> Sequence[Tensor | None]:
         site, proto = self.site, self.site.attrs["body"]
         limit, condition, *initial = site.inputs
-        site.require(all(tensor is not None for tensor in initial) and len(proto.input) >= 2)
+        site.require(
+            all(tensor is not None for tensor in initial) and len(proto.input) >= 2,
+            "a carried value is missing",
+        )
         counter = TensorType((), np.dtype("int64"))
         # A counter declared with one axis is given as such by runtimes, against the standard.
-        site.require(not proto.input[0].type.tensor_type.shape.dim)
+        site.require(not proto.input[0].type.tensor_type.shape.dim, "its counter is not a scalar")
         types = [counter, TensorType((), BOOL) if condition is None else condition.type]
         types += [tensor.type for tensor in initial if tensor is not None]
         body = self._settled(proto, types, range(1, len(types)), len(site.proto.output) + 1)
@@ -164,7 +167,7 @@ class ControlFlow:
             going is body.inputs[1] or _is_true(going)
         )
         # With no trip at all, runtimes differ on the other axes of a stacked output.
-        site.require(trips != 0)
+        site.require(trips != 0, "it makes no trip")
         length = trips if never_stops else site.run.unknown_size()
         steps = [tensor.type for _, tensor in body.outputs[len(types) - 1 :]]
         results = [*map(self._outside, types[2:]), *(self._stacked(s, length) for s in steps)]
@@ -173,8 +176,11 @@ class ControlFlow:
     def _scan(self) -> Sequence[Tensor | None]:
         site = self.site
         states = len(site.operands) - site.attrs["num_scan_inputs"]
-        site.require(0 <= states < len(site.operands))
-        site.require(all(t.type.known_shape for t in site.operands[states:]))
+        site.require(0 <= states < len(site.operands), "it scans no input")
+        site.require(
+            all(t.type.known_shape for t in site.operands[states:]),
+            "a scanned input's rank is unknown",
+        )
         types = [tensor.type for tensor in site.operands[:states]]
         for index, tensor in enumerate(site.operands[states:]):
             given = site.attrs.get("scan_input_axes")

@@ -13,7 +13,7 @@ from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.onnx_io import protos
 from eqsat_fusion.onnx_io.model import Model
-from eqsat_fusion.onnx_io.weights import Stored
+from eqsat_fusion.onnx_io.weights import Sparse, Stored
 from eqsat_fusion.onnx_io.write import opsets
 from eqsat_fusion.onnx_io.write.emitter import Emitter
 from eqsat_fusion.onnx_io.write.graphs import GraphWriter
@@ -101,7 +101,22 @@ def draft(graph: Graph, opset: int | None, dialect: str) -> Draft:
     oldest = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(source.ir_version, oldest, 4)  # from 4, an initializer is no input
     constants = {name: value for name, value in out.pool.constants.items() if name in needed}
-    return Draft(proto, graph.defaults | constants)
+    dense = {}
+    for name, constant in (graph.defaults | constants).items():
+        if isinstance(constant.source, Sparse):
+            _add_sparse(proto.graph, name, constant.source)
+        else:
+            dense[name] = constant
+    return Draft(proto, dense)
+
+
+def _add_sparse(graph: GraphProto, name: str, sparse: Sparse) -> None:
+    """In the form that it came in: onnx's checker gives the two forms different types."""
+    if sparse.is_node:
+        graph.node.insert(0, helper.make_node("Constant", [], [name], sparse_value=sparse.proto))
+    else:
+        graph.sparse_initializer.append(sparse.proto)
+        graph.sparse_initializer[-1].values.name = name
 
 
 def _header(source: ModelProto, graph: Graph) -> ModelProto:

@@ -1,11 +1,13 @@
 """Folds ops on constants, and ops on the small integer tensors that hold symbolic sizes."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant, Recipe
 from eqsat_fusion.ir.dims import Dim, Symbolic, call, is_nonnegative
 from eqsat_fusion.ir.evaluate import fold
@@ -21,12 +23,13 @@ MAX_SIZES = 64  # the longest tensor that is followed as a list of sizes
 
 # Ops outside the table that are folded. Quantisation is absent on purpose: runtimes match on it.
 FOLDED_FOREIGN = frozenset({
-    "Acos", "Acosh", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "Compress", "Cosh",
-    "CumSum", "DepthToSpace", "Einsum", "EyeLike", "GatherElements", "IsInf", "Mean", "NonZero",
-    "OneHot", "Range", "ReduceL1", "ReduceL2", "ReduceProd", "ReduceSumSquare", "ScatterElements",
-    "ScatterND", "Sinh", "SpaceToDepth", "Tan", "Tile", "Trilu",
+    "Acos", "Acosh", "AffineGrid", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "Compress",
+    "Cosh", "CumSum", "DepthToSpace", "Einsum", "EyeLike", "GatherElements", "GridSample", "IsInf",
+    "LpNormalization", "Mean", "NonZero", "OneHot", "Range", "ReduceL1", "ReduceL2", "ReduceProd",
+    "ReduceSumSquare", "Resize", "ScatterElements", "ScatterND", "Sinh", "SpaceToDepth", "Tan",
+    "Tile", "Trilu",
 })  # fmt: skip
-REFERENCE_ONLY = ("the reference evaluator",)
+_TRIED_ELEMENTS = 1 << 22  # up to here, such an op is run at once, to see that it can be
 
 
 class Folder:
@@ -41,18 +44,30 @@ class Folder:
     def foreign_op(
         self, foreign: OnnxOp, inputs: Sequence[Constant], result: TensorType
     ) -> Constant | None:
+        """None where no runtime can run it: the node then stays, for one that can."""
+        op = foreign.proto.op_type
+
         def load() -> np.ndarray:
             arrays = [constant.value() for constant in inputs]
-            if foreign.proto.op_type == "Range" and result.dtype.kind == "i":
+            if op == "Range" and result.dtype.kind == "i":
                 return np.arange(*(array.item() for array in arrays), dtype=result.dtype)
-            return np.asarray(foreign.evaluate_on(REFERENCE_ONLY, arrays)[0], result.dtype)
+            # On a copy, so that the recipe does not keep a runtime's session alive.
+            return np.asarray(dataclasses.replace(foreign).evaluate_alone(arrays)[0], result.dtype)
 
-        recipe = Recipe(foreign.proto.op_type, tuple(inputs), Attrs(), foreign)
-        is_small = all(constant.type.size <= CACHED_ELEMENTS for constant in inputs)
-        if foreign.proto.op_type in ("NonZero", "Compress") and is_small:
+        recipe = Recipe(op, tuple(inputs), Attrs(), foreign)
+        elements = sum(constant.type.size for constant in inputs)
+        if not result.is_static and op not in ("NonZero", "Compress"):
+            return None
+        if elements + (result.size if result.is_static else 0) > _TRIED_ELEMENTS:
+            return self._admitted(Constant(result, load, recipe), inputs)
+        try:
             array = load()
-            return Constant(TensorType(array.shape, array.dtype), lambda: array, recipe)
-        return self._admitted(Constant(result, load, recipe), inputs)
+        except Error:
+            return None
+        found = TensorType(array.shape, array.dtype)
+        if array.size <= CACHED_ELEMENTS:
+            return Constant(found, lambda: array, recipe)
+        return self._admitted(Constant(found, load, recipe), inputs)
 
     def _admitted(self, result: Constant, inputs: Sequence[Constant]) -> Constant | None:
         if not result.type.is_static:

@@ -33,6 +33,8 @@ class OnnxOp(Foreign):
     container_types: Mapping[int, TypeProto] = field(default_factory=dict)
     # The element type and the sizes (None where unknown) of each output that the bodies stack.
     stacked: Sequence[tuple[int, Sequence[int | None]]] = ()
+    reason: str = ""
+    _session: Session | None = field(default=None, init=False)
 
     def trips(self) -> tuple[int, ...]:
         return self.body_trips
@@ -50,13 +52,13 @@ class OnnxOp(Foreign):
         return [value for name, value in zip(self.proto.output, outputs, strict=False) if name]
 
     def evaluate(self, inputs: Sequence[Any], run_body: RunBody) -> Sequence[Any]:
-        # ONNX Runtime goes first, as the more faithful. But its sessions all draw alike.
-        return self.evaluate_on(tuple(RUNTIMES)[:: -1 if self.is_random else 1], inputs)
+        return self.evaluate_alone(inputs)
 
-    def evaluate_on(self, runtimes: tuple[str, ...], inputs: Sequence[Any]) -> list[Any]:
+    def evaluate_alone(self, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs, from a model of this one node."""
         names = [*filter(None, self.proto.input), *captured_names(self.proto)]
         values = [np.asarray(v) if isinstance(v, np.generic) else v for v in inputs]
-        if runtimes not in self._sessions:
+        if self._session is None:
             declared = {
                 name: ValueInfoProto(name=name, type=self._type_of(position, value))
                 for position, (name, value) in enumerate(zip(names, values, strict=True))
@@ -66,12 +68,9 @@ class OnnxOp(Foreign):
             imports = [helper.make_opsetid(*entry) for entry in self.opsets.items()]
             version = max(7, helper.find_min_ir_version_for(imports, ignore_unknown=True))
             model = helper.make_model(graph, opset_imports=imports, ir_version=version)
-            self._sessions[runtimes] = Session(model, runtimes)
-        return list(self._sessions[runtimes].run(dict(zip(names, values, strict=True))).values())
-
-    @cached_property
-    def _sessions(self) -> dict[tuple[str, ...], Session]:
-        return {}
+            # ONNX Runtime goes first, as the more faithful. But its sessions all draw alike.
+            self._session = Session(model, tuple(RUNTIMES)[:: -1 if self.is_random else 1])
+        return list(self._session.run(dict(zip(names, values, strict=True))).values())
 
     def _type_of(self, position: int, value: Any) -> TypeProto:
         if position in self.container_types:

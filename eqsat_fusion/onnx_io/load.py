@@ -20,7 +20,7 @@ from eqsat_fusion.onnx_io.limits import MAX_NODES
 from eqsat_fusion.onnx_io.model import Dims, Model, Shapes, Source, read_model
 from eqsat_fusion.onnx_io.opaque import import_opaque
 from eqsat_fusion.onnx_io.rebuild import rebuilt
-from eqsat_fusion.onnx_io.scope import Import, Inexpressible, Scope, Site
+from eqsat_fusion.onnx_io.scope import NOT_IN_TABLE, Import, Inexpressible, Scope, Site
 from eqsat_fusion.onnx_io.structure import ordered_nodes
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
@@ -92,10 +92,9 @@ def _walk(scope: Scope, proto: GraphProto) -> list[Tensor]:
     scope.reserved |= {*protos.given_names(proto), *scope.outer_names}
     scope.declared = {value.name: value.type for value in (*proto.value_info, *proto.output)}
     inputs = {value.name for value in proto.input if value.name in scope.tensors}
-    constants = [(t.name, weights.constant(t)) for t in proto.initializer if t.name not in inputs]
-    constants += [(s.values.name, weights.sparse(s)) for s in proto.sparse_initializer]
-    for name, constant in constants:
-        scope.add_constant(_text(name), constant)
+    for name, tensor in protos.initializers(proto).items():
+        if name not in inputs:
+            scope.add_constant(_text(name), weights.constant(tensor))
     node_names = {node.name for node, _ in entries}
     for position, (node, _) in enumerate(entries):
         name = node.name or f"{node.op_type}_{position}"
@@ -125,9 +124,11 @@ def _import_node(scope: Scope, node: NodeProto, name: str) -> None:
     site = Site(scope, node, name)
     results: Tensor | Sequence[Tensor | None]
     try:
-        results = _converted(site) if is_standard else import_opaque(site)
+        results = (
+            _converted(site) if is_standard else import_opaque(site, "ONNX does not define it")
+        )
     except Inexpressible as kept:
-        results = import_opaque(site, kept.types)
+        results = import_opaque(site, kept.reason, kept.types)
     tensors = [results] if isinstance(results, Tensor) else results
     for output, tensor in zip(node.output, tensors, strict=False):
         if not output or tensor is None:
@@ -165,12 +166,12 @@ def _converted(site: Site) -> Tensor | Sequence[Tensor | None]:
     try:
         if site.op in _CONTROL_FLOW:
             return ControlFlow(site, _walk).convert()
-        site.require(site.op in CONVERTERS)
+        site.require(site.op in CONVERTERS, NOT_IN_TABLE)
         return CONVERTERS[site.op](site)
     except (Error, ValueError, TypeError, IndexError, OverflowError) as error:
         # Python's own errors come from operands of a rank, length or type that the op forbids.
         if site.scope.is_speculative and site.op not in _CONTROL_FLOW:
-            raise Inexpressible from None
+            raise Inexpressible("its shapes do not fit at these sizes") from None
         if isinstance(error, Error):
             raise
         listed = ", ".join(str(tensor.type) for tensor in site.operands)

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
 
 from eqsat_fusion.errors import Error, unknown
-from eqsat_fusion.files import PathLike, read_text
+from eqsat_fusion.files import PathLike, Sources, read_text
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, substitute, symbol, symbols
 from eqsat_fusion.ir.graph import Graph
@@ -25,7 +25,7 @@ from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.onnx_io import limits
 from eqsat_fusion.onnx_io.fitting import mask_lengths
 from eqsat_fusion.onnx_io.functions import inlined
-from eqsat_fusion.onnx_io.protos import first_line, nested_nodes, tensor_type
+from eqsat_fusion.onnx_io.protos import first_line, initializers, nested_nodes, tensor_type
 from eqsat_fusion.onnx_io.structure import check_limits, opsets_of
 from eqsat_fusion.onnx_io.weights import Weights
 from eqsat_fusion.onnx_io.wire import read_detached
@@ -33,6 +33,7 @@ from eqsat_fusion.onnx_io.wire import read_detached
 Dims: TypeAlias = Mapping[str, int] | None
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+THE_MODEL = "the model"  # among a run's sources, the one that its output may replace
 # What exporters write for a dimension that has no name. Two of these need not be equal.
 _NO_NAMES = ("", "?", "none", "-1", "*", "unk", "unknown", "dynamic")
 
@@ -49,6 +50,7 @@ class Model:
     weights: Weights = field(default_factory=lambda: Weights(None))
     # The whole message, with its functions and data, unless it is a binary file at `path`.
     original: ModelProto | None = None
+    sources: Sources = field(default_factory=dict)  # its file, and every file that it refers to
 
     def sizes(self, dims: Dims = None, shapes: Shapes = None) -> dict[str, int]:
         """The size of each symbol that `dims` or `shapes` binds."""
@@ -146,7 +148,7 @@ def read_model(source: Source) -> Model:
     is_text = path.suffix.lower() in TEXT_SUFFIXES
     proto, detached = (_parse_text(path), {}) if is_text else _parse_binary(path)
     try:
-        return _checked(proto, path, Weights(path.parent, detached), proto if is_text else None)
+        return _checked(proto, path, Weights(path, detached), proto if is_text else None)
     except Error as error:
         raise Error(f"{path}: {error}") from None
 
@@ -201,19 +203,22 @@ def _checked(
         raise Error("this is not a whole ONNX model: it has no graph, or the graph has no outputs")
     opsets_of(proto)
     check_limits(proto)
+    sources = dict.fromkeys(weights.files_of(proto), "the model's weights")
+    if path is not None:
+        sources[path.absolute()] = THE_MODEL
     proto = inlined(proto)
-    initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
+    stored = initializers(proto.graph)
     types: dict[str, TensorType] = {}
     defaults = {}
     for value in proto.graph.input:
         if value.name in types or not value.name or not isinstance(value.name, str):
             raise Error(f"the input name {value.name!r} is empty, damaged or used twice")
-        if value.name in initializers:
+        if value.name in stored:
             if proto.ir_version < 4:
                 continue  # then every initializer had to be listed, and was still a constant
-            defaults[value.name] = weights.constant(initializers[value.name])
+            defaults[value.name] = weights.constant(stored[value.name])
         types[value.name] = _input_type(value)
-    return Model(proto, types, defaults, path, opsets_of(proto), weights, original)
+    return Model(proto, types, defaults, path, opsets_of(proto), weights, original, sources)
 
 
 def _input_type(value: ValueInfoProto) -> TensorType:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import AttributeProto, NodeProto, TypeProto, helper, numpy_helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
@@ -20,29 +20,17 @@ from eqsat_fusion.onnx_io.contrib import contrib_type
 from eqsat_fusion.onnx_io.folding import FOLDED_FOREIGN, MAX_SIZES
 from eqsat_fusion.onnx_io.foreign import OnnxOp
 from eqsat_fusion.onnx_io.scope import Site
-from eqsat_fusion.onnx_io.weights import Weights
 
 RANDOM_OPS = frozenset({
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
     "RandomUniformLike",
 })  # fmt: skip
+# Runtimes drop a last window that starts in the padding. ONNX's inference does so only from here.
+_CEIL_MODE_MENDED = 22
 
 
 def draws_randomly(node: NodeProto) -> bool:
     return any(inner.op_type in RANDOM_OPS for inner in protos.nested_nodes([node]))
-
-
-def _embed_data(node: NodeProto, weights: Weights) -> None:
-    """Bring external data into the node, which will be written away from its model's folder."""
-    tensors = [tensor for attribute in node.attribute for tensor in attribute.tensors]
-    tensors += [a.t for a in node.attribute if a.type == AttributeProto.TENSOR]
-    for graph in protos.subgraphs(node):
-        tensors += graph.initializer
-        for inner in graph.node:
-            _embed_data(inner, weights)
-    for tensor in tensors:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(weights.stored(tensor).whole())
 
 
 def foreign_for(site: Site, kind: type[OnnxOp] = OnnxOp, **fields: Any) -> OnnxOp:
@@ -54,7 +42,7 @@ def foreign_for(site: Site, kind: type[OnnxOp] = OnnxOp, **fields: Any) -> OnnxO
     if kind is not OnnxOp:
         for attribute in [a for a in proto.attribute if a.type == AttributeProto.GRAPH]:
             proto.attribute.remove(attribute)
-    _embed_data(proto, site.run.model.weights)
+    site.run.model.weights.embed(protos.stored_tensors(proto))
     return kind(proto, site.run.model.opsets, draws_randomly(site.proto), **fields)
 
 
@@ -88,7 +76,10 @@ def _inferred(site: Site) -> tuple[dict[str, TypeProto], dict[str, Dim]]:
     """The types that ONNX infers for the outputs, and the sizes behind the names in them."""
     domain = "" if site.proto.domain in protos.STANDARD_DOMAINS else site.proto.domain
     opsets = site.run.model.opsets
-    schema = protos.schema_of(site.op, opsets[domain], domain)
+    version = opsets[domain]
+    if not domain and site.attrs.get("ceil_mode"):
+        version = max(version, _CEIL_MODE_MENDED)
+    schema = protos.schema_of(site.op, version, domain)
     types, data, dims = {}, {}, dict[str, Dim]()
     for name, tensor in zip(filter(None, site.proto.input), site.operands, strict=True):
         types[name] = site.run.container_types.get(tensor) or protos.type_proto(tensor.type)
@@ -166,8 +157,10 @@ def _identity(tensor: Tensor | None) -> Any:
     return tensor
 
 
-def import_opaque(site: Site, known_types: Sequence[TensorType] = ()) -> Sequence[Tensor | None]:
-    foreign = foreign_for(site)
+def import_opaque(
+    site: Site, reason: str, known_types: Sequence[TensorType] = ()
+) -> Sequence[Tensor | None]:
+    foreign = foreign_for(site, reason=reason)
     is_plain = not foreign.proto.domain and site.op in (*FOLDED_FOREIGN, "Slice", "Shape")
     key = None
     if is_plain:

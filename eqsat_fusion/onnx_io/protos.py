@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    helper,
+)
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Dim, Symbolic
@@ -95,13 +103,32 @@ def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from nested_nodes(graph.node)
 
 
+def stored_tensors(holder: GraphProto | NodeProto) -> Iterator[TensorProto]:
+    """Every tensor in it, at any depth, with the two parts of each sparse one."""
+    inner: Iterable[GraphProto | NodeProto]
+    if isinstance(holder, GraphProto):
+        yield from holder.initializer
+        sparse, inner = list(holder.sparse_initializer), holder.node
+    else:
+        sparse, inner = [], subgraphs(holder)
+        for attribute in holder.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            is_single = attribute.HasField("sparse_tensor")
+            sparse += [attribute.sparse_tensor] if is_single else attribute.sparse_tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+    for each in inner:
+        yield from stored_tensors(each)
+
+
+def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    return {**{tensor.name: tensor for tensor in graph.initializer}, **sparse}
+
+
 def given_names(graph: GraphProto) -> list[str]:
     """The names that a graph has before its first node."""
-    return [
-        *(value.name for value in graph.input),
-        *(tensor.name for tensor in graph.initializer),
-        *(sparse.values.name for sparse in graph.sparse_initializer),
-    ]
+    return [*(value.name for value in graph.input), *initializers(graph)]
 
 
 def captured_names(node: NodeProto) -> list[str]:

@@ -21,12 +21,18 @@ from eqsat_fusion.onnx_io.folding import MAX_SIZES, Folder, has_symbols, is_unwi
 from eqsat_fusion.onnx_io.model import Model
 from eqsat_fusion.onnx_io.protos import attributes
 
+# The usual reasons for which a node stays opaque.
+NOT_IN_TABLE = "it is not in the op table"
+AT_RUN_TIME = "a size or a setting is known only when it runs"
+SYMBOLIC = "it depends on a symbolic size"
+DISPUTED = "runtimes disagree on what these attributes mean"
+
 
 class Inexpressible(Exception):
     """The table cannot say exactly what this node does. Its outputs' types may still be known."""
 
-    def __init__(self, *types: TensorType) -> None:
-        self.types = types
+    def __init__(self, reason: str, *types: TensorType) -> None:
+        self.reason, self.types = reason, types
 
 
 @dataclass(eq=False)
@@ -102,9 +108,9 @@ class Site:
     def input(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
-    def require(self, condition: object) -> None:
+    def require(self, condition: object, reason: str) -> None:
         if not condition:
-            raise Inexpressible
+            raise Inexpressible(reason)
 
     def only_first_output_is_used(self) -> bool:
         return self.scope.used.isdisjoint(self.proto.output[1:])
@@ -122,12 +128,12 @@ class Site:
             return self.attrs.get(attribute)
         values = self.values(tensor) if tensor.constant is None else tensor.constant.value()
         if values is None:
-            raise Inexpressible
+            raise Inexpressible(AT_RUN_TIME)
         return tuple(values.ravel().tolist())
 
     def numbers(self, index: int, attribute: str = "") -> tuple[Any, ...] | None:
         values = self.sizes(index, attribute)
-        self.require(Symbolic not in map(type, values or ()))
+        self.require(Symbolic not in map(type, values or ()), SYMBOLIC)
         return values
 
     def number(self, index: int, attribute: str = "") -> Any:
@@ -135,7 +141,7 @@ class Site:
         if self.input(index) is None:
             return self.attrs.get(attribute)
         values = self.numbers(index) or ()
-        self.require(len(values) == 1)
+        self.require(len(values) == 1, "a setting has several values")
         return values[0]
 
     def axes(self, axes: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
@@ -161,11 +167,13 @@ class Site:
         complete = OPS[op].attrs(attrs)
         result = OPS[op].result_type(complete, [tensor.type for tensor in inputs])
         if not result.is_static:
-            self.require(not any(map(is_unwieldy, result.shape)))
+            self.require(
+                not any(map(is_unwieldy, result.shape)), "its sizes are too long to follow"
+            )
             # A size that data decides is known only downstream of the node that revealed it.
             reachable = self.run.input_symbols | symbols(tuple(t.shape for t in inputs))
             if not symbols(tuple(complete.values())) <= reachable:
-                raise Inexpressible(result)
+                raise Inexpressible(AT_RUN_TIME, result)
         constants = [tensor.constant for tensor in inputs if tensor.constant is not None]
         if len(constants) == len(inputs) and not symbols(tuple(complete.values())):
             folded = self.run.folder.table_op(op, complete, constants)

@@ -1,21 +1,23 @@
 """The tensors stored in a model, as constants that are decoded when they are read."""
 
+import copy
 import math
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant
 from eqsat_fusion.ir.types import DTYPES, TensorType
 from eqsat_fusion.onnx_io.limits import MAX_FOLDED_ELEMENTS, MAX_RANK
-from eqsat_fusion.onnx_io.protos import first_line, numpy_dtype
+from eqsat_fusion.onnx_io.protos import first_line, numpy_dtype, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,22 @@ class Stored:
         return TensorProto(
             name=proto.name, dims=proto.dims, data_type=proto.data_type, raw_data=bytes(self.raw())
         )
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """The source of a constant that is stored sparsely, as an initializer or in a Constant node."""
+
+    proto: SparseTensorProto
+    is_node: bool
+
+
+def packed_bytes(of: TensorType) -> int:
+    """The size of a tensor's raw data, in which narrow elements share their bytes."""
+    bits = 8 * of.dtype.itemsize
+    if of.dtype.type.__module__ == "ml_dtypes":
+        bits = (ml_dtypes.iinfo if "int" in of.dtype.name else ml_dtypes.finfo)(of.dtype).bits
+    return -(-of.size * bits // 8)
 
 
 class _DataFile:
@@ -53,12 +71,34 @@ class _DataFile:
 
 
 class Weights:
-    """Makes a model's constants. External data is read only from inside `folder`."""
+    """Makes a model's constants.
 
-    def __init__(self, folder: Path | None, detached: dict[str, bytes] | None = None) -> None:
-        self._folder = folder
+    External data is read only from inside the folder of the model's path, or of its real path:
+    in a hub's cache both the model and its data are links into one folder of blobs.
+    """
+
+    def __init__(self, model: Path | None, detached: dict[str, bytes] | None = None) -> None:
+        self._folders = [] if model is None else [model.parent.resolve(), model.resolve().parent]
         self._detached = detached or {}
         self._files: dict[str, _DataFile] = {}
+
+    def files_of(self, model: ModelProto) -> list[Path]:
+        """Where the model's external data may be, that of unused tensors included."""
+        holders = [model.graph, *(node for function in model.functions for node in function.node)]
+        locations = {
+            entry.value
+            for holder in holders
+            for tensor in stored_tensors(holder)
+            for entry in tensor.external_data
+            if entry.key == "location" and isinstance(entry.value, str)
+        }
+        return [folder / location for folder in self._folders for location in locations]
+
+    def embed(self, tensors: Iterable[TensorProto]) -> None:
+        """Bring external data into messages that will be written away from the model's folder."""
+        for tensor in tensors:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.CopyFrom(self.stored(tensor).whole())
 
     def stored(self, proto: TensorProto) -> Stored:
         if proto.data_location == TensorProto.EXTERNAL:
@@ -68,17 +108,21 @@ class Weights:
             return Stored(proto, None if proto.HasField("raw_data") else lambda: data)
         return Stored(proto)
 
-    def constant(self, proto: TensorProto) -> Constant:
+    def constant(self, proto: TensorProto | SparseTensorProto) -> Constant:
+        if isinstance(proto, SparseTensorProto):
+            return self.sparse(proto)
         try:
             result = _declared_type(proto.dims, proto.data_type)
             stored = self.stored(proto)
             if result.dtype in DTYPES:
                 _check_length(stored, result)
+            elif stored.raw is not None and len(stored.raw()) != packed_bytes(result):
+                raise Error(f"it is declared as {result}, but holds {len(stored.raw())} bytes")
         except Error as error:
             raise Error(f"the tensor {proto.name!r}: {error}") from None
         return Constant(result, lambda: _decode(stored, result), source=stored)
 
-    def sparse(self, proto: SparseTensorProto) -> Constant:
+    def sparse(self, proto: SparseTensorProto, is_node: bool = False) -> Constant:
         result = _declared_type(proto.dims, proto.values.data_type)
         values, indices = self.constant(proto.values).value(), self.constant(proto.indices).value()
         if result.size > MAX_FOLDED_ELEMENTS:
@@ -91,7 +135,9 @@ class Weights:
                 dense[tuple(indices.T)] = values
         except (IndexError, ValueError) as error:
             raise Error(f"the sparse tensor {proto.values.name!r} is damaged: {error}") from None
-        return Constant.of(dense)
+        whole = copy.deepcopy(proto)
+        self.embed((whole.values, whole.indices))
+        return Constant(result, lambda: dense, source=Sparse(whole, is_node))
 
     def _external(self, proto: TensorProto) -> Callable[[], memoryview]:
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -101,11 +147,11 @@ class Weights:
         file = self._files[location]
         try:
             offset = int(entries.get("offset", 0))
-            length = int(entries.get("length", file.size - offset))
+            length = int(
+                entries.get("length", packed_bytes(_declared_type(proto.dims, proto.data_type)))
+            )
         except ValueError:
             raise Error("the offset or length of its external data is not a number") from None
-        if "length" not in entries and (dtype := numpy_dtype(proto.data_type)) in DTYPES:
-            length = math.prod(proto.dims) * dtype.itemsize
         if min(offset, length) < 0 or offset + length > file.size:
             raise Error(
                 f"it needs bytes {offset} to {offset + length} of {location}, which has "
@@ -114,11 +160,12 @@ class Weights:
         return lambda: file.view(offset, length)
 
     def _open(self, location: str) -> _DataFile:
-        if self._folder is None:
+        if not self._folders:
             raise Error(f"its data is in the file {location!r}; pass the model's path instead")
         try:
-            path = (self._folder / location).resolve()
-            if not path.is_relative_to(self._folder.resolve()):
+            paths = [Path(os.path.realpath(folder / location)) for folder in self._folders]
+            path = next(filter(Path.exists, paths), paths[0])
+            if not any(map(path.is_relative_to, self._folders)):
                 raise Error(
                     f"its data is in {location!r}, which leads outside the model's folder; "
                     "copy the model and its data into one folder"

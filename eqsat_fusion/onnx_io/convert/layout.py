@@ -17,7 +17,7 @@ from eqsat_fusion.onnx_io.convert.registry import converts
 from eqsat_fusion.onnx_io.foreign import OnnxOp
 from eqsat_fusion.onnx_io.limits import MAX_RANK
 from eqsat_fusion.onnx_io.opaque import add_foreign, import_opaque
-from eqsat_fusion.onnx_io.scope import Inexpressible, Site
+from eqsat_fusion.onnx_io.scope import AT_RUN_TIME, NOT_IN_TABLE, SYMBOLIC, Inexpressible, Site
 
 INT64 = np.dtype("int64")
 _ENDLESS = (1 << 31) - 1  # exporters write this, or more, for "to the end"
@@ -31,8 +31,8 @@ def _constant(site: Site) -> Tensor:
     if key == "value":
         return site.constant(site.run.model.weights.constant(value))
     if key == "sparse_value":
-        return site.constant(site.run.model.weights.sparse(value))
-    site.require("string" not in key)
+        return site.constant(site.run.model.weights.sparse(value, is_node=True))
+    site.require("string" not in key, "it holds strings")
     return site.constant(np.array(value, np.float32 if "float" in key else INT64))
 
 
@@ -41,11 +41,12 @@ def _target_shape(site: Site, index: int, lowest: int = 0) -> tuple[Dim, ...]:
     if tensor.dtype != INT64 or (tensor.type.is_static and tensor.type.size > MAX_RANK):
         raise Error(f"the shape is {tensor.type}; it must be at most {MAX_RANK} int64 values")
     if tensor.constant is None and site.values(tensor) is None and site.op != "Expand":
-        site.require(tensor.ndim == 1 and tensor.type.is_static)
+        site.require(tensor.ndim == 1 and tensor.type.is_static, AT_RUN_TIME)
         is_reshape = site.op == "Reshape"
         dtype = site.x.dtype if is_reshape else _fill(site).dtype
         raise Inexpressible(
-            TensorType(tuple(map(site.run.unknown_size, range(tensor.type.size))), dtype)
+            AT_RUN_TIME,
+            TensorType(tuple(map(site.run.unknown_size, range(tensor.type.size))), dtype),
         )
     shape = site.sizes(index) or ()
     if any(not isinstance(dim, Symbolic) and dim < lowest for dim in shape):
@@ -62,22 +63,23 @@ def _fill(site: Site) -> np.ndarray:
 @converts("ConstantOfShape")
 def _constant_of_shape(site: Site) -> Tensor:
     shape, value = _target_shape(site, 0), site.constant(_fill(site))
-    site.require(value.type.is_regular)
+    site.require(value.type.is_regular, f"it fills with {value.dtype}")
     return site.add("Expand", value, shape=shape)
 
 
 @converts("Shape", "Size", any_type=True)
 def _shape(site: Site) -> Tensor:
-    site.require(site.x.type.known_shape is not None)
+    site.require(site.x.type.known_shape is not None, "its input's rank is unknown")
     shape = site.x.shape[site.attrs.get("start") : site.attrs.get("end")]
     values = np.array(shape if site.op == "Shape" else product(shape), object)
 
     def compute() -> Any:
         if site.op == "Size" or not symbols_in(shape) <= site.run.input_symbols:
-            return import_opaque(site, [TensorType(values.shape, INT64)])[0]
+            return import_opaque(site, AT_RUN_TIME, [TensorType(values.shape, INT64)])[0]
         # The shape of a stand-in, so that x is not computed only to be measured.
         probe = site.add("Expand", site.constant(np.zeros((), bool)), shape=shape)
         measure = OnnxOp(helper.make_node("Shape", ["x"], site.proto.output), site.run.model.opsets)
+        measure.reason = SYMBOLIC
         return add_foreign(site, measure, [probe], [TensorType(values.shape, INT64)])[0]
 
     return site.known(values, INT64, compute)
@@ -85,22 +87,22 @@ def _shape(site: Site) -> Tensor:
 
 @converts("Range")
 def _range(site: Site) -> Tensor:
-    site.require(site.x.dtype.kind == "i")
+    site.require(site.x.dtype.kind == "i", NOT_IN_TABLE)
     (start,), (limit,), step = site.sizes(0) or (), site.sizes(1) or (), site.number(2)
     if step == 0:
         raise Error("its delta is zero")
-    raise Inexpressible(TensorType((_count(start, limit, step),), site.x.dtype))
+    raise Inexpressible(NOT_IN_TABLE, TensorType((_count(start, limit, step),), site.x.dtype))
 
 
 @converts("Tile")
 def _tile(site: Site) -> Tensor:
     repeats = _target_shape(site, 1) if site.values(site.operands[1]) is not None else None
     if repeats is None or len(repeats) != site.x.ndim:
-        raise Inexpressible
+        raise Inexpressible(AT_RUN_TIME)
     shape = tuple(dim * count for dim, count in zip(site.x.shape, repeats, strict=True))
     if all(1 in pair for pair in zip(site.x.shape, repeats, strict=True)):
         return site.x if shape == site.x.shape else site.add("Expand", site.x, shape=shape)
-    raise Inexpressible(TensorType(shape, site.x.dtype))
+    raise Inexpressible("it repeats an axis longer than 1", TensorType(shape, site.x.dtype))
 
 
 @converts("Reshape")
@@ -113,7 +115,7 @@ def _reshape(site: Site) -> Tensor:
         shape = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(shape)]
     if shape.count(-1) == 1:
         total, rest = product(x.shape), -product(shape)
-        site.require(rest != 0)
+        site.require(rest != 0, "its -1 stands beside an empty axis")
         size = exact_quotient(total, rest)
         if size is None and (isinstance(total, Symbolic) or isinstance(rest, Symbolic)):
             size = total // rest
@@ -135,7 +137,7 @@ def _flatten(site: Site) -> Tensor:
 @converts("Squeeze")
 def _squeeze(site: Site) -> Tensor:
     given, shape = site.numbers(1, "axes"), site.x.shape
-    site.require(given or (given is None and site.x.type.is_static))
+    site.require(given or (given is None and site.x.type.is_static), "it does not name its axes")
     axes = site.axes(given) if given else [axis for axis, dim in enumerate(shape) if dim == 1]
     if any(not isinstance(shape[axis], Symbolic) and shape[axis] != 1 for axis in axes):
         raise Error(f"the axes {list(axes)} of {site.x.type} are not all of size 1")
@@ -181,7 +183,7 @@ def _position(index: Dim, size: Dim, lowest: int, highest: Dim) -> Dim:
     """A slice's bound, counted from the front and clamped."""
     if isinstance(index, Symbolic):
         if not is_nonnegative(index):
-            raise Inexpressible
+            raise Inexpressible(SYMBOLIC)
     elif isinstance(size, Symbolic) and abs(index) >= _ENDLESS:
         return highest if index > 0 else call("min", lowest, highest)
     elif index < 0:
@@ -204,8 +206,8 @@ def _sliced(site: Site, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
     starts, sizes, steps = zip(*chosen, strict=True)
     # The node as it stands needs no arithmetic on shapes when it is written out again.
     if any(symbols_in(entry) for entry, full in zip(chosen, whole, strict=True) if entry != full):
-        site.require(site.op == "Slice")
-        raise Inexpressible(TensorType(sizes, site.x.dtype))
+        site.require(site.op == "Slice", SYMBOLIC)
+        raise Inexpressible(SYMBOLIC, TensorType(sizes, site.x.dtype))
     return site.add("Slice", site.x, starts=starts, sizes=sizes, steps=steps)
 
 
@@ -213,7 +215,7 @@ def _sliced(site: Site, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
 def _slice(site: Site) -> Tensor:
     axes, ranges = site.numbers(3, "axes"), {}
     count = len(site.attrs["starts"]) if site.opset < 10 else site.operands[1].shape[0]
-    site.require(not isinstance(count, Symbolic))
+    site.require(not isinstance(count, Symbolic), AT_RUN_TIME)
     axes = site.axes(axes or range(int(count)))  # type: ignore[arg-type]
     try:
         steps = site.numbers(4) or (1,) * len(axes)
@@ -224,13 +226,16 @@ def _slice(site: Site) -> Tensor:
             size = site.x.shape[axis]
             last = size if step > 0 else size - 1
             # Runtimes read the largest end as "to the end" backwards too, against the standard.
-            site.require(step > 0 or isinstance(end, Symbolic) or end < _ENDLESS)
+            site.require(
+                step > 0 or isinstance(end, Symbolic) or end < _ENDLESS,
+                "runtimes disagree with the standard on its end",
+            )
             first = _position(start, size, 0, last)
             stop = _position(end, size, 0 if step > 0 else -1, last)
             ranges[axis] = (first, _count(first, stop, step), step)
-    except Inexpressible:
+    except Inexpressible as kept:
         shape = (site.run.unknown_size() if a in axes else d for a, d in enumerate(site.x.shape))
-        raise Inexpressible(TensorType(tuple(shape), site.x.dtype)) from None
+        raise Inexpressible(kept.reason, TensorType(tuple(shape), site.x.dtype)) from None
     return _sliced(site, ranges)
 
 
@@ -239,7 +244,7 @@ def _split(site: Site) -> Sequence[Tensor]:
     (axis,) = site.axes([site.attrs.get("axis", 0)])
     total, count = site.x.shape[axis], len(site.proto.output)
     if isinstance(total, Symbolic):
-        raise Inexpressible
+        raise Inexpressible(SYMBOLIC)
     sizes = site.numbers(1, "split")
     if not sizes:
         each = -(-total // count)
@@ -258,7 +263,10 @@ def _gather(site: Site) -> Tensor:
 @converts("GatherND")
 def _gather_nd(site: Site) -> Tensor:
     depth = site.operands[1].shape[-1:]
-    site.require(not site.attrs.get("batch_dims") and not symbols_in(depth) and depth != (0,))
+    site.require(
+        not site.attrs.get("batch_dims") and not symbols_in(depth) and depth != (0,),
+        "it has batch axes, or indices of no known depth",
+    )
     return site.add("GatherND", *site.operands)
 
 
@@ -272,7 +280,8 @@ def _pad(site: Site) -> Tensor:
     if not any(pads):
         return x
     site.require(
-        mode in PAD_MODES and (mode == "constant" or (min(pads) >= 0 and 0 not in x.shape))
+        mode in PAD_MODES and (mode == "constant" or (min(pads) >= 0 and 0 not in x.shape)),
+        "it wraps, or crops as it reflects or repeats",
     )
     before, after = (
         tuple(dict(zip(axes, side, strict=True)).get(axis, 0) for axis in range(x.ndim))

@@ -52,15 +52,28 @@ def _lstm(site: Site) -> Sequence[Tensor | None]:
     types, _ = output_types(site)
     sides = 2 if site.attrs.get("direction") == "bidirectional" else 1
     usual = (b"Sigmoid", b"Tanh", b"Tanh") * sides
-    site.require(site.attrs.get("activations", usual) == usual and "clip" not in site.attrs)
-    site.require(not site.attrs.get("input_forget") and site.x.ndim == 3)
-    site.require(site.input(4) is None and site.input(7) is None)  # lengths and peepholes
+    site.require(
+        site.attrs.get("activations", usual) == usual and "clip" not in site.attrs,
+        "it clips, or has other activations",
+    )
+    site.require(
+        not site.attrs.get("input_forget") and site.x.ndim == 3,
+        "it couples its input and forget gates",
+    )
+    site.require(
+        site.input(4) is None and site.input(7) is None, "it has sequence lengths or peepholes"
+    )
     given = [tensor for tensor in site.inputs[1:4] if tensor is not None]
     parameters = [tensor.constant for tensor in given if tensor.constant is not None]
-    site.require(len(parameters) == len(given) and given[1].ndim == 3)
+    site.require(
+        len(parameters) == len(given) and given[1].ndim == 3, "its weights are not constants"
+    )
     hidden = given[1].type.sizes[2]
     expected = [(4 * hidden, site.x.shape[2]), (4 * hidden, hidden), (8 * hidden,)]
-    site.require(all(t.shape == (sides, *shape) for t, shape in zip(given, expected, strict=False)))
+    site.require(
+        all(t.shape == (sides, *shape) for t, shape in zip(given, expected, strict=False)),
+        "its weights do not match its input",
+    )
     steps, batch = site.x.shape[:2][:: -1 if site.attrs.get("layout") else 1]
     trips = ASSUMED_TRIPS if isinstance(steps, Symbolic) else steps
     bodies = [_cell(site.name, batch, parameters, side) for side in range(sides)]

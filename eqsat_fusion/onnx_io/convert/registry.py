@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.onnx_io.scope import Site
+from eqsat_fusion.onnx_io.scope import Inexpressible, Site
 
 Converter: TypeAlias = Callable[[Site], Tensor | Sequence[Tensor | None]]
 CONVERTERS: dict[str, Converter] = {}
@@ -15,7 +15,9 @@ def converts(*ops: str, any_type: bool = False) -> Callable[[Converter], Convert
 
     def register(converter: Converter) -> Converter:
         def on_regular_types(site: Site) -> Tensor | Sequence[Tensor | None]:
-            site.require(all(tensor.type.is_regular for tensor in site.operands))
+            for tensor in site.operands:
+                if not tensor.type.is_regular:
+                    raise Inexpressible(f"the op table takes no operand of the type {tensor.type}")
             return converter(site)
 
         CONVERTERS.update(dict.fromkeys(ops, converter if any_type else on_regular_types))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant
-from eqsat_fusion.onnx_io.weights import Stored
+from eqsat_fusion.onnx_io.weights import Sparse, Stored, packed_bytes
 
 _SMALL_BYTES = 1 << 10
 # Folding may add this many bytes to a file, and this share of its weights.
@@ -29,7 +29,10 @@ class Names:
 
 
 def byte_size(constant: Constant) -> int:
-    return constant.type.size * constant.type.dtype.itemsize
+    """Its size in a file."""
+    if isinstance(constant.source, Sparse):
+        return constant.source.proto.ByteSize()
+    return packed_bytes(constant.type)
 
 
 class Pool:
@@ -62,7 +65,7 @@ class Pool:
         is_cheap = constant.type.size <= CACHED_ELEMENTS or (
             isinstance(constant.source, Stored) and constant.source.raw is not None
         )
-        if not constant.type.is_regular or not is_cheap:
+        if not constant.type.is_regular or not is_cheap or isinstance(constant.source, Sparse):
             return constant
         data = _bytes_of(constant)
         sample = data[:: len(data) // 1021 + 1].tobytes()
