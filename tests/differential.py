@@ -83,5 +83,7 @@ def faults(*cases, kernels=True):
 
 def exported_alone(source, opset=None, dialect="standard", math="reassociate"):
     """What `to_onnx` gives, without kernels, which need nominal sizes that fit the model."""
-    snapshot = saturate_graph(onnx_io.load_graph(source), math=math, fusion=False)
+    snapshot = saturate_graph(
+        onnx_io.load_for_export(onnx_io.read_model(source)), math=math, fusion=False
+    )
     return onnx_io.to_model(runtime_graph(snapshot, opset, dialect), opset, dialect)

@@ -30,6 +30,7 @@ from eqsat_fusion.fusion.run import run_plan
 from eqsat_fusion.ir.evaluate import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.onnx_io.write.opsets import Opset
 
 if TYPE_CHECKING:
     from eqsat_fusion.api.saturated import Saturated
@@ -147,14 +148,14 @@ class Result(Drawable):
         log.info("simulating")
         return program.simulate(inputs)
 
-    def to_onnx(self, opset: int | None = None, dialect: str = "standard") -> onnx.ModelProto:
+    def to_onnx(self, opset: Opset = None, dialect: str = "standard") -> onnx.ModelProto:
         """The model with the fewest nodes that launch work, right at every unbound size."""
         return onnx_io.to_model(self._runtime_graph(opset, dialect), opset, dialect)
 
     def save_onnx(
         self,
         path: PathLike,
-        opset: int | None = None,
+        opset: Opset = None,
         dialect: str = "standard",
         verify: Callable[[Path], None] | None = None,
     ) -> None:
@@ -190,7 +191,7 @@ class Result(Drawable):
         return compile_plan(self.plan, threads)
 
     @no_full_collections()
-    def _runtime_graph(self, opset: int | None, dialect: str) -> Graph:
+    def _runtime_graph(self, opset: Opset, dialect: str) -> Graph:
         from eqsat_fusion.simplify import runtime_graph
 
         snapshot = self.saturated.symbolic_snapshot

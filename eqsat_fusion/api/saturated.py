@@ -28,7 +28,7 @@ from eqsat_fusion.fusion.pricing import Tilings
 from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.onnx_io import load_graph, load_near, read_model
+from eqsat_fusion.onnx_io import load_for_export, load_graph, load_near, read_model
 from eqsat_fusion.onnx_io.model import Dims, Shapes, Source
 
 log = logging.getLogger("eqsat_fusion")
@@ -194,7 +194,8 @@ class Saturated(Drawable):
         if not self.nominal_sizes:
             return self.snapshot
         log.info("saturating with symbolic sizes")
-        return self.settings.saturate(load_graph(self.model, self.dims, self.shapes), fusion=False)
+        graph = load_for_export(self.model, self.dims, self.shapes)
+        return self.settings.saturate(graph, fusion=False)
 
     def resized(self, dims: dict[str, int]) -> Saturated:
         """The same model with unbound dimensions at other sizes."""

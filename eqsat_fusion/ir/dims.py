@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -128,15 +130,21 @@ def call(function: str, left: Dim, right: Dim) -> Dim:
         inner = as_call(other)
         if inner is None or one not in (inner.left, inner.right):
             continue
-        if inner.function == function:
-            return other
         # A table cut to length n broadcasts against n only where the cut gives n, or 1.
         if (function, inner.function) == ("broadcast", "min"):
             limit = inner.right if one == inner.left else inner.left
             if isinstance(limit, int) and limit > 0:
                 return one
-    left, right = sorted((left, right), key=repr)
-    return Symbolic((((Call(function, left, right),), 1),))
+    # These are associative, commutative and idempotent, so each set of operands has one spelling.
+    operands = sorted({*_operands(function, left), *_operands(function, right)}, key=repr)
+    return functools.reduce(lambda a, b: Symbolic((((Call(function, a, b),), 1),)), operands)
+
+
+def _operands(function: str, dim: Dim) -> list[Dim]:
+    inner = as_call(dim)
+    if inner is None or inner.function != function:
+        return [dim]
+    return [*_operands(function, inner.left), *_operands(function, inner.right)]
 
 
 def as_call(dim: Dim) -> Call | None:
@@ -165,20 +173,25 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """dividend / divisor where it divides evenly at every size, else None."""
     if dividend == divisor:
         return 1
-    if len(terms(divisor)) != 1 or divisor == 0:
+    if divisor == 0:
         return None
-    ((divisor_factors, divisor_coefficient),) = terms(divisor)
-    quotient = []
-    for factors, coefficient in terms(dividend):
-        remaining = list(factors)
-        for factor in divisor_factors:
-            if factor not in remaining:
-                return None
-            remaining.remove(factor)
-        if coefficient % divisor_coefficient:
+    if not isinstance(dividend, Symbolic) and not isinstance(divisor, Symbolic):
+        return None if dividend % divisor else dividend // divisor
+    divisor_factors, divisor_coefficient = _leading_term(divisor)
+    quotient: Dim = 0
+    while dividend != 0:
+        factors, coefficient = _leading_term(dividend)
+        if coefficient % divisor_coefficient or Counter(divisor_factors) - Counter(factors):
             return None
-        quotient.append((tuple(remaining), coefficient // divisor_coefficient))
-    return _polynomial(quotient)
+        remaining = tuple((Counter(factors) - Counter(divisor_factors)).elements())
+        step = _polynomial([(remaining, coefficient // divisor_coefficient)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def _leading_term(dim: Dim) -> tuple[Monomial, int]:
+    """In graded lexicographic order, under which long division ends."""
+    return max(terms(dim), key=lambda term: (len(term[0]), list(map(repr, term[0][::-1]))))
 
 
 def _floordiv(dividend: Dim, divisor: Dim) -> Dim:

@@ -4,7 +4,7 @@ from eqsat_fusion.onnx_io.checking import check_export, reference_outputs
 from eqsat_fusion.onnx_io.comparison import Comparison, coarsest_float, compare
 from eqsat_fusion.onnx_io.export import to_model
 from eqsat_fusion.onnx_io.foreign import dump_foreign, restore_foreign
-from eqsat_fusion.onnx_io.load import load_graph, load_near
+from eqsat_fusion.onnx_io.load import load_for_export, load_graph, load_near
 from eqsat_fusion.onnx_io.model import Model, read_model
 from eqsat_fusion.onnx_io.samples import sample_inputs
 from eqsat_fusion.onnx_io.saving import save_model
@@ -16,6 +16,7 @@ __all__ = [
     "coarsest_float",
     "compare",
     "dump_foreign",
+    "load_for_export",
     "load_graph",
     "load_near",
     "read_model",

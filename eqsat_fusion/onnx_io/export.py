@@ -1,22 +1,24 @@
 """Turns a graph into an ONNX model, keeping all that its source file said about itself."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Symbolic, symbols
+from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.onnx_io import protos
 from eqsat_fusion.onnx_io.model import Model
-from eqsat_fusion.onnx_io.weights import Sparse, Stored
+from eqsat_fusion.onnx_io.validity import require_valid
+from eqsat_fusion.onnx_io.weights import Sparse, add_initializer
 from eqsat_fusion.onnx_io.write import opsets
 from eqsat_fusion.onnx_io.write.emitter import Emitter
 from eqsat_fusion.onnx_io.write.graphs import GraphWriter
+from eqsat_fusion.onnx_io.write.opsets import Opset
 from eqsat_fusion.onnx_io.write.pool import Names
 from eqsat_fusion.onnx_io.write.spellings import is_ort_op
 
@@ -31,51 +33,19 @@ class Draft:
     constants: dict[str, Constant]
 
 
-def to_model(graph: Graph, opset: int | None = None, dialect: str = "standard") -> ModelProto:
-    """The graph, node for node, at `opset` or at the lowest from its own that holds its ops."""
+def to_model(graph: Graph, opset: Opset = None, dialect: str = "standard") -> ModelProto:
+    """The graph, node for node, at `opset` or at its own, raised for the ops that pay."""
     result = draft(graph, opset, dialect)
     for name, constant in result.constants.items():
-        header, data = serialized(name, constant)
-        tensor = result.proto.graph.initializer.add()
-        tensor.CopyFrom(header)
-        if data is not None:
-            tensor.raw_data = bytes(data)
+        add_initializer(result.proto.graph, name, constant)
     return result.proto
 
 
-def serialized(name: str, constant: Constant) -> tuple[TensorProto, Any]:
-    """An initializer without its raw data, and a buffer of that data if it has any."""
-    stored, dtype = constant.source, constant.type.dtype
-    header = TensorProto(name=name, dims=constant.type.sizes, data_type=protos.onnx_dtype(dtype))
-    if isinstance(stored, Stored):
-        header.metadata_props.extend(stored.proto.metadata_props)
-        if stored.proto.doc_string:
-            header.doc_string = stored.proto.doc_string
-        if stored.raw is not None:
-            return header, stored.raw()
-    if constant.type.is_regular:
-        return header, np.ascontiguousarray(constant.value()).reshape(-1).view(np.uint8).data
-    is_stored = isinstance(stored, Stored)
-    header.CopyFrom(stored.proto if is_stored else numpy_helper.from_array(constant.value()))
-    header.name = name
-    return header, None
-
-
-def _lowest_opset(graph: Graph, dialect: str) -> int:
-    opset, highest = opsets.imported_opsets(graph)[""], opsets.highest_opset(graph)
-    for node in opsets.all_nodes(graph):
-        if node.foreign is None and not is_ort_op(node, dialect) and not opsets.is_slow(node):
-            opset = next((v for v in range(opset, highest + 1) if opsets.is_native(node, v)), opset)
-    return opset
-
-
-def draft(graph: Graph, opset: int | None, dialect: str) -> Draft:
-    opsets.check_options(opset, dialect)
+def draft(graph: Graph, opset: Opset, dialect: str) -> Draft:
     if not graph.outputs:
         raise Error("the graph has no outputs; name one with graph.output(name, tensor)")
-    target = opsets.Target(int(opset or _lowest_opset(graph, dialect)), dialect, bool(opset))
-    content = graph.source.content if isinstance(graph.source, Model) else None
-    source = content if isinstance(content, ModelProto) else ModelProto()
+    target = opsets.target_for(graph, opset, dialect)
+    source = opsets.source_proto(graph) or ModelProto()
     proto = _header(source, graph)
     outputs = [name for name, _ in graph.outputs]
     out = Emitter(target, Names([*(tensor.name for tensor in graph.inputs), *outputs]))
@@ -105,9 +75,24 @@ def draft(graph: Graph, opset: int | None, dialect: str) -> Draft:
     for name, constant in (graph.defaults | constants).items():
         if isinstance(constant.source, Sparse):
             _add_sparse(proto.graph, name, constant.source)
+        elif (
+            constant.recipe
+            and not constant.type.size
+            and target.opset >= opsets.first_to_fill(constant.type.dtype)
+        ):
+            _add_empty(proto.graph, name, constant.type, out.names)
         else:
             dense[name] = constant
+    require_valid(proto, dense, graph)
     return Draft(proto, dense)
+
+
+def _add_empty(graph: GraphProto, name: str, of: TensorType, names: Names) -> None:
+    """As a computation, like the one that it was folded from: OpenVINO reads data as a scalar."""
+    shape = numpy_helper.from_array(np.array(of.sizes, np.int64), names.fresh(f"{name}/shape"))
+    zero = numpy_helper.from_array(np.zeros(1, of.dtype))
+    graph.initializer.append(shape)
+    graph.node.insert(0, helper.make_node("ConstantOfShape", [shape.name], [name], value=zero))
 
 
 def _add_sparse(graph: GraphProto, name: str, sparse: Sparse) -> None:
@@ -135,11 +120,18 @@ def _header(source: ModelProto, graph: Graph) -> ModelProto:
     return proto
 
 
+def _numbers(of: TensorType) -> list[Dim | None] | None:
+    shape = of.known_shape
+    return None if shape is None else [None if isinstance(dim, Symbolic) else dim for dim in shape]
+
+
 def _declare(proto: GraphProto, source: GraphProto, graph: Graph, named: set[str]) -> None:
     """The inputs and outputs as the file declared them, with the sizes that have been bound."""
     declared = {value.name: value for value in (*source.output, *source.input)}
     given = graph.source.input_types if isinstance(graph.source, Model) else {}
-    is_resized = any(tensor.type != given.get(tensor.name) for tensor in graph.inputs)
+    is_resized = any(
+        _numbers(t.type) != _numbers(given.get(t.name, protos.UNKNOWN)) for t in graph.inputs
+    )
 
     def described(name: str, tensor: Tensor) -> ValueInfoProto:
         value = ValueInfoProto()

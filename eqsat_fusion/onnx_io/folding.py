@@ -1,8 +1,9 @@
 """Folds ops on constants, and ops on the small integer tensors that hold symbolic sizes."""
 
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,12 +84,14 @@ class Folder:
         return result
 
 
-def _quotient(a: Dim, b: Dim) -> Dim | None:
-    return a // b if is_nonnegative(a) and is_nonnegative(b) and b != 0 else None
+def _quotient(a: Dim, b: Dim, nonnegative: Collection[Dim]) -> Dim | None:
+    """Div truncates, which is floor division only where the dividend cannot be negative."""
+    is_floor = is_nonnegative(a) or any(is_nonnegative(a - known) for known in nonnegative)
+    return a // b if is_floor and is_nonnegative(b) and b != 0 else None
 
 
-def _remainder(a: Dim, b: Dim) -> Dim | None:
-    quotient = _quotient(a, b)
+def _remainder(a: Dim, b: Dim, nonnegative: Collection[Dim]) -> Dim | None:
+    quotient = _quotient(a, b, nonnegative)
     return None if quotient is None else a - quotient * b
 
 
@@ -121,7 +124,11 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 
 def on_sizes(
-    op: str, attrs: Attrs, arrays: Sequence[np.ndarray], result: TensorType
+    op: str,
+    attrs: Attrs,
+    arrays: Sequence[np.ndarray],
+    result: TensorType,
+    nonnegative: Collection[Dim],
 ) -> np.ndarray | None:
     """A table op on object arrays of dimensions, or None where its value is not known."""
     if not result.is_static or result.size > MAX_SIZES:
@@ -129,7 +136,10 @@ def on_sizes(
     if result.dtype.name not in ("int32", "int64", "bool") or attrs.get("to") == "bool":
         return None
     if op in _ON_SIZES:
-        values = np.array(np.frompyfunc(_ON_SIZES[op], len(arrays), 1)(*arrays), object)
+        function = _ON_SIZES[op]
+        if op in ("Div", "Mod"):
+            function = functools.partial(function, nonnegative=nonnegative)
+        values = np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
         return None if any(v is None or is_unwieldy(v) for v in values.flat) else values
     if op == "Gather" and not has_symbols(arrays[1]):
         arrays = [arrays[0], arrays[1].astype(np.int64)]

@@ -1,13 +1,15 @@
 """Imports a model in one walk that infers shapes and folds constants together."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.dims import symbols
+from eqsat_fusion.ir.dims import Dim, Symbolic, symbol, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import TensorType
@@ -34,10 +36,44 @@ def load_graph(
     if nominal:
         return load_near(model, dims, shapes, model.unbound(dims, shapes))[0]
     sizes = model.sizes(dims, shapes)
-    try:
+    with _naming_the_file(model):
         if isinstance(model.content, Graph):
             return rebuilt(model.content, sizes)
         return _imported(model, model.content, sizes, model.bound_types(sizes, shapes))
+
+
+def load_for_export(model: Model, dims: Dims = None, shapes: Shapes = None) -> Graph:
+    """`load_graph`, with a symbol of its own for each unbound axis of an ONNX model's inputs.
+
+    Runtimes do not hold axes of one name to one size, and files rely on that.
+    """
+    if isinstance(model.content, Graph):
+        return load_graph(model, dims, shapes)
+    sizes = model.sizes(dims, shapes)
+    types = model.bound_types(sizes, shapes)
+    axes = Counter(dim for declared in types.values() for dim in declared.known_shape or ())
+    taken = symbols(tuple(axes))
+
+    def apart(name: str, axis: int, dim: Dim) -> Dim:
+        if not isinstance(dim, Symbolic) or axes[dim] == 1:
+            return dim
+        own = f"{name}:{axis}"
+        while own in taken:
+            own += "'"
+        return symbol(own)
+
+    for name, declared in types.items():
+        if declared.known_shape is not None:
+            shape = tuple(apart(name, *entry) for entry in enumerate(declared.shape))
+            types[name] = TensorType(shape, declared.dtype)
+    with _naming_the_file(model):
+        return _imported(model, model.content, sizes, types)
+
+
+@contextmanager
+def _naming_the_file(model: Model) -> Iterator[None]:
+    try:
+        yield
     except Error as error:
         raise Error(f"{model.path}: {error}" if model.path else str(error)) from None
 

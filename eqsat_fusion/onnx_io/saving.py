@@ -22,8 +22,10 @@ from eqsat_fusion.files import (
 )
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.onnx_io import limits, protos, wire
-from eqsat_fusion.onnx_io.export import Draft, draft, serialized, to_model
+from eqsat_fusion.onnx_io.export import Draft, draft, to_model
 from eqsat_fusion.onnx_io.model import TEXT_SUFFIXES, THE_MODEL
+from eqsat_fusion.onnx_io.weights import serialized
+from eqsat_fusion.onnx_io.write.opsets import Opset
 from eqsat_fusion.onnx_io.write.pool import byte_size
 
 _EXTERNAL_BYTES = 1 << 10  # smaller tensors stay in the model, where shape inference finds them
@@ -33,7 +35,7 @@ _ALIGNMENT = 1 << 12
 def save_model(
     graph: Graph,
     path: PathLike,
-    opset: int | None = None,
+    opset: Opset = None,
     dialect: str = "standard",
     verify: Callable[[Path], object] | None = None,
     sources: Sources | None = None,

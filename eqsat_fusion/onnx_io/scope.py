@@ -69,6 +69,7 @@ class Scope:
         self.outer_names: set[str] = set()  # of the scopes that share `graph`; never taken here
         self.declared: dict[str, TypeProto] = {}
         self.shared: dict[Any, Sequence[Tensor]] = {}  # results that equal nodes can reuse
+        self.nonnegative: set[Dim] = set()  # or a window of this graph would not fit its input
 
     def fresh(self, stem: str) -> str:
         names = (f"{stem}#{number}" for number in itertools.count(1))
@@ -190,7 +191,7 @@ class Site:
         if any(tensor in self.run.symbolic_values for tensor in inputs):
             arrays = [array for array in map(self.values, inputs) if array is not None]
             if len(arrays) == len(inputs) and not symbols(tuple(complete.values())):
-                values = on_sizes(op, complete, arrays, result)
+                values = on_sizes(op, complete, arrays, result, self.scope.nonnegative)
                 if values is not None:
                     return self.known(values, result.dtype, append)
         return append()
@@ -207,6 +208,9 @@ class Site:
             self.scope.shared[key] = [tensor]
             self.run.symbolic_values[tensor] = values
         return self.scope.shared[key][0]
+
+    def cast(self, x: Tensor, dtype: np.dtype) -> Tensor:
+        return x if dtype == x.dtype else self.add("Cast", x, to=dtype.name)
 
     def reshaped(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return x if tuple(shape) == x.shape else self.add("Reshape", x, shape=tuple(shape))

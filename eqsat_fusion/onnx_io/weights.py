@@ -1,4 +1,4 @@
-"""The tensors stored in a model, as constants that are decoded when they are read."""
+"""The tensors stored in a model, as constants that are decoded when they are read, and back."""
 
 import copy
 import math
@@ -11,13 +11,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant
 from eqsat_fusion.ir.types import DTYPES, TensorType
 from eqsat_fusion.onnx_io.limits import MAX_FOLDED_ELEMENTS, MAX_RANK
-from eqsat_fusion.onnx_io.protos import first_line, numpy_dtype, stored_tensors
+from eqsat_fusion.onnx_io.protos import first_line, numpy_dtype, onnx_dtype, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -175,6 +175,31 @@ class Weights:
             return _DataFile(path)
         except (OSError, ValueError) as error:
             raise Error(f"its data file {location!r} cannot be read ({error})") from None
+
+
+def serialized(name: str, constant: Constant) -> tuple[TensorProto, Any]:
+    """An initializer without its raw data, and a buffer of that data if it has any."""
+    stored, dtype = constant.source, constant.type.dtype
+    header = TensorProto(name=name, dims=constant.type.sizes, data_type=onnx_dtype(dtype))
+    if isinstance(stored, Stored):
+        header.metadata_props.extend(stored.proto.metadata_props)
+        if stored.proto.doc_string:
+            header.doc_string = stored.proto.doc_string
+        if stored.raw is not None:
+            return header, stored.raw()
+    if constant.type.is_regular:
+        return header, np.ascontiguousarray(constant.value()).reshape(-1).view(np.uint8).data
+    is_stored = isinstance(stored, Stored)
+    header.CopyFrom(stored.proto if is_stored else numpy_helper.from_array(constant.value()))
+    header.name = name
+    return header, None
+
+
+def add_initializer(graph: GraphProto, name: str, constant: Constant) -> None:
+    header, data = serialized(name, constant)
+    graph.initializer.append(header)
+    if data is not None:
+        graph.initializer[-1].raw_data = bytes(data)
 
 
 def _declared_type(dims: Any, code: int) -> TensorType:

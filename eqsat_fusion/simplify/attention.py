@@ -11,11 +11,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from eqsat_fusion.ir.dims import Shape
+from eqsat_fusion.ir.dims import Shape, symbols
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, TensorType
-from eqsat_fusion.simplify.building import Builder, is_op, scalar
+from eqsat_fusion.simplify.building import Builder, is_op, may_be_equal, scalar
 from eqsat_fusion.simplify.rewriter import Rewriter
 from eqsat_fusion.simplify.rotary import DTYPES, HEADS_FIRST, OPSET
 
@@ -56,7 +56,7 @@ def attention(rewriter: Rewriter, node: Node) -> Tensor | None:
         product = rewriter.inner(scaled.base, "MatMul")
         # The values' length fixes the last axis, though a mask's may have a name of its own.
         shape = (*weights.shape[:3], *node.inputs[1].shape[-2:-1])
-        if product is not None and scores.shape == shape:
+        if product is not None and may_be_equal(scores.shape, shape):
             scaled.covered += [product, softmax, node, *guard, *([add] if add else [])]
             return _fused(rewriter, product, node, scaled, mask, bool(guard))
     return None
@@ -156,7 +156,7 @@ def _extremes(x: Tensor, known: dict[Tensor, np.ndarray | None]) -> np.ndarray |
     return known[x]
 
 
-def _usable_mask(build: Builder, mask: Tensor, scores: Tensor, is_guarded: bool) -> Tensor | None:
+def _usable_mask(build: Builder, mask: Tensor, sizes: Shape, is_guarded: bool) -> Tensor | None:
     ends, lowest = _extremes(mask, {}), ml_dtypes.finfo(mask.dtype).min
     if not is_guarded and (ends is None or not np.isfinite(ends).all()):
         if mask.constant is None or not mask.ndim:
@@ -168,7 +168,7 @@ def _usable_mask(build: Builder, mask: Tensor, scores: Tensor, is_guarded: bool)
         above = mask.lift(np.nextafter(lowest, lowest.dtype.type(0)))
         mask = build.add("Where", build.add("Equal", mask, mask.lift(lowest)), above, mask)
     shape = (1,) * (4 - mask.ndim) + mask.shape
-    return build.expanded(build.reshaped(mask, shape), shape[:2] + scores.shape[2:])
+    return build.expanded(build.reshaped(mask, shape), shape[:2] + sizes)
 
 
 def _fused(
@@ -181,7 +181,9 @@ def _fused(
 ) -> Tensor | None:
     given, y = (*first.inputs, second.inputs[1]), second.output
     batch, heads, length, width = y.shape
-    if any(x.ndim != 4 or x.shape[:2] != (batch, heads) or 0 in x.shape for x in given):
+    if any(
+        x.ndim != 4 or not may_be_equal(x.shape[:2], (batch, heads)) or 0 in x.shape for x in given
+    ):
         return None
     if not all(isinstance(dim, int) for dim in (heads, width, given[0].shape[3])):
         return None
@@ -197,17 +199,21 @@ def _fused(
     build = rewriter.builder(node for each in (scores, q, k, v) for node in each.covered)
     masks = []
     if mask is not None:
-        key = (mask, first.output.shape, is_guarded)
+        sizes = (given[0].shape[2], given[2].shape[2])
+        key = (mask, sizes, is_guarded)
         if key not in rewriter.shared:
-            rewriter.shared[key] = _usable_mask(build, mask, first.output, is_guarded)
+            rewriter.shared[key] = _usable_mask(build, mask, sizes, is_guarded)
         if rewriter.shared[key] is None:
             return None
         masks = [rewriter.shared[key]]
-    if sum(each.perm == HEADS_FIRST for each in (q, k, v)) < 2:
-        operands = [each.arranged(build, _AS_IT_IS) for each in (q, k, v)]
+    is_flat = sum(each.perm == HEADS_FIRST for each in (q, k, v)) >= 2
+    operands = [each.arranged(build, HEADS_FIRST if is_flat else _AS_IT_IS) for each in (q, k, v)]
+    if not set.intersection(*(symbols(x.shape[0]) for x in operands)):
+        # Their batches come from different inputs, and one may serve all of another.
+        operands = [build.expanded(x, (batch, *x.shape[1:])) for x in operands]
+    if not is_flat:
         return build.foreign("Attention", [*operands, *masks], [y.type], OPSET, scale=scale)[0]
     # With the heads side by side on the last axis, no Transpose is left.
-    operands = [each.arranged(build, HEADS_FIRST) for each in (q, k, v)]
     flat = [build.reshaped(x, (*x.shape[:2], x.shape[2] * x.shape[3])) for x in operands]
     result = TensorType((batch, length, heads * width), y.dtype)
     counts: dict[str, Any] = {"q_num_heads": heads, "kv_num_heads": heads // k.repeats}

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import helper
 
-from eqsat_fusion.ir.dims import Dim, symbols
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbols
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS
@@ -75,6 +75,14 @@ class Builder:
 def is_op(x: Tensor, *ops: str) -> bool:
     """Whether one of these ops of the table computes x."""
     return x.producer is not None and x.producer.foreign is None and x.producer.op in ops
+
+
+def may_be_equal(one: Shape, other: Shape) -> bool:
+    """Whether they differ in symbols alone. A runtime refuses a fused op if they turn out to."""
+    return len(one) == len(other) and all(
+        a == b or (isinstance(a, Symbolic) and isinstance(b, Symbolic))
+        for a, b in zip(one, other, strict=True)
+    )
 
 
 def scalar(x: Tensor) -> Any:

@@ -1,5 +1,6 @@
 """The ways to compute each e-class in a runtime: one e-node, or one ONNX node that covers two."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -8,16 +9,15 @@ from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, HALVES, Attrs, TensorType
+from eqsat_fusion.onnx_io.weights import Sparse
+from eqsat_fusion.onnx_io.write.opsets import ALLOWZERO_OPSET, Target, may_hold_zero
+from eqsat_fusion.simplify.quantised import quantised_tensors
 
-_QUANTISERS = ("DequantizeLinear", "QuantizeLinear")
 _SMALL_ELEMENTS = 1 << 12
 _LEAST_ATTRIBUTE = 2.0**-149  # an ONNX attribute is a float32, in which less is zero
 _GEMM_DTYPES = (FLOAT32, FLOAT64, HALVES[0])
 # What runtimes that have float64 at all have it for.
-_IN_FLOAT64 = frozenset({
-    "Add", "Div", "Gemm", "LayerNormalization", "MatMul", "Mul", "RMSNormalization", "Softmax",
-    "Sub", "Swish",
-})  # fmt: skip
+_IN_FLOAT64 = frozenset({"Add", "Div", "Gemm", "MatMul", "Mul", "Softmax", "Sub", "Swish"})
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,16 @@ class Part:
 class Options:
     """A cover is an e-node that the e-graph lacks. Its operands may need a free Reshape."""
 
-    def __init__(self, snapshot: Snapshot, is_exact: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, target: Target, uses: Counter[Constant], is_exact: bool
+    ) -> None:
         self._classes = snapshot.classes
+        self._uses = uses
         self._is_exact = is_exact
+        self._has_allowzero = target.opset >= ALLOWZERO_OPSET
         originals = [node for c in self._classes for node in c.nodes if node.source is not None]
         self._seen = {self._signature(node) for node in originals}
-        # Runtimes match the ops between these as they stand, to run them on integers.
-        self._quantised = {
-            eclass
-            for node in originals
-            if node.op in _QUANTISERS
-            for eclass in (node.eclass, *node.children[:1])
-        }
-        outputs = (node for c in self._classes for node in c.nodes if node.op == OUTPUT)
-        self._quantised |= {n.eclass for n in outputs if n.children[0] in self._quantised}
-        self._uses: dict[Constant, int] = {}
-        for eclass in (self._classes[child] for node in originals for child in node.children):
-            for weight in _weights_behind(eclass.constant):
-                self._uses[weight] = self._uses.get(weight, 0) + 1
+        self._quantised = {snapshot.class_of[t] for t in quantised_tensors(snapshot.graph)}
 
     def of(self, eclass: int) -> Iterator[ENode]:
         for node in self._classes[eclass].nodes:
@@ -72,6 +64,8 @@ class Options:
             return False
         if 0 < node.attrs.get("epsilon", 0) < _LEAST_ATTRIBUTE:
             return False
+        if not self._has_allowzero and self._needs_allowzero(node):
+            return False
         dtype = self._type(node.children[0]).dtype
         return (
             dtype in (FLOAT32, HALVES[0])
@@ -80,15 +74,24 @@ class Options:
             or self._signature(node) in self._seen
         )
 
+    def _needs_allowzero(self, node: ENode) -> bool:
+        shape = self._type(node.eclass).shape
+        if node.op == "Gemm" and len(shape) > 2:
+            return may_hold_zero((), shape)
+        return node.op == "Reshape" and may_hold_zero(self._type(node.children[0]).shape, shape)
+
     def _adds_weights(self, child: int) -> bool:
-        """Whether a rule made this constant from a shared weight, or made it far larger."""
+        """Whether a rule made this constant from a shared or sparse weight, or far larger."""
         eclass = self._classes[child]
-        if eclass.constant is None or eclass.tensors or eclass.type.size <= _SMALL_ELEMENTS:
+        if eclass.constant is None or eclass.tensors:
             return False
         weights = _weights_behind(eclass.constant)
-        if eclass.type.size > 2 * sum(weight.type.size for weight in weights):
+        if any(isinstance(weight.source, Sparse) for weight in weights):
             return True
-        return any(self._uses.get(weight, 0) > 1 for weight in weights)
+        if eclass.type.size <= _SMALL_ELEMENTS:
+            return False
+        is_larger = eclass.type.size > 2 * sum(weight.type.size for weight in weights)
+        return is_larger or any(self._uses[weight] > 1 for weight in weights)
 
     def _covers(self, node: ENode) -> Iterator[ENode]:
         if node.op == "Transpose" and self._moves_nothing(node):
@@ -171,12 +174,27 @@ def _cover(root: ENode, op: str, attrs: Attrs, children: tuple[int, ...]) -> ENo
     return replace(root, op=op, attrs=attrs, children=children, source=None)
 
 
+def weight_uses(snapshot: Snapshot) -> Counter[Constant]:
+    """How many of the model's nodes, in any of its bodies, read each large stored tensor."""
+    uses: Counter[Constant] = Counter()
+    for node in (node for eclass in snapshot.classes for node in eclass.nodes if node.source):
+        for child in node.children:
+            uses.update(_weights_behind(snapshot.classes[child].constant))
+        for body in node.bodies:
+            uses.update(weight_uses(body))
+    return uses
+
+
 def _weights_behind(constant: Constant | None) -> set[Constant]:
-    """The large stored tensors that a constant is computed from."""
-    pending, found = [constant] if constant else [], set()
+    """The large or sparse stored tensors that a constant is computed from."""
+    pending, seen = [constant] if constant else [], set()
     while pending:
-        current = pending.pop()
-        if current.type.size > _SMALL_ELEMENTS and current not in found:
-            found.add(current)
+        if (current := pending.pop()) not in seen:
+            seen.add(current)
             pending += current.recipe.inputs if current.recipe else ()
-    return {constant for constant in found if constant.recipe is None}
+    return {
+        each
+        for each in seen
+        if each.recipe is None
+        and (each.type.size > _SMALL_ELEMENTS or isinstance(each.source, Sparse))
+    }

@@ -25,7 +25,8 @@ _ACTIVATIONS = {
 
 def apply_patterns(graph: Graph, target: Target, is_exact: bool) -> None:
     rewriter = Rewriter(graph, target)
-    if target.opset >= OPSET and not is_exact:
+    # Not every runtime has these, and ONNX Runtime's refuse an empty batch or sequence.
+    if target.is_asked_for and target.opset >= OPSET and not is_exact:
         rewriter.run(rotary_embedding)
         rewriter.run(attention)
     if target.dialect == "onnxruntime":
@@ -42,7 +43,8 @@ def _one_view(rewriter: Rewriter, node: Node) -> Tensor | None:
     first = node.inputs[0].producer
     build = rewriter.builder([first, node])
     if node.op == "Reshape":
-        return build.reshaped(node.inputs[0], node.output.shape)
+        is_safe = rewriter.can_reshape(first.inputs[0].shape, node.output.shape)
+        return build.reshaped(node.inputs[0], node.output.shape) if is_safe else None
     return build.transposed(first.inputs[0], [first.attrs["perm"][a] for a in node.attrs["perm"]])
 
 
@@ -58,6 +60,8 @@ def _tied_weight(rewriter: Rewriter, node: Node) -> Tensor | None:
         rewriter.shared = {tensor.constant: tensor for tensor in rewriter.uses}
     stored = rewriter.shared.get(recipe.inputs[0])
     if stored is None or 0 in x.shape + w.shape:
+        return None
+    if x.ndim > 2 and not rewriter.can_reshape((), node.output.shape):
         return None
     build = rewriter.builder([node])
     rows = build.reshaped(x, (product(x.shape[:-1]), x.shape[-1]))

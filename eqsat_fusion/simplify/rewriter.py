@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.onnx_io.write.opsets import Target
+from eqsat_fusion.onnx_io.write.opsets import ALLOWZERO_OPSET, Target, may_hold_zero
 from eqsat_fusion.simplify.building import Builder, is_op
+from eqsat_fusion.simplify.quantised import quantised_tensors
 
 Pattern: TypeAlias = Callable[["Rewriter", Node], Tensor | None]
 
@@ -20,9 +22,11 @@ class Rewriter:
         self.shared: dict[Any, Any] = {}  # what one match made that the next can use
         self.uses: Counter[Tensor] = Counter()
         self._place: dict[Node, int] = {}
+        self._quantised: set[Tensor] = set()
 
     def run(self, pattern: Pattern) -> None:
         graph, replaced = self.graph, dict[Tensor, Tensor]()
+        self._quantised = quantised_tensors(graph)
         nodes, graph.nodes = graph.live_nodes(), []
         self.uses = Counter(tensor for node in nodes for tensor in node.inputs)
         self.uses.update(tensor for _, tensor in graph.outputs)
@@ -32,7 +36,7 @@ class Rewriter:
             node.inputs = tuple(replaced.get(tensor, tensor) for tensor in node.inputs)
             graph.nodes.append(node)
             count = len(graph.nodes)
-            result = None if node.foreign else pattern(self, node)
+            result = None if node.foreign or self._is_quantised(node) else pattern(self, node)
             if result is None or result is node.output:
                 continue
             self.uses.update(tensor for new in graph.nodes[count:] for tensor in new.inputs)
@@ -45,7 +49,15 @@ class Rewriter:
 
     def inner(self, x: Tensor, *ops: str, uses: int = 1) -> Node | None:
         """The node that computes x, if it is one of `ops` and nothing else reads it."""
-        return x.producer if is_op(x, *ops) and self.uses[x] == uses else None
+        is_free = is_op(x, *ops) and self.uses[x] == uses and not self._is_quantised(x.producer)
+        return x.producer if is_free else None
+
+    def _is_quantised(self, node: Node) -> bool:
+        return not self._quantised.isdisjoint((*node.inputs, *node.outputs))
+
+    def can_reshape(self, old: Shape, new: Shape) -> bool:
+        """Whether a new Reshape is right for empty tensors too."""
+        return self.target.opset >= ALLOWZERO_OPSET or not may_hold_zero(old, new)
 
     def builder(self, nodes: Iterable[Node]) -> Builder:
         """For what replaces these nodes."""

@@ -5,9 +5,9 @@ import numpy as np
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOAT32, HALVES
+from eqsat_fusion.ir.types import FLOAT32, HALVES, TensorType
 from eqsat_fusion.onnx_io.foreign import OnnxOp
-from eqsat_fusion.simplify.building import Builder, is_op
+from eqsat_fusion.simplify.building import Builder, is_op, may_be_equal
 from eqsat_fusion.simplify.rewriter import Rewriter
 
 OPSET = 23  # of RotaryEmbedding and Attention
@@ -26,9 +26,9 @@ def rotary_embedding(rewriter: Rewriter, node: Node) -> Tensor | None:
         for x, cos in (straight.inputs, straight.inputs[::-1]):
             for turned, sin in (crossed.inputs, crossed.inputs[::-1]):
                 covered = _half_turn(rewriter, turned, x)
-                if covered and x.shape == node.output.shape:
+                if covered and may_be_equal(x.shape, node.output.shape):
                     build = rewriter.builder([*covered, *products, node])
-                    return _embedded(rewriter, build, x, cos, sin)
+                    return _embedded(rewriter, build, node.output, x, cos, sin)
     return None
 
 
@@ -74,7 +74,9 @@ def _repeats(table: Tensor, steps: int = _MAX_STEPS) -> bool:
     return is_pointwise and all(_repeats(operand, steps - 1) for operand in node.inputs)
 
 
-def _embedded(rewriter: Rewriter, build: Builder, x: Tensor, *tables: Tensor) -> Tensor | None:
+def _embedded(
+    rewriter: Rewriter, build: Builder, old: Tensor, x: Tensor, *tables: Tensor
+) -> Tensor | None:
     shapes = [(1,) * (4 - table.ndim) + table.shape for table in tables]
     if any(shape[3] != x.shape[3] for shape in shapes) or not all(map(_repeats, tables)):
         return None
@@ -92,9 +94,11 @@ def _embedded(rewriter: Rewriter, build: Builder, x: Tensor, *tables: Tensor) ->
             rewriter.shared[table, batch, length] = build.expanded(half, (batch, length, sizes[2]))
         caches.append(rewriter.shared[table, batch, length])
     if axis == 1 and not (is_op(x, "Transpose") and x.producer.attrs["perm"] == HEADS_FIRST):
-        return build.foreign("RotaryEmbedding", [x, *caches], [x.type], OPSET)[0]
+        return build.foreign("RotaryEmbedding", [x, *caches], [old.type], OPSET)[0]
     # Ahead of the Transpose, which an Attention can then take in.
     flat = build.reshaped(x.producer.inputs[0] if axis == 1 else x, (batch, length, heads * width))
-    (y,) = build.foreign("RotaryEmbedding", [flat, *caches], [flat.type], OPSET, num_heads=heads)
-    y = build.reshaped(y, (batch, length, heads, width))
+    leading = old.shape[0], old.shape[3 - axis]
+    result = TensorType((*leading, heads * width), x.dtype)
+    (y,) = build.foreign("RotaryEmbedding", [flat, *caches], [result], OPSET, num_heads=heads)
+    y = build.reshaped(y, (*leading, heads, width))
     return build.transposed(y, HEADS_FIRST) if axis == 1 else y

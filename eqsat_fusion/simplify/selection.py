@@ -1,14 +1,16 @@
 """Chooses, for each e-class, the form with which a runtime launches the fewest nodes."""
 
 import time
+from collections import Counter
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.extract import Choice, Problem, extract
+from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.onnx_io.foreign import Lstm
-from eqsat_fusion.onnx_io.write.opsets import Target, check_options, highest_opset
+from eqsat_fusion.onnx_io.write.opsets import Opset, Target, target_for
 from eqsat_fusion.simplify.assembly import Assembly
-from eqsat_fusion.simplify.options import Options, Part
+from eqsat_fusion.simplify.options import Options, Part, weight_uses
 from eqsat_fusion.simplify.patterns import apply_patterns
 from eqsat_fusion.simplify.prices import Prices
 
@@ -17,7 +19,7 @@ _SPLIT_COST = 1.05  # a lone Slice stays one
 
 def runtime_graph(
     snapshot: Snapshot,
-    opset: int | None = None,
+    opset: Opset = None,
     dialect: str = "standard",
     time_limit: float = 10.0,
     patterns: bool = True,
@@ -26,16 +28,30 @@ def runtime_graph(
 
     Without `patterns` it gets no ops from outside the table, such as Attention.
     """
-    check_options(opset, dialect)
-    target = Target(opset or highest_opset(snapshot.graph), dialect, bool(opset))
-    return _simplified(snapshot, target, time.monotonic() + time_limit, patterns)
+    deadline, uses = time.monotonic() + time_limit, weight_uses(snapshot)
+    target = target_for(snapshot.graph, opset, dialect, _ops_in(snapshot))
+    while True:
+        graph = _simplified(snapshot, target, uses, deadline, patterns)
+        needed = target_for(graph, opset, dialect)
+        if needed.opset >= target.opset:
+            return graph
+        target = needed  # the op that called for a later opset was not chosen after all
 
 
-def _simplified(snapshot: Snapshot, target: Target, deadline: float, patterns: bool) -> Graph:
+def _ops_in(snapshot: Snapshot) -> set[str]:
+    nodes = [node for eclass in snapshot.classes for node in eclass.nodes]
+    inner = (_ops_in(body) for node in nodes for body in node.bodies)
+    return {node.op for node in nodes}.union(*inner)
+
+
+def _simplified(
+    snapshot: Snapshot, target: Target, uses: Counter[Constant], deadline: float, patterns: bool
+) -> Graph:
     is_exact = "reassociate" not in snapshot.labels.values()
-    chosen = _chosen(snapshot, Options(snapshot, is_exact), Prices(snapshot, target), deadline)
+    options = Options(snapshot, target, uses, is_exact)
+    chosen = _chosen(snapshot, options, Prices(snapshot, target), deadline)
     bodies = {
-        node: tuple(_simplified(body, target, deadline, patterns) for body in node.bodies)
+        node: tuple(_simplified(body, target, uses, deadline, patterns) for body in node.bodies)
         for node in chosen.values()
         if isinstance(node, ENode) and node.source and not isinstance(node.source.foreign, Lstm)
     }

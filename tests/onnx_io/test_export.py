@@ -206,7 +206,7 @@ def test_what_follows_an_op_of_onnx_runtime_is_optimized(node):
     constants = {"v": np.ones(16, "f"), "s": np.float32(0.1), "two": np.float32([0.1, 0.2])}
     constants |= {"q": np.eye(16, 2, dtype="int8"), "n": np.full((2, 1, 8), 39, "uint8")}
     model.graph.initializer.extend(numpy_helper.from_array(a, k) for k, a in constants.items())
-    assert ops_of(optimized(model))["Swish"] == 1
+    assert ops_of(optimized(model, opset=24))["Swish"] == 1
 
 
 @pytest.mark.parametrize("target", [None, 7, 9, 10])

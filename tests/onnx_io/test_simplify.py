@@ -137,7 +137,7 @@ GUARD = "bad = IsNaN (soft)  p = Where (bad, zero, soft)"
     ],
 )
 def test_attention_keeps_what_a_fully_masked_row_gives(model, is_fused):
-    exported = optimized(model)
+    exported = optimized(model, opset=23)
     found = ops_of(exported)
     assert (found["Attention"], found["Transpose"] == 0) == (is_fused, is_fused)
     inputs = onnx_io.sample_inputs(model, dict.fromkeys(onnx_io.read_model(model).unbound(), 5))
@@ -155,7 +155,7 @@ def test_a_rotary_embedding_needs_tables_whose_halves_are_equal(second, is_fused
         low, high = Split <axis = 3, num_outputs = 2> (x)  minus = Neg (high)
         turned = Concat <axis = 3> (minus, low)
         p = Mul (x, cos)  q = Mul (sin, turned)  y = Add (q, p) }}""")
-    assert ops_of(optimized(model))["RotaryEmbedding"] == is_fused
+    assert ops_of(optimized(model, opset=23))["RotaryEmbedding"] == is_fused
 
 
 def test_the_onnxruntime_dialect_uses_its_fused_ops():
@@ -169,7 +169,7 @@ def test_the_onnxruntime_dialect_uses_its_fused_ops():
 
 
 def test_an_optimized_model_is_a_fixed_point():
-    once = optimized(attention("-inf", GUARD))
+    once = optimized(attention("-inf", GUARD), opset=23)
     assert ops_of(optimized(once)) == ops_of(once)
 
 
@@ -184,8 +184,27 @@ def test_onnx_runtime_runs_the_new_nodes_at_late_opsets(opset):
     swish = unary(f"{GELU}  s = Sigmoid (g)  y = Mul (g, s)", 17, NUMBERS)
     for model in (swish, attention("-10000")):
         assert "ONNX Runtime" in assert_same(model, exported_alone(model, opset)).message
-    swish.opset_import[0].version = opset
-    assert ops_of(optimized(swish))["Swish"] == (opset == 24)
+    assert ops_of(optimized(swish, opset=opset))["Swish"] == (opset == 24)
+
+
+@pytest.mark.parametrize("opset", [None, "keep"])
+def test_ops_that_some_runtime_lacks_are_written_only_on_request(opset):
+    body = """q = Mul (x, x)  m = ReduceMean (q)  e = Add (m, half)  r = Sqrt (e)  n = Div (x, r)
+        s = Sigmoid (n)  y = Mul (n, s)"""
+    for model in (unary(body, 24, NUMBERS), attention("-10000")):
+        model.opset_import[0].version = 24
+        assert ops_of(optimized(model, opset=opset)).keys() <= ops_of(model).keys()
+
+
+def test_keep_never_raises_the_opset():
+    model = unary(f"{GELU}  y = Relu (g)", 13, NUMBERS)
+    assert (opset_of(optimized(model, opset="keep")), opset_of(optimized(model))) == (13, 20)
+
+
+def test_an_op_that_does_not_pay_raises_no_opset():
+    model = unary("p = Softplus (x)  t = Tanh (p)  y = Mul (x, t)", 13)
+    assert opset_of(optimized(model)) == 13
+    assert ops_of(optimized(model, opset=18)) == {"Mish": 1}
 
 
 @pytest.mark.parametrize("keys", ["k = Transpose <perm = [0,1,3,2]> (r)", THROUGH_RANK_3])
@@ -195,7 +214,7 @@ def test_attention_takes_in_repeated_key_heads(keys):
          int64[3] rows = {{12,5,4}}, int64[4] turned = {{2,6,4,5}}> {{
         u = Unsqueeze (x, at)  e = Expand (u, wide)  r = Reshape (e, heads)  {keys}
         s = MatMul (q, k)  p = Softmax (s)  y = MatMul (p, r) }}""")
-    assert ops_of(optimized(model)) == {"Attention": 1}
+    assert ops_of(optimized(model, opset=23)) == {"Attention": 1}
 
 
 @pytest.mark.parametrize("name", ["?", "dynamic", "Unknown"])

@@ -48,6 +48,8 @@ def test_a_trap_keeps_its_outputs_on_every_way_out(name):
     assert_right(result, path)
     assert exported.graph.input == source.graph.input
     assert exported.graph.output == source.graph.output
+    if "RMSNormalization" in OP_COUNTS.get(name, {}):
+        assert_same(path, exported := result.to_onnx(23))
     found = ops_of(exported)
     assert {op: found[op] for op in OP_COUNTS.get(name, {})} == OP_COUNTS.get(name, {})
     assert found.total() <= ops_of(source).total()

@@ -6,7 +6,16 @@ import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import conflict
-from eqsat_fusion.ir.ops.spec import Kind, Product, Reach, Regions, Sizes, aligned, define
+from eqsat_fusion.ir.ops.spec import (
+    Kind,
+    Product,
+    Reach,
+    Regions,
+    Sizes,
+    aligned,
+    define,
+    rounding_once,
+)
 from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes, common_dtype
 
 DEPTH = Reach(reduced=0)
@@ -70,11 +79,16 @@ def _gemm(attrs: Attrs, a: Any, b: Any, bias: Any = None) -> Any:
     return y.astype(a.dtype)
 
 
+def _expand_gemm(attrs: Attrs, a: Any, b: Any, *bias: Any) -> Any:
+    is_plain = attrs["alpha"] == 1 and not (bias and attrs["beta"])
+    return (_gemm if is_plain else rounding_once(_gemm))(attrs, a, b, *bias)
+
+
 define(
     "Gemm",
     Kind.CONTRACTION,
     (2, 3),
     defaults={"alpha": 1.0, "beta": 1.0, "transA": False, "transB": False},
     infer=_gemm_type,
-    expand=_gemm,
+    expand=_expand_gemm,
 )

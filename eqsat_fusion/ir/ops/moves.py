@@ -28,7 +28,11 @@ def _concat_type(attrs: Attrs, *parts: TensorType) -> TensorType:
             conflict(dim, shape[other]) for other, dim in enumerate(part.shape) if other != axis
         ):
             raise Error(f"{parts[0]} and {part} differ outside axis {axis}")
-        shape[axis] += part.shape[axis]
+        # Of two names for one size, the later part's: a cache comes first, with names of its own.
+        shape = [
+            dim + new if at == axis else new if isinstance(dim, Symbolic) else dim
+            for at, (dim, new) in enumerate(zip(shape, part.shape, strict=True))
+        ]
     return TensorType(tuple(shape), common_dtype(*parts))
 
 

@@ -6,8 +6,16 @@ from typing import Any
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import conflict, exact_quotient
 from eqsat_fusion.ir.ops import numpy_math
-from eqsat_fusion.ir.ops.spec import REQUIRED, WHOLE, Kind, aligned, check_axes, define
-from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType, broadcast_shapes, common_dtype
+from eqsat_fusion.ir.ops.spec import (
+    REQUIRED,
+    WHOLE,
+    Kind,
+    aligned,
+    check_axes,
+    define,
+    rounding_once,
+)
+from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType, broadcast_shapes, common_dtype, widened
 
 EPSILON = 1e-5
 
@@ -62,8 +70,21 @@ def _affine(x: Any, scale: Any = None, bias: Any = None) -> Any:
     return x if bias is None else x + bias
 
 
-def _standardized(x: Any, axes: tuple[int, ...], epsilon: float, centred: bool = True) -> Any:
-    return x.apply("Normalize", x.apply("Moments", axes=axes, centred=centred), epsilon=epsilon)
+def _norm(
+    x: Any,
+    axes: tuple[int, ...],
+    attrs: Attrs,
+    *affine: Any,
+    centred: bool = True,
+    rows: Any = None,
+) -> Any:
+    """`rows` is x in the shape that has the `axes`. Half precision rounds once, at the end."""
+    rows = x if rows is None else rows
+    moments = rows.apply("Moments", axes=axes, centred=centred)
+    dtype = widened(x.dtype) if affine else x.dtype
+    y = rows.astype(dtype).apply("Normalize", moments, epsilon=attrs["epsilon"])
+    y = y if rows is x else y.reshape(x.shape)
+    return _affine(y, *(parameter.astype(dtype) for parameter in affine)).astype(x.dtype)
 
 
 for _name, _log in (("Softmax", False), ("LogSoftmax", True)):
@@ -86,8 +107,8 @@ for _name, _centred in (("LayerNormalization", True), ("RMSNormalization", False
         (1, 3 if _centred else 2),
         defaults={"axes": REQUIRED, "epsilon": EPSILON},
         infer=_over_axes,
-        expand=lambda attrs, x, *affine, centred=_centred: _affine(
-            _standardized(x, attrs["axes"], attrs["epsilon"], centred), *affine
+        expand=lambda attrs, x, *affine, centred=_centred: _norm(
+            x, attrs["axes"], attrs, *affine, centred=centred
         ),
     )
 
@@ -109,17 +130,19 @@ def per_channel(x: Any, *vectors: Any) -> list[Any]:
 def _group_norm(attrs: Attrs, x: Any, *affine: Any) -> Any:
     batch, channels, *rest = x.shape
     grouped = x.reshape(batch, attrs["groups"], channels // attrs["groups"], *rest)
-    y = _standardized(grouped, tuple(range(2, grouped.ndim)), attrs["epsilon"])
-    return _affine(y.reshape(x.shape), *per_channel(x, *affine))
+    return _norm(x, tuple(range(2, grouped.ndim)), attrs, *per_channel(x, *affine), rows=grouped)
+
+
+@rounding_once
+def _with_stored_statistics(attrs: Attrs, x: Any, *parameters: Any) -> Any:
+    scale, bias, mean, variance = per_channel(x, *parameters)
+    return _affine(x - mean, scale / (variance + attrs["epsilon"]).apply("Sqrt"), bias)
 
 
 def _batch_norm(attrs: Attrs, x: Any, *parameters: Any) -> Any:
-    scale, bias, *stored = per_channel(x, *parameters)
-    if not stored:
-        axes = (0, *range(2, x.ndim))
-        return _affine(_standardized(x, axes, attrs["epsilon"]), scale, bias)
-    mean, variance = stored
-    return _affine(x - mean, scale / (variance + attrs["epsilon"]).apply("Sqrt"), bias)
+    if len(parameters) > 2:
+        return _with_stored_statistics(attrs, x, *parameters)
+    return _norm(x, (0, *range(2, x.ndim)), attrs, *per_channel(x, *parameters))
 
 
 define(
@@ -128,8 +151,8 @@ define(
     3,
     defaults={"epsilon": EPSILON},
     infer=_by_channel,
-    expand=lambda attrs, x, *affine: _affine(
-        _standardized(x, tuple(range(2, x.ndim)), attrs["epsilon"]), *per_channel(x, *affine)
+    expand=lambda attrs, x, *affine: _norm(
+        x, tuple(range(2, x.ndim)), attrs, *per_channel(x, *affine)
     ),
 )
 define(

@@ -12,7 +12,7 @@ import numpy as np
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.strided import Box, Strided, box_shape, whole
-from eqsat_fusion.ir.types import HALVES, Attrs, TensorType
+from eqsat_fusion.ir.types import HALVES, Attrs, TensorType, widened
 
 Sizes: TypeAlias = tuple[int, ...]
 REQUIRED = object()
@@ -137,6 +137,16 @@ OPS: dict[str, OpSpec] = {}
 
 def define(name: str, kind: Kind, arity: int | tuple[int, int | None], **fields: Any) -> None:
     OPS[name] = OpSpec(name, kind, (arity, arity) if isinstance(arity, int) else arity, **fields)
+
+
+def rounding_once(expand: Callable[..., Any]) -> Callable[..., Any]:
+    """The expansion, with half precision kept in float32 from its operands to its result."""
+
+    def in_float32(attrs: Attrs, x: Any, *others: Any) -> Any:
+        wide = (operand.astype(widened(operand.dtype)) for operand in (x, *others))
+        return expand(attrs, *wide).astype(x.dtype)
+
+    return in_float32
 
 
 def whole_frame(output: Sizes, inputs: Sequence[Sizes]) -> Frame:

@@ -26,6 +26,7 @@ from eqsat_fusion.ir.ops.spec import (
     Regions,
     Sizes,
     define,
+    rounding_once,
 )
 from eqsat_fusion.ir.types import Attrs, TensorType, common_dtype
 
@@ -136,11 +137,12 @@ def _conv(attrs: Attrs, frame: Frame, x: np.ndarray, w: np.ndarray) -> np.ndarra
     return (w.reshape(groups, w.shape[0] // groups, depth) @ patches).reshape(frame.output_shape)
 
 
-def _without_bias(name: str, attrs: Attrs, x: Any, w: Any, bias: Any = None) -> Any:
-    if bias is None:
-        return None
-    y = x.apply(name, w, **attrs)
-    return y + per_channel(y, bias)[0]
+def _without_bias(name: str, attrs: Attrs, *operands: Any) -> Any:
+    def with_add(attrs: Attrs, x: Any, w: Any, bias: Any) -> Any:
+        y = x.apply(name, w, **attrs)
+        return y + per_channel(y, bias)[0]
+
+    return rounding_once(with_add)(attrs, *operands) if len(operands) == 3 else None
 
 
 define(

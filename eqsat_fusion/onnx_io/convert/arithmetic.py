@@ -1,7 +1,7 @@
 """Element-wise ops, products, reductions and norms."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.ops.reductions import SUMS_OF_FUNCTIONS
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import BOOL, DTYPES, FLOATS
+from eqsat_fusion.ir.types import BOOL, DTYPES, FLOATS, widened
 from eqsat_fusion.onnx_io.convert.registry import converts
 from eqsat_fusion.onnx_io.opaque import import_opaque
 from eqsat_fusion.onnx_io.protos import numpy_dtype
@@ -36,8 +36,19 @@ def _same_op(site: Site) -> Tensor:
 
 @converts("Sum", "Min", "Max")
 def _variadic(site: Site) -> Tensor:
+    if site.op == "Sum" and len(site.operands) > 2:
+        return _sum(site, _widened(site))
     op = "Add" if site.op == "Sum" else site.op
     return functools.reduce(functools.partial(site.add, op), site.operands)
+
+
+def _widened(site: Site) -> list[Tensor]:
+    """The operands of an op that becomes several, and must still round once."""
+    return [site.cast(operand, widened(operand.dtype)) for operand in site.operands]
+
+
+def _sum(site: Site, terms: Iterable[Tensor]) -> Tensor:
+    return site.cast(functools.reduce(functools.partial(site.add, "Add"), terms), site.x.dtype)
 
 
 @converts("Identity", any_type=True)
@@ -49,7 +60,7 @@ def _identity(site: Site) -> Tensor:
 def _cast(site: Site) -> Tensor:
     dtype = numpy_dtype(site.attrs["to"]) if site.op == "Cast" else site.operands[1].dtype
     site.require(dtype in DTYPES, f"it casts to {dtype}")
-    return site.x if dtype == site.x.dtype else site.add("Cast", site.x, to=dtype.name)
+    return site.cast(site.x, dtype)
 
 
 @converts("Clip")
@@ -85,18 +96,19 @@ def _gemm(site: Site) -> Tensor:
     if site.x.ndim == 2 or site.opset < 29:
         return site.add("Gemm", *site.operands, **scales, **flags)
     # From opset 29, the first operand may have any rank.
+    operands = _widened(site)
     x, w = (
         site.add("Transpose", t, perm=(*range(t.ndim - 2), t.ndim - 1, t.ndim - 2))
         if flag and t.ndim > 1
         else t
-        for t, flag in zip(site.operands, flags.values(), strict=False)
+        for t, flag in zip(operands, flags.values(), strict=False)
     )
-    terms = [site.add("MatMul", x, w), *(site.operands[2:] if scales["beta"] else ())]
+    terms = [site.add("MatMul", x, w), *(operands[2:] if scales["beta"] else ())]
     scaled = (
         term if scale == 1 else site.add("Mul", term, site.constant(np.array(scale, x.dtype)))
         for term, scale in zip(terms, scales.values(), strict=False)
     )
-    return functools.reduce(functools.partial(site.add, "Add"), scaled)
+    return _sum(site, scaled)
 
 
 @converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")

@@ -8,7 +8,7 @@ from eqsat_fusion.ir.dims import Dim, Symbolic
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.ir.types import HALVES, Attrs, TensorType
 from eqsat_fusion.onnx_io.convert.registry import converts
 from eqsat_fusion.onnx_io.foreign import Lstm
 from eqsat_fusion.onnx_io.limits import ASSUMED_TRIPS
@@ -63,6 +63,7 @@ def _lstm(site: Site) -> Sequence[Tensor | None]:
     site.require(
         site.input(4) is None and site.input(7) is None, "it has sequence lengths or peepholes"
     )
+    site.require(site.x.dtype not in HALVES, "in half precision, its parts would each round")
     given = [tensor for tensor in site.inputs[1:4] if tensor is not None]
     parameters = [tensor.constant for tensor in given if tensor.constant is not None]
     site.require(

@@ -50,6 +50,11 @@ def _geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
         small = tuple(total // 2 for total in totals)
         large = tuple(total - total // 2 for total in totals)
         before, after = (small, large) if auto_pad == "SAME_UPPER" else (large, small)
+    if site.op != "ConvTranspose":
+        for axis, size in enumerate(site.x.shape[2:]):
+            spare = size + before[axis] + after[axis] - (kernel[axis] - 1) * dilations[axis] - 1
+            if isinstance(spare, Symbolic) and not site.attrs.get("ceil_mode"):
+                site.scope.nonnegative.add(spare)
     return {"strides": strides, "dilations": dilations, "before": before, "after": after}
 
 

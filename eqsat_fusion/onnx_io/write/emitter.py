@@ -48,7 +48,15 @@ class Emitter:
 
     def bind(self, tensor: Tensor, name: str) -> None:
         self._written[tensor] = name
-        if tensor.type.known_shape and not tensor.type.is_static:
+        # A constant spread to a shape is not worth making just to be measured.
+        node = tensor.producer
+        is_filled = (
+            node is not None
+            and node.foreign is None
+            and node.op == "Expand"
+            and node.inputs[0].constant
+        )
+        if tensor.type.known_shape and not tensor.type.is_static and not is_filled:
             self._shaped.setdefault(tensor.shape, name)
             for axis, dim in enumerate(tensor.shape):
                 self._axes.setdefault(dim, (name, axis))

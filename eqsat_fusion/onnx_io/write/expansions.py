@@ -9,6 +9,7 @@ import numpy as np
 from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.ops.norms import per_channel
+from eqsat_fusion.ir.ops.spec import rounding_once
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import HALVES, Attrs, widened
 
@@ -65,10 +66,8 @@ def affine(x: Tensor, *parameters: Tensor) -> Tensor:
 
 
 def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float, centred: bool) -> Tensor:
-    y = x.astype(widened(x.dtype))
-    y = y - y.apply("ReduceMean", axes=axes) if centred else y
-    spread = (y.apply("Pow", 2).apply("ReduceMean", axes=axes) + epsilon).apply("Sqrt")
-    return (y / spread).astype(x.dtype)
+    y = x - x.apply("ReduceMean", axes=axes) if centred else x
+    return y / (y.apply("Pow", 2).apply("ReduceMean", axes=axes) + epsilon).apply("Sqrt")
 
 
 def _norm(centred: bool) -> Callable[..., Tensor]:
@@ -134,20 +133,24 @@ def wider(dtype: Any) -> np.dtype:
     return widened(dtype) if dtype in HALVES or dtype.kind == "f" else np.dtype("int64")
 
 
-EXPANSIONS: dict[str, Callable[..., Tensor]] = {
-    **{op: _formula(op) for op in ("Gelu", "Dropout", "Clip", "Relu")},
-    **{op: _second_half(op) for op in ("Normalize", "SoftmaxScale")},
-    **{op: softmax_of_rows(op) for op in ("Softmax", "LogSoftmax")},
-    "Moments": _moments,
-    "SoftmaxStatistics": _softmax_statistics,
+_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
+    **{op: _formula(op) for op in ("Gelu", "Dropout")},
     "LayerNormalization": _norm(centred=True),
     "RMSNormalization": _norm(centred=False),
     "GroupNormalization": _group_norm,
     "BatchNormalization": _batch_norm,
-    "Gemm": OPS["Gemm"].expand,
     "Swish": lambda a, x: x * (x if a["alpha"] == 1 else x * a["alpha"]).apply("Sigmoid"),
     "Mish": lambda _, x: x * x.apply("Softplus").apply("Tanh"),
     "HardSwish": lambda _, x: x * x.apply("HardSigmoid", alpha=1 / 6, beta=0.5),
+}
+EXPANSIONS: dict[str, Callable[..., Tensor]] = {
+    **{op: rounding_once(expand) for op, expand in _ARITHMETIC.items()},
+    **{op: _formula(op) for op in ("Clip", "Relu")},
+    **{op: _second_half(op) for op in ("Normalize", "SoftmaxScale")},
+    **{op: softmax_of_rows(op) for op in ("Softmax", "LogSoftmax")},
+    "Moments": _moments,
+    "SoftmaxStatistics": _softmax_statistics,
+    "Gemm": OPS["Gemm"].expand,
     "LessOrEqual": lambda _, x, y: x.apply("Less", y).apply("Or", x.apply("Equal", y)),
     "GreaterOrEqual": lambda _, x, y: x.apply("Greater", y).apply("Or", x.apply("Equal", y)),
 }

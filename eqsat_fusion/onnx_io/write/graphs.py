@@ -162,10 +162,8 @@ class GraphWriter:
         computed.remove(constant)
         pool, scratch = self.out.pool, Graph()
         name = pool.name(constant, "constant")
-        if pool.constants.get(name) is not constant:
-            return
         parts = []
-        for part in recipe.inputs:
+        for part in map(pool.first_equal, recipe.inputs):
             stem = getattr(getattr(part.source, "proto", None), "name", "") or f"{name}/part"
             parts.append(scratch.add_constant(pool.name(part, stem), part))
             self._recipe(part, computed)

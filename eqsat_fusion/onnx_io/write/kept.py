@@ -1,17 +1,30 @@
 """Writes a node outside the table as it was, moved to the opset in hand."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import FLOATS
 from eqsat_fusion.onnx_io import protos
 from eqsat_fusion.onnx_io.foreign import OnnxOp
 from eqsat_fusion.onnx_io.write.emitter import Emitter
 from eqsat_fusion.onnx_io.write.opsets import BECAME_INPUTS, breaks, holds
 from eqsat_fusion.onnx_io.write.pool import Names
+
+_VALUES_SINCE = {
+    ("Pad", b"wrap"): 19,
+    ("Resize", b"half_pixel_symmetric"): 19,
+    **{
+        (op, reduction): since
+        for op in ("ScatterElements", "ScatterND")
+        for reduction, since in ((b"max", 18), (b"min", 18), (b"mean", 29))
+    },
+}
 
 
 def write_kept(out: Emitter, node: Node, foreign: OnnxOp, outputs: Sequence[str]) -> NodeProto:
@@ -40,12 +53,27 @@ def write_kept(out: Emitter, node: Node, foreign: OnnxOp, outputs: Sequence[str]
     return proto
 
 
+def _needed_opset(op: str, attrs: Mapping[str, Any], slots: list[Tensor | None]) -> int:
+    """For what an op gained with no new attribute, input or type, which a schema would show."""
+    needed = [_VALUES_SINCE.get((op, v), 0) for v in attrs.values() if isinstance(v, bytes)]
+    if op in ("QuantizeLinear", "DequantizeLinear") and slots[1] is not None:
+        needed.append(0 if slots[1].type.known_shape in ((), (1,)) else 13)  # a scale by axis
+    if op == "Mod" and not attrs.get("fmod") and slots[0] is not None:
+        needed.append(28 if slots[0].type.known_dtype in FLOATS else 0)
+    axes = np.ravel([attrs.get("axis", 0), *attrs.get("axes", ())])
+    if axes.min() < 0 and op != "TopK":
+        needed.append(11)
+    return max(needed, default=0)
+
+
 def _move(out: Emitter, proto: NodeProto, slots: list[Tensor | None], opset: int) -> None:
     op = proto.op_type
     own, target = protos.schema_of(op, opset), protos.schema_of(op, out.opset)
     if own is None or (target is not None and target.since_version == own.since_version):
         return
     attrs = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
+    if out.opset < (needed := _needed_opset(op, attrs, slots)) <= opset:
+        raise Error(f"what it does here came with opset {needed}")
     since, moved = BECAME_INPUTS.get(op, (0, ()))
     if out.opset < since <= opset:
         for position, tensor in enumerate(slots[1:]):

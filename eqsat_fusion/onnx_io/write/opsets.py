@@ -1,16 +1,17 @@
 """What each opset holds, and how far a node can move between opsets."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from eqsat_fusion.errors import Error, unknown
-from eqsat_fusion.ir.dims import Symbolic
+from eqsat_fusion.ir.dims import Shape, Symbolic
 from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.types import FLOAT64
 from eqsat_fusion.onnx_io import protos
 from eqsat_fusion.onnx_io.foreign import Lstm, OnnxOp
 from eqsat_fusion.onnx_io.limits import OLDEST_OPSET
@@ -18,8 +19,19 @@ from eqsat_fusion.onnx_io.model import Model
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 DIALECTS = ("standard", "onnxruntime")
+ALLOWZERO_OPSET = 14
 _BUILDER_OPSET = 13
-_SWISH_OPSET = 24  # the newest that a rewrite needs, and the only one where ONNX Runtime has Swish
+_SWISH_OPSET = 24  # the only one at which ONNX Runtime has Swish
+
+Opset: TypeAlias = int | Literal["keep"] | None
+
+# The ops for which the opset is raised unasked; bench/opsets.py has their gains. Up to 21, ONNX
+# Runtime has every op at every opset. From 22 it lacks RoiAlign, the random ops and others.
+WORTH_A_RAISE = {"HardSwish": 14, "LayerNormalization": 17, "Gelu": 20}
+# Written only at an opset that was asked for: slower than their parts, or not in every runtime.
+_ON_REQUEST = ("GroupNormalization", "RMSNormalization", "Swish")
+_HAVE_PARTS = (*WORTH_A_RAISE, *_ON_REQUEST, "Mish", "Dropout")
+_AVERAGE_POOL_REWRITTEN = 19  # from here, older ONNX Runtimes average a partial window otherwise
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # The opset from which these attributes are inputs, in order after the first.
@@ -51,15 +63,17 @@ _BREAKS = {
 class Target(NamedTuple):
     opset: int
     dialect: str
-    is_asked_for: bool = True  # rather than the lowest that will do
+    is_asked_for: bool = True  # by its number
 
 
 def check_options(opset: Any, dialect: str) -> None:
     if dialect not in DIALECTS:
         raise unknown("dialect", dialect, DIALECTS)
     is_whole = isinstance(opset, int | np.integer)
-    if opset is not None and not (is_whole and OLDEST_OPSET <= opset <= NEWEST_OPSET):
-        raise Error(f"the opset is {opset!r}; choose one from {OLDEST_OPSET} to {NEWEST_OPSET}")
+    if opset not in (None, "keep") and not (is_whole and OLDEST_OPSET <= opset <= NEWEST_OPSET):
+        raise Error(
+            f'the opset is {opset!r}; choose one from {OLDEST_OPSET} to {NEWEST_OPSET}, or "keep"'
+        )
 
 
 @functools.cache
@@ -76,6 +90,11 @@ def holds(op: str, dtypes: tuple[np.dtype | None, ...], opset: int) -> bool:
 
 def _type_name(dtype: np.dtype) -> str:
     return f"tensor({TensorProto.DataType.Name(protos.onnx_dtype(dtype)).lower()})"
+
+
+def first_to_fill(dtype: np.dtype) -> int:
+    """The first opset whose ConstantOfShape makes this type."""
+    return 20 if dtype.name == "bfloat16" else 9
 
 
 def operand_dtypes(node: Node) -> tuple[np.dtype | None, ...]:
@@ -115,21 +134,51 @@ def imported_opsets(graph: Graph) -> dict[str, int]:
     return {"": _BUILDER_OPSET} | opsets
 
 
-def highest_opset(graph: Graph) -> int:
-    """The newest opset that is of use, and that all the graph's nodes can be moved to."""
-    ahead = (
-        version - 1
-        for foreign in _foreign_ops(graph)
-        for version in breaks(foreign.proto)
-        if version > foreign.opsets.get("", NEWEST_OPSET)
-    )
-    return min([*ahead, NEWEST_OPSET, max(_SWISH_OPSET, imported_opsets(graph)[""])])
+def _highest_opset(graph: Graph) -> int:
+    """The newest opset that every node of the graph survives."""
+    source = source_proto(graph)
+    if source is not None and source.functions:  # these were not inlined, and name their opset
+        return imported_opsets(graph)[""]
+    highest = NEWEST_OPSET
+    for foreign in _foreign_ops(graph):
+        stops = list(breaks(foreign.proto))
+        for node in protos.nested_nodes([foreign.proto]):
+            if node.op_type == "AveragePool" and protos.attributes(node).get("ceil_mode"):
+                stops.append(_AVERAGE_POOL_REWRITTEN)
+        own = foreign.opsets.get("", NEWEST_OPSET)
+        highest = min([highest, *(stop - 1 for stop in stops if stop > own)])
+    return highest
 
 
-def _may_hold_zero(node: Node) -> bool:
-    """Whether a Reshape's sizes must be computed; a zero among those would mean "as the input"."""
-    old = node.inputs[0].shape
-    symbolic = [(at, dim) for at, dim in enumerate(node.output.shape) if isinstance(dim, Symbolic)]
+def source_proto(graph: Graph) -> ModelProto | None:
+    content = graph.source.content if isinstance(graph.source, Model) else None
+    return content if isinstance(content, ModelProto) else None
+
+
+def target_for(graph: Graph, opset: Opset, dialect: str, offered: Iterable[str] = ()) -> Target:
+    """Where the graph is written. `offered` are ops that may yet be chosen for it."""
+    check_options(opset, dialect)
+    if opset is not None and opset != "keep":
+        return Target(int(opset), dialect)
+    versions = [imported_opsets(graph)[""]]
+    if opset is None:
+        nodes = [node for node in all_nodes(graph) if node.foreign is None]
+        wanted = {*offered, *(node.op for node in nodes if not _loses_precision(node))}
+        versions += [WORTH_A_RAISE[op] for op in wanted & WORTH_A_RAISE.keys()]
+        if source_proto(graph) is None:  # a builder's graph takes the opset that its nodes need
+            versions += [_first_native(node) for node in nodes if node.op not in _HAVE_PARTS]
+    highest = max(_highest_opset(graph), versions[0])
+    return Target(max(version for version in versions if version <= highest), dialect, False)
+
+
+def _first_native(node: Node) -> int:
+    opsets = range(_BUILDER_OPSET, NEWEST_OPSET + 1)
+    return next((opset for opset in opsets if is_native(node, opset)), _BUILDER_OPSET)
+
+
+def may_hold_zero(old: Shape, new: Shape) -> bool:
+    """Whether a Reshape needs `allowzero`: a computed size of zero would mean "as the input"."""
+    symbolic = [(at, dim) for at, dim in enumerate(new) if isinstance(dim, Symbolic)]
     return len(symbolic) > 1 and any(old[at : at + 1] != (dim,) for at, dim in symbolic)
 
 
@@ -137,8 +186,10 @@ def _attributes_need(node: Node) -> int:
     """The first opset in which one node of this op says what the attributes say."""
     attrs, x = node.attrs, node.inputs[0]
     match node.op:
-        case "Reshape" if 0 in attrs["shape"] or (node.source is None and _may_hold_zero(node)):
-            return 14
+        case "Reshape" if 0 in attrs["shape"] or (
+            node.source is None and may_hold_zero(x.shape, attrs["shape"])
+        ):
+            return ALLOWZERO_OPSET
         case "Softmax" | "LogSoftmax" if attrs["axes"] != trailing(x.ndim, attrs["axes"]):
             return 13
         case "MaxPool" | "AveragePool" if max(attrs["dilations"]) > 1:
@@ -171,9 +222,19 @@ def is_upsample(node: Node) -> bool:
     return is_plain and min(node.attrs["scales"], default=1) >= 1 and has_exact_scales(node)
 
 
-def is_slow(node: Node) -> bool:
-    """Whether ONNX Runtime runs this op slower than its parts, and the input did not have it."""
-    return node.op == "GroupNormalization" and _is_new(node)
+def is_written_in_parts(node: Node, target: Target) -> bool:
+    """Whether an op that the input did not have is spelled out, though the opset may have it."""
+    if not _is_new(node):
+        return False
+    if node.op == "GroupNormalization" and target.dialect == "onnxruntime":
+        return True
+    return _loses_precision(node) or (node.op in _ON_REQUEST and not target.is_asked_for)
+
+
+def _loses_precision(node: Node) -> bool:
+    """ONNX's norms keep their statistics in float32, whatever their input."""
+    is_norm = node.op in ("GroupNormalization", "LayerNormalization", "RMSNormalization")
+    return is_norm and node.output.dtype == FLOAT64
 
 
 def _is_new(node: Node) -> bool:

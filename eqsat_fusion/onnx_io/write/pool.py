@@ -42,17 +42,23 @@ class Pool:
         self.constants: dict[str, Constant] = {}
         self._names = names
         self._named: dict[Constant, str] = {}
+        self._first: dict[Constant, Constant] = {}
+        self._by_recipe: dict[Any, Constant] = {}
         self._alike: dict[Any, list[Constant]] = {}
         self._leaves: dict[Constant, frozenset[Constant]] = {}
 
     def name(self, constant: Constant, stem: str) -> str:
+        constant = self.first_equal(constant)
         if constant not in self._named:
-            twin = self._twin(constant)
-            if twin is constant:
-                self._named[constant] = self._names.fresh(stem)
-                self.constants[self._named[constant]] = constant
-            self._named[constant] = self._named[twin]
+            self._named[constant] = self._names.fresh(stem)
+            self.constants[self._named[constant]] = constant
         return self._named[constant]
+
+    def first_equal(self, constant: Constant) -> Constant:
+        """The constant that stands for all that are known to equal this one."""
+        if constant not in self._first:
+            self._first[constant] = self._twin(constant)
+        return self._first[constant]
 
     def private(self, array: np.ndarray, stem: str) -> str:
         """A constant that nothing else will share."""
@@ -61,7 +67,11 @@ class Pool:
         return name
 
     def _twin(self, constant: Constant) -> Constant:
-        """The first constant with the same bytes. Large computed ones are not compared."""
+        """The first constant with the same bytes or, if it is large and computed, recipe."""
+        if constant.recipe and constant.type.size > CACHED_ELEMENTS:
+            recipe = constant.recipe
+            key = (recipe.op, recipe.attrs, recipe.foreign, *map(self.first_equal, recipe.inputs))
+            return self._by_recipe.setdefault(key, constant)
         is_cheap = constant.type.size <= CACHED_ELEMENTS or (
             isinstance(constant.source, Stored) and constant.source.raw is not None
         )
@@ -85,9 +95,8 @@ class Pool:
             for constant in rejected:
                 assert constant.recipe is not None
                 del stored[constant]
-                stored.update(
-                    (part, None) for part in constant.recipe.inputs if part not in computed
-                )
+                parts = map(self.first_equal, constant.recipe.inputs)
+                stored.update((part, None) for part in parts if part not in computed)
         return computed
 
     def _over_budget(self, stored: list[Constant]) -> list[Constant]:

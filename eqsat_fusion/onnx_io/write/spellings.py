@@ -4,24 +4,26 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import numpy_helper
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops.spec import rounding_once
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOAT32, FLOAT64, Attrs
+from eqsat_fusion.ir.types import FLOAT32, Attrs
 from eqsat_fusion.onnx_io.protos import ORT_DOMAIN, attributes, onnx_dtype
 from eqsat_fusion.onnx_io.write import expansions
 from eqsat_fusion.onnx_io.write.emitter import Emitter
 from eqsat_fusion.onnx_io.write.expansions import EXPANSIONS
 from eqsat_fusion.onnx_io.write.opsets import (
+    first_to_fill,
     has_exact_scales,
     holds,
     is_native,
-    is_slow,
     is_upsample,
+    is_written_in_parts,
     trailing,
 )
 
@@ -42,7 +44,7 @@ def spell(out: Emitter, node: Node) -> str:
         return out.emit(
             "QuickGelu", *node.inputs, domain=ORT_DOMAIN, alpha=node.attrs["alpha"] * 1.0
         )
-    if is_slow(node) and not (out.target.is_asked_for and out.target.dialect == "standard"):
+    if is_written_in_parts(node, out.target):
         return _expanded(out, node, EXPANSIONS[node.op])
     # The table's Dropout is given its mask, where ONNX's draws one.
     if node.op == "Dropout" or not is_native(node, out.opset):
@@ -101,6 +103,13 @@ def _clip(out: Emitter, node: Node) -> str:
 @_spells("Reshape")
 def _reshape(out: Emitter, node: Node) -> str:
     (x,), shape = node.inputs, node.output.shape
+    # As it was given: runtimes match the ops of a quantised group by their names.
+    given = getattr(node.source, "op_type", "")
+    if given == "Flatten":
+        axis = attributes(node.source).get("axis", 1)
+        return out.emit(given, x, axis=axis + x.ndim if axis < 0 else axis)
+    if given in ("Squeeze", "Unsqueeze") and (name := _with_unit_axes(out, x, shape)):
+        return name
     if 0 in shape:
         if out.opset >= 14:
             return out.emit("Reshape", x, out.shape(shape), allowzero=1)
@@ -116,10 +125,16 @@ def _reshape(out: Emitter, node: Node) -> str:
         return out.emit("Reshape", x, out.constant(short))
     if node.given_shape is not None:  # ambiguous only where the input model is
         return out.emit("Reshape", x, out.constant(node.given_shape))
+    if name := _with_unit_axes(out, x, shape):
+        return name
+    return out.emit("Reshape", x, out.shape(shape), allowzero=1 if out.opset >= 14 else None)
+
+
+def _with_unit_axes(out: Emitter, x: Tensor, shape: tuple[Dim, ...]) -> str | None:
     for op, small, large in (("Unsqueeze", x.shape, shape), ("Squeeze", shape, x.shape)):
         if (axes := _inserted_ones(small, large)) is not None:
             return out.emit(op, x, axes=axes) if axes else out.name(x)
-    return out.emit("Reshape", x, out.shape(shape), allowzero=1 if out.opset >= 14 else None)
+    return None
 
 
 def _inserted_ones(small: tuple[Dim, ...], large: tuple[Dim, ...]) -> list[int] | None:
@@ -134,7 +149,7 @@ def _inserted_ones(small: tuple[Dim, ...], large: tuple[Dim, ...]) -> list[int] 
 @_spells("Expand")
 def _expand(out: Emitter, node: Node) -> str:
     (x,), shape = node.inputs, node.output.shape
-    if x.constant and x.type.size == 1 and out.opset >= (20 if x.dtype.name == "bfloat16" else 9):
+    if x.constant and x.type.size == 1 and out.opset >= first_to_fill(x.dtype):
         value = numpy_helper.from_array(x.constant.value().reshape(1))
         return out.emit("ConstantOfShape", out.shape(shape), value=value)
     padded = (1,) * (len(shape) - x.ndim) + x.shape
@@ -227,7 +242,7 @@ def _softmax(out: Emitter, node: Node) -> str:
 
 
 def _norm_attributes(node: Node) -> dict[str, Any]:
-    stash = TensorProto.DOUBLE if node.output.dtype == FLOAT64 else None
+    stash = None
     if node.source is not None and node.source.op_type == node.op:
         stash = attributes(node.source).get("stash_type")
     return {"epsilon": node.attrs["epsilon"], "stash_type": stash}
@@ -251,9 +266,9 @@ def _layer_norm(out: Emitter, node: Node) -> str:
     def expand(attrs: Attrs, x: Tensor, *parameters: Tensor) -> Tensor:
         order, absorbed = expansions.moved_last(x, axes), []
         for parameter in parameters:
-            shape = (1,) * (x.ndim - parameter.ndim) + parameter.shape
-            if any(dim != 1 for axis, dim in enumerate(shape) if axis not in axes):
+            if not _varies_only_along(parameter, x, axes):
                 break
+            shape = (1,) * (x.ndim - parameter.ndim) + parameter.shape
             absorbed.append(parameter.reshape([shape[axis] for axis in axes]))
         full = [p if p.shape == inner else p.apply("Expand", shape=inner) for p in absorbed]
         full = full or [x.lift(1).apply("Expand", shape=inner)]
@@ -264,7 +279,13 @@ def _layer_norm(out: Emitter, node: Node) -> str:
             y = y.apply(op, parameter)
         return y
 
-    return _expanded(out, node, expand)
+    is_whole = all(_varies_only_along(p, x, axes) for p in parameters)
+    return _expanded(out, node, expand if is_whole else rounding_once(expand))
+
+
+def _varies_only_along(parameter: Tensor, x: Tensor, axes: tuple[int, ...]) -> bool:
+    first = x.ndim - parameter.ndim
+    return all(dim == 1 or axis in axes for axis, dim in enumerate(parameter.shape, first))
 
 
 def _is_instance_norm(node: Node) -> bool:
