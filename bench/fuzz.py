@@ -1,54 +1,63 @@
 """Runs seeded random models through `to_onnx`, `run` and the simulator, against ONNX Runtime."""
 
 import argparse
-import gc
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from bench.common import publish, table
 from tests.differential import Case, faults
 
-BLOCK = 250  # seeds, among which those of one opset make a batch
-KERNELS_EVERY = 23  # shares no factor with the periods at which `faults` varies its options
-METHOD = f"""## Differential fuzzing
+BLOCK = 100  # seeds to a process
+METHOD = """## Differential fuzzing
 
-Random graphs (`tests/fuzzer.py`) with broadcasts, shared values, odd and empty shapes, mixed dtypes
-and control flow are optimized and exported, about thirty side by side in one model. A third have
-symbolic sizes, and one in {KERNELS_EVERY} also goes through `run` and the simulator. The test suite
-takes 200 through all of these, one at a time. The oracle is ONNX Runtime with its optimisations
-off; the tolerances are those of `--check`, but at least 1e-5."""
+Random graphs (`tests/fuzzer.py`) at opsets 7 to 23 have broadcasts, shared values, odd and empty
+shapes, mixed dtypes, half precision, quantised groups, guarded Logs and roots, and bodies that
+share weights. Each goes through `run`, the simulator and the default export, and a second export
+with symbolic sizes or with other options. The oracle is ONNX Runtime with its optimisations off.
+A default export must also be right under OpenVINO, and under ONNX Runtime with its optimisations
+on, wherever the input is; it may not grow, nor move a product from integers to floating point.
+The test suite takes the first 200."""
 
 
-def _passes(batch: list[Case]) -> bool:
+def _is_clean(seed: int) -> bool:
     try:
-        found = faults(*batch, kernels=batch[0].seed % KERNELS_EVERY == 0)
+        found = faults(Case(seed))
     except Exception as error:
         found = {"optimize": f"{type(error).__name__}: {error}"}
     for stage, fault in found.items():
-        print(f"seeds {[case.seed for case in batch]}, {stage}: {fault[:300]}", flush=True)
+        print(f"seed {seed}, {stage}: {fault[:300]}", flush=True)
     return not found
 
 
-def _passing(seeds: range) -> list[int]:
-    batches: dict[int, list[Case]] = {}
-    for case in map(Case, seeds):
-        batches.setdefault(case.opset, []).append(case)
-    return [case.seed for batch in batches.values() if _passes(batch) for case in batch]
+def _clean_ones(seeds: list[int]) -> list[int]:
+    """In a process apart, as a runtime may crash."""
+    clean, remaining = [], iter(seeds)
+    while True:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for seed in remaining:
+                try:
+                    clean += [seed] if pool.submit(_is_clean, seed).result() else []
+                except BrokenProcessPool:
+                    print(f"seed {seed}: the process crashed", flush=True)
+                    break
+            else:
+                return clean
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=20_000, help="how many graphs")
+    parser.add_argument("--count", type=int, default=10_000, help="how many graphs")
     parser.add_argument("--journal", type=Path, help="lists the seeds that passed, to skip them")
     parser.add_argument("--no-publish", action="store_true", help="only print the faults")
     options = parser.parse_args()
     seeds, journal = range(options.first, options.first + options.count), options.journal
     passed = set(map(int, journal.read_text().split())) if journal and journal.exists() else set()
-    gc.freeze()  # or each collection walks all that was imported
-    for block in (seeds[start : start + BLOCK] for start in range(0, len(seeds), BLOCK)):
-        if passed.issuperset(block):
-            continue
-        clean = _passing(block)
+    owed = [seed for seed in seeds if seed not in passed]
+    for start in range(0, len(owed), BLOCK):
+        clean = _clean_ones(owed[start : start + BLOCK])
         passed.update(clean)
         if journal:
             with journal.open("a") as file:
@@ -56,9 +65,7 @@ def main() -> None:
     failed = len(set(seeds) - passed)
     if not options.no_publish:
         row = [f"{seeds[0]:,} to {seeds[-1]:,}", f"{len(seeds):,}", failed]
-        publish(
-            "fuzz", f"{METHOD}\n\n{table(['seeds', 'graphs', 'in a batch that failed'], [row])}"
-        )
+        publish("fuzz", f"{METHOD}\n\n{table(['seeds', 'graphs', 'failed'], [row])}")
     raise SystemExit(1 if failed else 0)
 
 

@@ -2,16 +2,17 @@
 
 import copy
 import random
+import tempfile
+from pathlib import Path
 
 import onnx
 
 import eqsat_fusion as ef
 from eqsat_fusion import onnx_io
 from eqsat_fusion.egraph import saturate_graph
-from eqsat_fusion.onnx_io.runtimes import onnxruntime_runner
-from eqsat_fusion.onnx_io.samples import inputs_for
 from eqsat_fusion.simplify import runtime_graph
-from tests.fuzzer import random_model
+from tests import runtimes
+from tests.fuzzer import random_inputs, random_model
 
 NOISE = 1e-5  # the sum of a normalised row, for one, is all rounding error
 
@@ -30,54 +31,75 @@ class Case:
 
     def __init__(self, seed):
         self.seed, self.model = seed, random_model(seed)
+        self.inputs = random_inputs(self.model, seed)
+        self.expected = runtimes.onnxruntime(self.model)(self.inputs)
         self.opset = self.model.opset_import[0].version
-        graph = onnx_io.load_graph(self.model)
-        self.inputs, self.precision = inputs_for(graph, seed), onnx_io.coarsest_float(graph)
-        self.expected = onnxruntime_runner(self.model)(self.inputs)
+        self.precision = onnx_io.coarsest_float(onnx_io.load_graph(self.model))
 
-    def differences(self, outputs):
-        for name, expected in self.expected.items():
-            comparison = onnx_io.compare({name: outputs[name]}, {name: expected}, self.precision)
-            if not comparison.ok and comparison.max_error > NOISE:
-                yield comparison.message
+    def _compared(self, outputs):
+        names = [value.name for value in self.model.graph.output]
+        for name, found, expected in zip(names, outputs, self.expected, strict=True):
+            yield onnx_io.compare({name: found}, {name: expected}, self.precision)
 
+    def require_equal(self, outputs, where=""):
+        for comparison in self._compared(outputs):
+            assert comparison.ok or comparison.max_error <= NOISE, where + comparison.message
 
-def faults(*cases, kernels=True):
-    """What goes wrong, by stage. Several cases of one opset go side by side in one model."""
-    seed, model, inputs = cases[0].seed, copy.deepcopy(cases[0].model), dict(cases[0].inputs)
-    for case in cases[1:]:
-        model.graph.MergeFrom(case.model.graph)
-        inputs |= case.inputs
-
-    def run_exported(exported):
-        onnx.checker.check_model(exported, full_check=True)
-        return onnxruntime_runner(exported)(inputs)
-
-    dialect = "onnxruntime" if seed % 4 == 0 else "standard"
-    opset = cases[0].opset if seed % 5 == 0 else None
-    stages = {}
-    if kernels:
-        result = ef.optimize(model, hardware=("npu", "tile32")[seed % 2])
-        stages = {
-            "to_onnx": lambda: run_exported(result.to_onnx(opset, dialect)),
-            "run": lambda: result.run(inputs),
-            "simulate": lambda: result.simulate(inputs).outputs,
-        }
-    if seed % 3 == 0:
-        symbolic = with_symbols(model, seed)
-        stages["symbolic"] = lambda: run_exported(exported_alone(symbolic, opset, dialect))
-    elif not kernels:
-        stages["to_onnx"] = lambda: run_exported(exported_alone(model, opset, dialect))
-    found = {}
-    for stage, outputs in stages.items():
+    def require_no_worse(self, runtime, model, exported):
         try:
-            values = outputs()
-            wrong = [message for case in cases for message in case.differences(values)]
+            self.require_equal(before := runtime(model)(self.inputs))
+        except Exception:  # the runtimes' errors have no common base class
+            return
+        after = runtime(exported)(self.inputs)
+        # An input that a runtime gets only nearly right says nothing of the output.
+        if self._error(after) > 10 * self._error(before):
+            self.require_equal(after, f"under {runtime.__name__}, ")
+
+    def _error(self, outputs):
+        return max(comparison.max_error for comparison in self._compared(outputs))
+
+    def require_right_export(self, model, exported, is_portable):
+        onnx.checker.check_model(exported, full_check=True)
+        assert exported.ByteSize() <= 1.02 * model.ByteSize() + 40_000, "the file grew"
+        self.require_equal(runtimes.onnxruntime(exported)(self.inputs))
+        if not is_portable:
+            return
+        for runtime in (runtimes.openvino, runtimes.onnxruntime_optimizing):
+            self.require_no_worse(runtime, model, exported)
+        if any("Quantize" in node.op_type for node in model.graph.node):
+            with tempfile.TemporaryDirectory() as folder:
+                before, after = (
+                    runtimes.float_products(m, Path(folder)) for m in (model, exported)
+                )
+            assert after <= before, "a product runs in floating point now"
+
+
+def faults(case):
+    """What goes wrong, by stage."""
+    seed, model, inputs = case.seed, case.model, case.inputs
+    result = ef.optimize(model, hardware=("npu", "tile32")[seed % 2])
+    opset = (case.opset, "keep", 24)[seed // 3 % 3]
+    dialect = "onnxruntime" if seed % 4 == 0 else "standard"
+    symbolic = with_symbols(model, seed)
+    stages = {
+        "run": lambda: case.require_equal(result.run(inputs).values()),
+        "simulate": lambda: case.require_equal(result.simulate(inputs).outputs.values()),
+        "to_onnx": lambda: case.require_right_export(model, result.to_onnx(), True),
+    }
+    if seed % 3 == 0:
+        stages["symbolic"] = lambda: case.require_right_export(
+            symbolic, exported_alone(symbolic), True
+        )
+    else:
+        stages[f"opset {opset}, {dialect}"] = lambda: case.require_right_export(
+            model, result.to_onnx(opset, dialect), False
+        )
+    found = {}
+    for stage, check in stages.items():
+        try:
+            check()
         except Exception as error:
             found[stage] = f"{type(error).__name__}: {error}"
-        else:
-            if wrong:
-                found[stage] = wrong[0]
     return found
 
 

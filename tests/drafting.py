@@ -29,17 +29,26 @@ _EXACT_OPS = {
     "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "Slice", "Split", "Squeeze", "Tile",
     "Transpose", "Unsqueeze", "Where",
 }  # fmt: skip
+_ONCE_ATTRIBUTES = {
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "Slice": (10, ("starts", "ends", "axes", "steps")),
+}
+
+
+class Unsupported(Exception):
+    """The draft's opset cannot say this."""
 
 
 class Draft:
-    def __init__(self, opset=17, prefix=""):
-        self.opset, self._prefix = opset, prefix
+    def __init__(self, opset=17):
+        self.opset = opset
         self.inputs, self.nodes, self.initializers = [], [], {}
         self._count = 0
 
     def fresh(self, stem):
         self._count += 1
-        return f"{self._prefix}{stem}{self._count}"
+        return f"{stem}{self._count}"
 
     def input(self, shape, dtype="float32"):
         self.inputs.append(Value(self.fresh("x"), tuple(shape), np.dtype(dtype)))
@@ -52,6 +61,15 @@ class Draft:
 
     def op(self, op, *operands, outputs=1, **attrs):
         """Python numbers take the first value's dtype, lists are int64, and None is omitted."""
+        since, keys = _ONCE_ATTRIBUTES.get(op, (0, ()))
+        if self.opset < since:
+            attrs |= {k: v for k, v in zip(keys, operands[1:], strict=False) if v is not None}
+            attrs = {k: float(v) if isinstance(v, int) else v for k, v in attrs.items()}
+            operands = operands[:1]
+            if attrs.pop("steps", [1]) != [1]:
+                raise Unsupported
+        if not onnx.defs.has(op, self.opset):
+            raise Unsupported
         dtype = next(x.dtype for x in operands[op == "Where" :] if isinstance(x, Value))
         values = [
             x

@@ -2,25 +2,30 @@
 
 import math
 import random
+from contextlib import suppress
 
 import numpy as np
-from onnx import helper
+import onnx
+from onnx import TensorProto, checker, helper, shape_inference
 
-from tests.drafting import Draft, Value
-from tests.motifs import MOTIFS
+from tests import runtimes
+from tests.drafting import Draft, Unsupported, Value
+from tests.motifs import MOTIFS, quantised_group
 
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 13, 33)
-DTYPES = ("float32",) * 12 + ("float16", "float64", "int32", "int64")
+DTYPES = ("float32",) * 12 + ("float16", "float16", "float64", "int32", "int64")
+OPSETS = (7, 8, 9, 10, 11, 12, 13, 14, 17, 18, 20, 21, 23)
 MAX_ELEMENTS = 6000
+WIDE = 112  # a second copy of such a matrix shows in the file's size
 
 
 class Fuzzer(Draft):
     """Each step takes a value and gives a new one, or None where it does not apply."""
 
-    def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.numbers = np.random.default_rng(seed)
-        super().__init__(self.pick(11, 13, 14, 17, 18, 20, 21, 23), f"s{seed}_")
+    def __init__(self, seed, attempt):
+        self.random = random.Random(f"{seed} {attempt}")
+        self.numbers = np.random.default_rng([seed, attempt])
+        super().__init__(OPSETS[seed % len(OPSETS)])
         self.values = []
 
     def pick(self, *choices):
@@ -66,7 +71,7 @@ class Fuzzer(Draft):
         return self.op(op, *self.pick((a, b), (b, a)))
 
     def axis(self, x):
-        return self.random.randrange(-x.rank, x.rank)
+        return self.random.randrange(-x.rank if self.opset > 10 else 0, x.rank)
 
 
 def arithmetic(f, x):
@@ -108,6 +113,35 @@ def guarded_function(f, x):
     if f.chance(0.4):
         return f.op("Pow", y, f.pick(2, 0.5, -0.5, -1, 1))
     return f.op(f.pick("Sqrt", "Log", "Reciprocal"), y)
+
+
+def epsilon_guard(f, x):
+    """A value that is often exactly zero, and the epsilon that keeps its Log or inverse finite."""
+    if x.dtype != "float32" or not x.is_exact:
+        return None
+    bounded = f.op("Clip", x, -1, 1)
+    y = f.op("Add", bounded, 1) if f.chance(0.6) else f.op("Sub", f.constant(1, x.dtype), bounded)
+    for _ in range(f.pick(0, 1, 1, 2)):
+        y = f.op(f.pick("Mul", "Div"), y, f.pick(2, 0.5, 3))
+    y = f.either_way("Add", y, f.pick(1e-6, 1e-8, 1e-12))
+    kind = f.pick("Log", "Log", "Sqrt", "Div")
+    if kind == "Log":
+        return f.op("Mul", f.op("Log", y), 0.1)
+    inverse = (
+        f.op("Reciprocal", f.op("Sqrt", y))
+        if kind == "Sqrt"
+        else f.op("Div", f.constant(2, x.dtype), y)
+    )
+    return f.op("Mul", f.op("Log", inverse), 0.1)
+
+
+def in_half_precision(f, x):
+    if x.dtype != "float32" or not x.rank:
+        return None
+    y = f.op("Cast", x, to=TensorProto.FLOAT16)
+    for step in f.random.sample(MOTIFS, f.pick(1, 2)):
+        y = step(f, y) or y
+    return f.op("Cast", y, to=TensorProto.FLOAT)
 
 
 def clip(f, x):
@@ -252,6 +286,31 @@ def control_flow(f, x):
         is_kept = np.broadcast_shapes(y.shape, other.shape) == y.shape
         return unary(f, f.op(f.pick("Add", "Sub"), y, other if is_kept else y))
 
+    return _repeated(f, x, step)
+
+
+def shared_weights(f, x):
+    """Products with the same large weights, in two bodies or in one and around it."""
+    if x.dtype != "float32":
+        return None
+    weights = [f.weight((WIDE, WIDE), np.dtype(f.pick(*DTYPES[-6:-3])), WIDE**-0.5) for _ in "qk"]
+    turns = f.chance(0.4)
+
+    def product(y, w):
+        w = w if w.dtype == y.dtype else f.op("Cast", w, to=TensorProto.FLOAT)
+        y = f.op("MatMul", y, f.op("Transpose", w) if turns else w)
+        return f.op("Mul", y, f.pick(0.5, 0.125)) if f.chance(0.5) else y
+
+    def step(y):
+        first = product(y, weights[0])
+        return f.op("Add", f.op("Tanh", first), product(y, weights[1])) if f.chance(0.6) else first
+
+    x = f.input((f.pick(1, 2, 3), WIDE))
+    return _repeated(f, step(x) if f.chance(0.5) else x, step)
+
+
+def _repeated(f, x, step):
+    """`step` in each branch of an If, or as the body of a Loop."""
     y = Value(f.fresh("flow"), x.shape, x.dtype, is_exact=x.dtype.kind != "f")
     if f.chance(0.5):
         condition = f.input((), bool) if f.chance(0.7) else f.constant(f.chance(0.5), bool)
@@ -269,13 +328,33 @@ def control_flow(f, x):
 STEPS = (
     *[arithmetic] * 7, *[unary] * 4, *[reshape, transpose, reduction] * 2, division,
     guarded_function, clip, selection, cast, unit_axes, expand, part, concat, pad, gather, softmax,
-    control_flow, *MOTIFS,
+    control_flow, shared_weights, epsilon_guard, in_half_precision, quantised_group, *MOTIFS,
 )  # fmt: skip
+
+
+def random_inputs(model, seed):
+    numbers, inputs = np.random.default_rng(seed), {}
+    for value in model.graph.input:
+        declared = value.type.tensor_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
+        shape = [dim.dim_value for dim in declared.shape.dim]
+        values = numbers.normal(size=shape) if dtype.kind == "f" else numbers.integers(-3, 5, shape)
+        inputs[value.name] = np.asarray(values > 0 if dtype.kind == "b" else values, dtype)
+    return inputs
 
 
 def random_model(seed):
     """An onnx.ModelProto with static shapes, of about 3 to 30 nodes."""
-    f = Fuzzer(seed)
+    for attempt in range(50):  # at old opsets, ONNX Runtime lacks many types
+        model = _drafted(Fuzzer(seed, attempt))
+        with suppress(Exception):  # its errors have no common base class
+            onnx.checker.check_model(model, full_check=True)
+            runtimes.onnxruntime(model)(random_inputs(model, seed))
+            return model
+    raise AssertionError(f"ONNX Runtime runs no model of seed {seed}")
+
+
+def _drafted(f):
     shape = [f.pick(*SIZES) for _ in range(f.pick(0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4))]
     while math.prod(shape) > MAX_ELEMENTS // 4:
         shape[shape.index(max(shape))] = 3
@@ -285,7 +364,12 @@ def random_model(seed):
     wanted = f.random.randint(3, 9)
     while len(f.values) < wanted:
         x = f.values[-1] if f.chance(0.75) else f.pick(*f.values)
-        y = f.pick(*STEPS)(f, x)
+        before = list(f.inputs), list(f.nodes), dict(f.initializers), list(f.values)
+        try:
+            y = f.pick(*STEPS)(f, x)
+        except (Unsupported, checker.ValidationError, shape_inference.InferenceError):
+            f.inputs, f.nodes, f.initializers, f.values = before  # too new for this opset
+            continue
         if y is not None and math.prod(y.shape) <= MAX_ELEMENTS:
             f.values.append(y)
     read = {name for node in f.nodes for name in node.input}

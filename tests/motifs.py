@@ -143,9 +143,22 @@ def pooling(f, x):
         "strides": [f.pick(1, 2) for _ in kernel],
         "pads": [f.random.randrange(width) for width in kernel * 2],
     }
+    if f.opset >= 10 and f.chance(0.3):
+        return _ceiling_pool(f, x, attrs)
     if f.chance(0.5):
         return f.op("MaxPool", x, **attrs)
     return f.op("AveragePool", x, count_include_pad=f.pick(0, 1), **attrs)
+
+
+def _ceiling_pool(f, x, attrs):
+    """Its sizes are inferred at opset 22: before that, ONNX's inference disagrees with runtimes."""
+    opset, f.opset = f.opset, max(f.opset, 22)
+    if f.chance(0.4):
+        y = f.op("MaxPool", x, ceil_mode=1, **attrs)
+    else:
+        y = f.op("AveragePool", x, ceil_mode=1, count_include_pad=f.pick(0, 1), **attrs)
+    f.opset = opset
+    return y
 
 
 def _rotated(f, x, tables):
@@ -190,6 +203,48 @@ def attention(f, x):
         weights = f.op("Where", f.op("IsNaN", weights), 0, weights)
     y = f.op("Transpose", f.op("MatMul", weights, v), perm=[0, 2, 1, 3])
     return f.op("Reshape", y, [0, 0, -1])
+
+
+def _requantised(f, x, step, zero):
+    parameters = f.constant(step, "float32"), f.constant(zero, "uint8")
+    return f.op("DequantizeLinear", f.op("QuantizeLinear", x, *parameters), *parameters)
+
+
+def _dequantised_weight(f, shape, axis):
+    codes = f.constant(f.numbers.integers(-20, 20, shape), "int8")
+    if f.opset < 13 or f.chance(0.5):
+        return f.op("DequantizeLinear", codes, f.constant(2**-6, "float32"), f.constant(0, "int8"))
+    steps = f.constant(2.0 ** f.numbers.integers(-7, -5, shape[axis]), "float32")
+    zeros = f.constant(np.zeros(shape[axis]), "int8")
+    return f.op("DequantizeLinear", codes, steps, zeros, axis=axis)
+
+
+def quantised_group(f, x):
+    """Every scale is a power of two, so that sums are exact and no order rounds another way."""
+    if x.dtype != "float32" or not x.is_exact or not 2 <= x.rank <= 4 or 0 in x.shape:
+        return None
+    columns = f.pick(2, 5, 8)
+    if f.chance(0.15):
+        codes, step, zero = f.op("DynamicQuantizeLinear", x, outputs=3)
+        w = f.constant(f.numbers.integers(0, 20, (x.shape[-1], columns)), "uint8")
+        y = f.op("Cast", f.op("MatMulInteger", codes, w, zero, f.constant(9, "uint8")), to=1)
+        y = f.op("Add", f.op("Mul", y, f.op("Mul", step, 0.02)), f.weight((columns,), x.dtype))
+        return f.op("Mul", y, 0.5) if f.chance(0.5) else y
+    y = _requantised(f, x, 2**-4, 128)
+    for view in f.random.sample(("Flatten", "Transpose", "Reshape"), f.pick(0, 0, 1, 2)):
+        y = f.op(view, y, [-1, y.shape[-1]]) if view == "Reshape" else f.op(view, y)
+    if y.rank == 4 and f.chance(0.6):
+        y = f.op("Conv", y, _dequantised_weight(f, (columns, y.shape[1], 1, 1), 0))
+    elif f.chance(0.6):
+        y = f.op("MatMul", y, _dequantised_weight(f, (y.shape[-1], columns), 1))
+    else:
+        w = _dequantised_weight(f, (columns, y.shape[-1]), 0)
+        is_gemm = y.rank == 2 and f.chance(0.5)
+        y = f.op("Gemm", y, w, transB=1) if is_gemm else f.op("MatMul", y, f.op("Transpose", w))
+    if f.chance(0.4):
+        y = f.op("Add", y, f.constant(f.numbers.integers(-9, 9, y.shape[-1:]) / 8, "float32"))
+    y = f.op("Relu", y) if f.chance(0.4) else y
+    return _requantised(f, y, 2**-4, f.pick(0, 128)) if f.chance(0.7) else y
 
 
 MOTIFS = (activation, channel_norm, pooling, attention, *[norm, convolution] * 2, *[product] * 4)

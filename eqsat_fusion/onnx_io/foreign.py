@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -42,6 +42,11 @@ class OnnxOp(Foreign):
     @cached_property
     def attributes(self) -> dict[str, Any]:
         return attributes(self.proto)
+
+    def settings(self) -> Hashable:
+        """All that tells it from another node of its op with the same operands."""
+        given = tuple(map(bool, self.proto.input))
+        return given, *(attribute.SerializeToString() for attribute in self.proto.attribute)
 
     def by_slot(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The inputs with None for each omitted one, and the captured values."""

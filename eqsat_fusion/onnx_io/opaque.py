@@ -164,8 +164,7 @@ def import_opaque(
     is_plain = not foreign.proto.domain and site.op in (*FOLDED_FOREIGN, "Slice", "Shape")
     key = None
     if is_plain:
-        settings = tuple(attribute.SerializeToString() for attribute in site.proto.attribute)
-        key = (site.op, settings, *map(_identity, site.inputs))
+        key = (site.op, foreign.settings(), *map(_identity, site.inputs))
         if key in site.scope.shared:
             return site.scope.shared[key]
     types, messages = (list(known_types), []) if known_types else output_types(site)

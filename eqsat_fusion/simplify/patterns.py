@@ -74,6 +74,8 @@ def _variadic(rewriter: Rewriter, node: Node) -> Tensor | None:
     source = node.source
     if source is None or source.op_type not in ("Sum", "Min", "Max") or len(source.input) < 3:
         return None
+    if node.op == "Cast":  # to and from float32, for a Sum in half precision
+        return None
     first, others = node, [node.inputs[1]]
     while (inner := rewriter.inner(first.inputs[0], node.op)) and inner.source is source:
         first = inner

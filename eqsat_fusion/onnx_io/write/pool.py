@@ -67,10 +67,13 @@ class Pool:
         return name
 
     def _twin(self, constant: Constant) -> Constant:
-        """The first constant with the same bytes or, if it is large and computed, recipe."""
-        if constant.recipe and constant.type.size > CACHED_ELEMENTS:
-            recipe = constant.recipe
-            key = (recipe.op, recipe.attrs, recipe.foreign, *map(self.first_equal, recipe.inputs))
+        """The first constant with the same bytes or, if it may be written as one, recipe.
+
+        By its bytes, a symmetric matrix would stand for the operand of its own Transpose.
+        """
+        if (recipe := constant.recipe) and byte_size(constant) > _SMALL_BYTES:
+            settings = recipe.attrs if recipe.foreign is None else recipe.foreign.settings()
+            key = (recipe.op, settings, *map(self.first_equal, recipe.inputs))
             return self._by_recipe.setdefault(key, constant)
         is_cheap = constant.type.size <= CACHED_ELEMENTS or (
             isinstance(constant.source, Stored) and constant.source.raw is not None
