@@ -1,5 +1,6 @@
 """Turns a graph into an ONNX model, keeping all that its source file said about itself."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +46,14 @@ def draft(graph: Graph, opset: Opset, dialect: str) -> Draft:
     if not graph.outputs:
         raise Error("the graph has no outputs; name one with graph.output(name, tensor)")
     target = opsets.target_for(graph, opset, dialect)
+    if opset is None and target != (own := opsets.target_for(graph, "keep", dialect)):
+        with suppress(Error):  # some node does not survive the raise
+            return _drafted(graph, target)
+        target = own
+    return _drafted(graph, target)
+
+
+def _drafted(graph: Graph, target: opsets.Target) -> Draft:
     source = opsets.source_proto(graph) or ModelProto()
     proto = _header(source, graph)
     outputs = [name for name, _ in graph.outputs]
@@ -59,13 +68,15 @@ def draft(graph: Graph, opset: Opset, dialect: str) -> Draft:
     try:
         writer.write(graph, outputs)
     except Error as error:
-        raise Error(f"{error}; {'choose another' if opset else 'name one with'} --opset") from None
+        advice = "choose another" if target.is_asked_for else "name one with"
+        raise Error(f"{error}; {advice} --opset") from None
     writer.write_recipes(outputs)
     needed = writer.needed(outputs)
     _declare(proto.graph, source.graph, graph, named)
     writer.finish(proto.graph)
+    _keep_inputs_read(proto.graph, source.graph, needed, out.names)
     versions = opsets.imported_opsets(graph) | {"": target.opset}
-    if any(is_ort_op(node, dialect) for node in opsets.all_nodes(graph)):
+    if any(is_ort_op(node, target.dialect) for node in opsets.all_nodes(graph)):
         versions.setdefault(protos.ORT_DOMAIN, 1)
     proto.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())
     oldest = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
@@ -85,6 +96,17 @@ def draft(graph: Graph, opset: Opset, dialect: str) -> Draft:
             dense[name] = constant
     require_valid(proto, dense, graph)
     return Draft(proto, dense)
+
+
+def _keep_inputs_read(graph: GraphProto, source: GraphProto, read: set[str], names: Names) -> None:
+    """OpenVINO drops an input that no node reads, and then refuses a feed that has it."""
+    unread = {value.name for value in graph.input} - read - protos.initializers(source).keys()
+    if not unread:
+        return
+    was_read = {name for node in protos.nested_nodes(source.node) for name in node.input}
+    for value in graph.input:
+        if value.name in unread & was_read and value.type.HasField("tensor_type"):
+            graph.node.add(op_type="Identity", input=[value.name], output=[names.fresh("unused")])
 
 
 def _add_empty(graph: GraphProto, name: str, of: TensorType, names: Names) -> None:

@@ -26,7 +26,7 @@ def require_valid(proto: ModelProto, constants: Mapping[str, Constant], graph: G
     if complaint := _complaint(proto, constants, levels[0]):
         raise Error(
             f"onnx's checker refuses the optimized model ({complaint}); "
-            "try --opset keep or --math exact"
+            "try another --opset, or --math exact"
         )
 
 

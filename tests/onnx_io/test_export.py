@@ -277,3 +277,17 @@ def test_a_builders_graph_and_its_primitives_export(dtype):
             evaluate(graph, inputs), onnx_io.reference_outputs(form, inputs)
         )
         assert comparison.ok, comparison.message
+
+
+@pytest.mark.parametrize(("height", "width"), [(5, 6), (6, 5), (6, 6)])
+def test_a_ceil_mode_pool_runs_at_the_size_that_runtimes_give_it(height, width):
+    model = parsed(
+        f"""g (float[1,2,{height},{width}] x) => (float[1,2,h,w] y) {{
+        p = AveragePool <kernel_shape = [3,3], strides = [3,3], pads = [1,1,1,1], ceil_mode = 1,
+                         count_include_pad = 1> (x)
+        y = Tanh (p) }}""",
+        18,
+    )
+    result = ef.optimize(model)
+    assert_right(result, model)
+    assert_same(model, result.to_onnx())
