@@ -12,7 +12,9 @@ ON_MODELS = (
     "models", "speed", "extractors", "saturation", "peers", "exports", "accuracy", "simulator",
     "cpu", "sweep",
 )  # fmt: skip
-ON_THEIR_OWN = ("spellings", "conformance", "fuzz", "systolic", "matmuls", "cpu_fuzz", "picture")
+ON_THEIR_OWN = (
+    "spellings", "opsets", "conformance", "fuzz", "systolic", "matmuls", "cpu_fuzz", "picture",
+)  # fmt: skip
 
 
 def write_models(folder: Path) -> None:

@@ -6,7 +6,7 @@ equal weights for a finite mask. The match keeps whichever of these the model ha
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -156,19 +156,27 @@ def _extremes(x: Tensor, known: dict[Tensor, np.ndarray | None]) -> np.ndarray |
     return known[x]
 
 
-def _usable_mask(build: Builder, mask: Tensor, sizes: Shape, is_guarded: bool) -> Tensor | None:
+class _Mask(NamedTuple):
+    bias: Tensor
+    empty_rows: Tensor | None  # where it is -inf throughout, which older runtimes turn into NaN
+
+
+def _usable_mask(build: Builder, mask: Tensor, sizes: Shape, is_guarded: bool) -> _Mask | None:
     ends, lowest = _extremes(mask, {}), ml_dtypes.finfo(mask.dtype).min
-    if not is_guarded and (ends is None or not np.isfinite(ends).all()):
-        if mask.constant is None or not mask.ndim:
-            return None
-        if not np.isfinite(mask.constant.value().max(-1)).all():
-            return None
+    has_no_empty_row = ends is not None and np.isfinite(ends).all()
+    if mask.constant is not None and mask.ndim:
+        has_no_empty_row = np.isfinite(mask.constant.value().max(-1)).all()
+    if not is_guarded and not has_no_empty_row:
+        return None
     if ends is None or np.any(np.isfinite(ends) & (ends < lowest / 4)):
         # ONNX Runtime takes the lowest number for -inf. The next one swamps a score just as well.
         above = mask.lift(np.nextafter(lowest, lowest.dtype.type(0)))
         mask = build.add("Where", build.add("Equal", mask, mask.lift(lowest)), above, mask)
     shape = (1,) * (4 - mask.ndim) + mask.shape
-    return build.expanded(build.reshaped(mask, shape), shape[:2] + sizes)
+    mask, empty_rows = build.reshaped(mask, shape), None
+    if not has_no_empty_row:
+        empty_rows = build.add("Equal", build.add("ReduceMax", mask, axes=(3,)), mask.lift(-np.inf))
+    return _Mask(build.expanded(mask, shape[:2] + sizes), empty_rows)
 
 
 def _fused(
@@ -197,7 +205,7 @@ def _fused(
     if not 1e-6 < scale < 1e6:
         return None
     build = rewriter.builder(node for each in (scores, q, k, v) for node in each.covered)
-    masks = []
+    masks, empty_rows = [], None
     if mask is not None:
         sizes = (given[0].shape[2], given[2].shape[2])
         key = (mask, sizes, is_guarded)
@@ -205,17 +213,32 @@ def _fused(
             rewriter.shared[key] = _usable_mask(build, mask, sizes, is_guarded)
         if rewriter.shared[key] is None:
             return None
-        masks = [rewriter.shared[key]]
+        *masks, empty_rows = rewriter.shared[key]
     is_flat = sum(each.perm == HEADS_FIRST for each in (q, k, v)) >= 2
     operands = [each.arranged(build, HEADS_FIRST if is_flat else _AS_IT_IS) for each in (q, k, v)]
     if not set.intersection(*(symbols(x.shape[0]) for x in operands)):
         # Their batches come from different inputs, and one may serve all of another.
         operands = [build.expanded(x, (batch, *x.shape[1:])) for x in operands]
+
+    def guarded(z: Tensor, order: tuple[int, ...]) -> Tensor:
+        if empty_rows is None:
+            return z
+        if (empty_rows, order) not in rewriter.shared:
+            shape = [empty_rows.shape[axis] for axis in order]
+            rewriter.shared[empty_rows, order] = (
+                build.reshaped(empty_rows, shape)
+                if 1 in shape[1:3]
+                else build.transposed(empty_rows, order)
+            )
+        return build.add("Where", rewriter.shared[empty_rows, order], z.lift(0), z)
+
     if not is_flat:
-        return build.foreign("Attention", [*operands, *masks], [y.type], OPSET, scale=scale)[0]
+        (z,) = build.foreign("Attention", [*operands, *masks], [y.type], OPSET, scale=scale)
+        return guarded(z, _AS_IT_IS)
     # With the heads side by side on the last axis, no Transpose is left.
     flat = [build.reshaped(x, (*x.shape[:2], x.shape[2] * x.shape[3])) for x in operands]
     result = TensorType((batch, length, heads * width), y.dtype)
     counts: dict[str, Any] = {"q_num_heads": heads, "kv_num_heads": heads // k.repeats}
     (z,) = build.foreign("Attention", [*flat, *masks], [result], OPSET, scale=scale, **counts)
-    return build.transposed(build.reshaped(z, (batch, length, heads, width)), HEADS_FIRST)
+    z = guarded(build.reshaped(z, (batch, length, heads, width)), HEADS_FIRST)
+    return build.transposed(z, HEADS_FIRST)

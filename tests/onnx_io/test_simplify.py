@@ -182,6 +182,8 @@ def test_the_same_input_gives_the_same_bytes():
 @pytest.mark.parametrize("opset", [24, 25, 26])
 def test_onnx_runtime_runs_the_new_nodes_at_late_opsets(opset):
     swish = unary(f"{GELU}  s = Sigmoid (g)  y = Mul (g, s)", 17, NUMBERS)
+    if opset > 25:
+        pytest.importorskip("onnxruntime", "1.25")
     for model in (swish, attention("-10000")):
         assert "ONNX Runtime" in assert_same(model, exported_alone(model, opset)).message
     assert ops_of(optimized(swish, opset=opset))["Swish"] == (opset == 24)
