@@ -7,18 +7,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.clauses import FACTS, Clause, Output
-from eqsat_fusion.egraph.native import bindings
+from eqsat_fusion.egraph.native import bindings, is_version_13
 from eqsat_fusion.egraph.rulebook import Rulebook
 from eqsat_fusion.egraph.sexpr import render
 from eqsat_fusion.errors import Error
 
 FEED = "feed-rules"
+_RULE_TIME = re.compile(r'"(\d+)": \[(.*?)\]')
+_DURATION = re.compile(r"search_and_apply_time: ([\d.]+)([nµm]?)s")
+_UNITS = {"n": 1e-9, "µ": 1e-6, "m": 1e-3, "": 1.0}
 
 
 class Engine:
@@ -39,6 +41,10 @@ class Engine:
         self._seen: dict[str, set[tuple[Any, ...]]] = defaultdict(set)
         self.run(f"{schema.PRELUDE} (ruleset {FEED}) (ruleset {FACTS})")
         self._rulesets = {FACTS}
+
+    def close(self) -> None:
+        """Free the database now: left to the collector, it could be freed in a fork, and hang."""
+        del self._egraph
 
     def run(self, text: str, where: str = "a rule") -> list[Any]:
         try:
@@ -118,10 +124,10 @@ class Engine:
             return False
         users = sorted({clause.path for clause in self.loaded if not clause.is_shipped})
         report = self.run(f"(run {ruleset} 1)", ", ".join(users) or "a rule")[0].report
-        times = report.search_and_apply_time_per_rule
+        times = _rule_seconds(report)
         for key, count in report.num_matches_per_rule.items():
             clause = self.loaded[int(key)]
-            self.seconds[clause] += times[key].total_seconds() * _clock_factor()
+            self.seconds[clause] += times.get(key, 0.0)
             if count:
                 self.matches[clause] += count
         return bool(report.updated)
@@ -155,13 +161,22 @@ class Engine:
 @contextmanager
 def engine_for(book: Rulebook) -> Iterator[Engine]:
     with tempfile.TemporaryDirectory(prefix="eqsat-fusion-") as folder:
-        yield Engine(book, Path(folder))
+        engine = Engine(book, Path(folder))
+        try:
+            yield engine
+        finally:
+            engine.close()
 
 
-@cache
-def _clock_factor() -> int:
-    """egglog 13 reports milliseconds as if they were microseconds."""
-    return 1000 if version("egglog").startswith("13.") else 1
+def _rule_seconds(report: Any) -> dict[str, float]:
+    if not is_version_13():
+        times = report.search_and_apply_time_per_rule
+        return {key: spent.total_seconds() for key, spent in times.items()}
+    # Its numbers are cut to whole milliseconds, which few rules take. Its text is not.
+    return {
+        key: sum(float(number) * _UNITS[unit] for number, unit in _DURATION.findall(runs))
+        for key, runs in _RULE_TIME.findall(str(report.iterations[0]))
+    }
 
 
 def _is_plain(sorts: Iterable[str]) -> bool:

@@ -19,6 +19,13 @@ MAX_COMPOSED = 16
 # Ops over some axes that keep the shape. Their other operands broadcast.
 ROW_OPS = ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
 REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceLogSumExp")
+# Ops that a Transpose can cross, with their attributes that hold one entry for each axis.
+BY_AXIS = {
+    "Pad": ("before", "after"),
+    "Slice": ("starts", "sizes", "steps"),
+    "Resize": ("sizes", "scales"),
+    "Concat": (),
+}
 ELEMENTWISE = tuple(
     name for name, spec in OPS.items() if spec.kind is Kind.ELEMENTWISE and not spec.internal
 )
@@ -122,6 +129,8 @@ def _across(terms: Terms, view: View, node: Term) -> tuple[Attrs, list[View | No
     require(0 not in result, "the tensor is empty")
     if node.op in REDUCTIONS:
         return _across_reduction(view, attrs, terms.shape(node.children[0]))
+    if node.op in BY_AXIS:
+        return _permuted(node, view.argument), [view] * len(node.children)
     if node.op in ROW_OPS:
         if view.op == "Transpose":
             axes = tuple(sorted(map(view.argument.index, attrs["axes"])))
@@ -130,6 +139,17 @@ def _across(terms: Terms, view: View, node: Term) -> tuple[Attrs, list[View | No
         require(axes, "no axis is left")
         attrs = attrs.replace(axes=axes)
     return attrs, [_for_operand(view, result, terms.shape(child)) for child in node.children]
+
+
+def _permuted(node: Term, perm: tuple[int, ...]) -> Attrs:
+    if node.op == "Concat":
+        return node.attrs.replace(axis=perm.index(node.attrs["axis"]))
+    if node.op == "Resize" and node.attrs["mode"] != "nearest":
+        scaled = [axis for axis in perm if node.attrs["scales"][axis] != 1]
+        is_usual = scaled == sorted(scaled) and set(scaled) <= set(perm[2:])
+        require(is_usual, "runtimes interpolate only the spatial axes, in their order")
+    keys = BY_AXIS[node.op or ""]
+    return node.attrs.replace(**{key: tuple(node.attrs[key][a] for a in perm) for key in keys})
 
 
 def _across_reduction(view: View, attrs: Attrs, x: Shape) -> tuple[Attrs, list[View | None]]:
@@ -158,30 +178,45 @@ def view_of_operands(terms: Terms, op: str, y: int, argument: tuple) -> int:
 
 @function("String", TENSOR, "Ints")
 def view_cancelled(terms: Terms, op: str, y: int, argument: tuple) -> int:
-    """The same through many ops, if on every path the view then meets one of its own kind."""
+    """The same through many ops, if on every path the view then meets one of its own kind.
+
+    A Transpose also crosses reductions and the ops of `BY_AXIS`, but only to meet its inverse:
+    runtimes know a rotary embedding by the axis of its Slices.
+    """
     budget = [MAX_MOVED]
     size = product(terms.shape(y))
 
-    def moved(view: View | None, x: int, is_top: bool = False) -> int:
+    further = (*BY_AXIS, *REDUCTIONS) if op == "Transpose" else ()
+
+    def meets(view: View, x: int, must_vanish: bool) -> bool:
+        others = terms.nodes(x, view.op)
+        if must_vanish:
+            return any(node.attrs["perm"] == inverse(terms, view.argument) for node in others)
+        return any(others)
+
+    def moved(view: View | None, x: int, must_vanish: bool, is_top: bool = False) -> int:
         if view is None:
             return x
-        if not is_top and (terms.is_constant(x) or any(terms.nodes(x, view.op))):
+        if not is_top and (terms.is_constant(x) or meets(view, x, must_vanish)):
             return view.of(terms, x)
         if not is_top and op == "Reshape" and product(terms.shape(x)) != size:
             return view.of(terms, x)
         # The newest first: a recognised function is one op where its formula was many.
-        for node in list(terms.nodes(x, *ELEMENTWISE, *ROW_OPS))[::-1]:
+        for node in list(terms.nodes(x, *ELEMENTWISE, *ROW_OPS, *further))[::-1]:
             budget[0] -= 1
             require(budget[0] >= 0, "the next view is too far")
             try:
                 with terms.attempt():
                     attrs, views = _across(terms, view, node)
-                    return terms.add(node.op or "", attrs, list(map(moved, views, node.children)))
+                    is_strict = must_vanish or node.op in further
+                    pairs = zip(views, node.children, strict=True)
+                    operands = [moved(each, child, is_strict) for each, child in pairs]
+                    return terms.add(node.op or "", attrs, operands)
             except Refused:
                 continue
         raise Refused("the view meets no other")
 
-    return moved(View(op, argument), y, is_top=True)
+    return moved(View(op, argument), y, must_vanish=False, is_top=True)
 
 
 @function("Ints")
