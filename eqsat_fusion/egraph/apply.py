@@ -7,6 +7,8 @@ from typing import Any
 from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.clauses import Clause, Effect, signature
 from eqsat_fusion.egraph.functions import FUNCTIONS
+from eqsat_fusion.egraph.functions.rounding import regular
+from eqsat_fusion.egraph.functions.views import ROW_OPS
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.egraph.wherever import Search
@@ -23,7 +25,8 @@ def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]
     tensors = [cell for cell, sort in cells if sort == TENSOR and cell != ABSENT]
     if not tensors or not terms[tensors[0]].type.is_regular:
         raise Refused("the match names no tensor of a known type")
-    terms.rules = tuple(dict.fromkeys([*_relied_on(terms, effect, row), clause.name]))
+    terms.rules = (clause.name,)
+    _rely_on_premises(terms, effect, row, set(tensors))
     like = terms[tensors[0]].type
     if effect.action == "wherever":
         return _apply_wherever(terms, effect, row, like)
@@ -36,13 +39,15 @@ def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]
 def _apply_wherever(terms: Terms, effect: Effect, row: Sequence[Any], like: TensorType) -> Pairs:
     require(like.dtype in FLOATS, "the laws of sums and products are for real numbers")
     search = Search(terms, effect.templates[0], row)
-    inner = sorted(terms.recognised.intersection(terms.members(search.atoms[-1])))
-    earlier = [rule for term in inner for rule in terms[term].rules]  # a Sigmoid written out
-    terms.rules = tuple(dict.fromkeys([*earlier, *terms.rules]))
+    for inner in sorted(terms.recognised.intersection(terms.members(search.atoms[-1]))):
+        terms.rely_on(inner)  # a Sigmoid written out
     pairs = []
     for place, quotient, remainder in search.places():
         with suppress(Refused), terms.attempt():
             core = build(terms, effect.templates[1], row, like)
+            # A runtime's Sigmoid is 0 where 1 / (1 + exp(u)) is merely small.
+            if terms[core].op not in ROW_OPS or remainder:
+                regular(terms, place)
             result = search.rebuilt(core, quotient, remainder, place)
             terms.union(place, result, terms.rules)
             terms.recognised.add(core)
@@ -86,7 +91,10 @@ def _is_scalar(template: Any) -> bool:
     return isinstance(template, tuple) and template[0] == "Scalar"
 
 
-def _relied_on(terms: Terms, effect: Effect, row: Sequence[Any]) -> list[str]:
-    """The rules that made the e-nodes which the premises matched."""
-    nodes = (next(terms.nodes(row[column], op), None) for column, op in effect.matched)
-    return [rule for node in nodes if node is not None for rule in node.rules]
+def _rely_on_premises(terms: Terms, effect: Effect, row: Sequence[Any], tensors: set[int]) -> None:
+    """A row names classes. The e-nodes that it matched are those that read others of them."""
+    for column, op in effect.matched:
+        members = [m for m in terms.members(row[column]) if op in (None, terms[m].op)]
+        linked = [m for m in members if not tensors.isdisjoint(map(terms.find, terms[m].children))]
+        for member in linked or members[: op is not None]:
+            terms.rely_on(member)

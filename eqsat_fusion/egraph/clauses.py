@@ -7,6 +7,7 @@ table of their own, and `apply.py` builds the terms, because only Python knows t
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ FACTS = "fact-rules"  # run to a fixed point before each round of the others
 EQUATIONS = "equation-rules"
 EQUATING = ("union", "wherever")
 
+Tables = Mapping[str, list[Expr]]  # that rule files declare, with the sorts of their columns
+
 
 class Output(NamedTuple):
     table: str
@@ -34,7 +37,7 @@ class Effect(NamedTuple):
     action: str
     output: Output
     templates: tuple[Any, ...]
-    matched: tuple[tuple[int, str], ...]  # the column and the op of each e-node in the premises
+    matched: tuple[tuple[int, str | None], ...]  # each e-node of the premises: its column and op
 
 
 @dataclass(eq=False)
@@ -82,8 +85,8 @@ def signature(name: str | None) -> tuple[str, ...] | None:
     return table.columns if table else {"Scalar": ("f64",), "Absent": ()}.get(name or "")
 
 
-def translate(clause: Clause, tables: set[str]) -> None:
-    """Fill in the clause. `tables` are the names that rule files declare."""
+def translate(clause: Clause, tables: Tables) -> None:
+    """Fill in the clause."""
     premises, actions = clause.written
     for premise in map(_marked, premises):
         clause.premises.append(_pattern(premise, None, clause))
@@ -94,9 +97,9 @@ def translate(clause: Clause, tables: set[str]) -> None:
             continue
         action = substitute(action, bound)
         if head(action) in EQUATING:
-            _add_effect(clause, action, TENSOR)
+            _add_effect(clause, action, TENSOR, tables)
         elif head(action) in schema.FUSION_RESULTS:
-            _add_effect(clause, action, "i64")
+            _add_effect(clause, action, "i64", tables)
         elif built := [call[0] for call in calls(action) if signature(call[0])]:
             raise Error(
                 f"{clause.where}: only `union` and `wherever` may build a tensor, as {built[0]} "
@@ -151,7 +154,7 @@ def _near(value: Expr, wanted: Expr, tensor: Expr) -> Expr:
     return ["<=", ["abs", ["-", value, wanted]], ["*", ["tolerance", tensor], size]]
 
 
-def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
+def _add_effect(clause: Clause, action: Expr, sort: str, tables: Tables) -> None:
     columns: dict[tuple[str, str], int] = {}
     if action[0] == "wherever":
         for name in (call[0] for call in calls(action[1])):
@@ -174,9 +177,8 @@ def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
     if action[0] == "wherever" and not _names_a_tensor(templates[0]):
         raise Error(f"{clause.where}: the pattern of `wherever` holds no tensor; name one")
     matched = tuple(
-        (columns.setdefault((premise[1], TENSOR), len(columns)), premise[-1][0])
-        for premise in clause.premises
-        if premise[0] == "=" and head(premise[-1]) in OPS
+        (columns.setdefault((name, TENSOR), len(columns)), op)
+        for name, op in _matched(clause, tables)
     )
     cells = []
     for text, column_sort in columns:
@@ -188,6 +190,18 @@ def _add_effect(clause: Clause, action: Expr, sort: str) -> None:
     output = Output(f"effect-{next(_numbers)}", tuple(sort for _, sort in columns))
     clause.actions.append([output.table, *cells])
     clause.effects.append(Effect(action[0], output, templates, matched))
+
+
+def _matched(clause: Clause, tables: Tables) -> Iterator[tuple[str, str | None]]:
+    """The variables that stand for e-nodes, with their ops where the premises give them."""
+    for premise in list(clause.premises):
+        if premise[0] == "=" and head(premise[-1]) in OPS:
+            yield premise[1], premise[-1][0]
+        elif clause.label == "exact" and premise[0] in tables:
+            # Its fact may be about a form that an inexact rule made, which must be named too.
+            for cell, sort in zip(premise[1:], tables[premise[0]], strict=False):
+                if sort == TENSOR and isinstance(cell, str) and cell.startswith("?"):
+                    yield cell, None
 
 
 def _names_a_tensor(template: Any) -> bool:

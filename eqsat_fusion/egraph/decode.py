@@ -29,7 +29,7 @@ def snapshot_of(terms: Terms, term_of: dict[Tensor, int], snapshot: Snapshot) ->
         snapshot.class_of[tensor] = number_of[terms.find(term_number)]
         snapshot.classes[snapshot.class_of[tensor]].tensors.append(tensor)
     snapshot.output_terms = [term_of[tensor] for _, tensor in snapshot.graph.outputs]
-    snapshot.unions = terms.unions
+    snapshot.reasons = terms.reasons
 
 
 def _node(term: Term, number: int, children: tuple[int, ...], eclass: int) -> ENode:

@@ -1,6 +1,5 @@
 """What a choice of e-nodes stands for, and what it relies on."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
@@ -59,39 +58,9 @@ def rules_used(snapshot: Snapshot, chosen: Mapping[int, ENode]) -> set[str]:
     uses = list(zip(snapshot.output_terms, outputs, strict=False))
     for node in chosen.values():
         uses += zip(node.terms[1:], node.children, strict=False)
-    towards_root = _rooted(snapshot.unions)
     for term, eclass in uses:
         is_computed = eclass in chosen and chosen[eclass].terms
         other = chosen[eclass].terms[0] if is_computed else snapshot.classes[eclass].term
-        if other is not None and other != term:
-            for step in _steps(term, towards_root) ^ _steps(other, towards_root):
-                used.update(towards_root[step][1])
+        if other is not None:
+            used.update(snapshot.reasons.between(term, other))
     return used
-
-
-_Forest = dict[int, tuple[int, tuple[str, ...]]]
-
-
-def _rooted(unions: list[tuple[int, int, tuple[str, ...]]]) -> _Forest:
-    neighbours = defaultdict(list)
-    for a, b, rules in unions:
-        neighbours[a].append((b, rules))
-        neighbours[b].append((a, rules))
-    forest: _Forest = {}
-    for root in list(neighbours):
-        stack = [root]
-        while stack:
-            term = stack.pop()
-            for other, rules in neighbours.pop(term, ()):
-                if other in neighbours:
-                    forest[other] = (term, rules)
-                    stack.append(other)
-    return forest
-
-
-def _steps(term: int, forest: _Forest) -> set[int]:
-    steps = set()
-    while term in forest:
-        steps.add(term)
-        term = forest[term][0]
-    return steps

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eqsat_fusion.egraph import schema
-from eqsat_fusion.egraph.clauses import Clause, signature, translate
+from eqsat_fusion.egraph.clauses import Clause, Tables, signature, translate
 from eqsat_fusion.egraph.mistakes import ARITIES, check_form
-from eqsat_fusion.egraph.sexpr import Form, calls, head, is_number, parse
+from eqsat_fusion.egraph.sexpr import Expr, Form, calls, head, is_number, parse
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 
@@ -33,6 +33,12 @@ class Declaration(NamedTuple):
     where: str
     names: tuple[str, ...]
     needs: tuple[str, ...]  # the words in it, among them any sorts that must come first
+
+    @property
+    def columns(self) -> list[Expr]:
+        """A relation's sorts."""
+        is_relation = self.form[0] == "relation" and len(self.form) > 2
+        return list(self.form[2]) if is_relation else []
 
 
 class RuleFile(NamedTuple):
@@ -124,7 +130,7 @@ def read_book(files: tuple[RuleFile, ...]) -> Rulebook:
             _declare(form, where, declarations)
         elif head(form) not in (*_RULES, *TESTS):
             raise Error(f"{where}: {unknown('form', head(form), (*_RULES, *_DECLARING, *TESTS))}")
-    tables = set(declarations)
+    tables = {name: declaration.columns for name, declaration in declarations.items()}
     clauses: list[Clause] = []
     first: dict[str, Clause] = {}
     for file, form in forms:
@@ -151,7 +157,7 @@ def _declare(form: Form, where: str, declarations: dict[str, Declaration]) -> No
         declarations[name] = declaration
 
 
-def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
+def _clauses(file: RuleFile, form: Form, tables: Tables) -> list[Clause]:
     where = f"{file.path}:{form.line}"
     keys, values = form[3::2], form[4::2]
     legal = (":name", ":ruleset", ":error", *[":when"] * (form[0] != "rule"))
@@ -181,7 +187,7 @@ def _clauses(file: RuleFile, form: Form, tables: set[str]) -> list[Clause]:
         ]
     clauses = []
     for written in parts_of_each:
-        check_form(written, tables, file.path, form.line)
+        check_form(written, set(tables), file.path, form.line)
         place = (file.path, form.line, file.is_shipped)
         clauses.append(Clause(name[1:-1], label, *place, float(bound), written))
         translate(clauses[-1], tables)

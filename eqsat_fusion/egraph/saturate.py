@@ -147,7 +147,7 @@ class _Rounds:
         """Tell egglog of the new terms and unions. Whether there were any."""
         terms, engine = self._terms, self._engine
         numbers = range(self._terms_sent, len(terms))
-        unions = [(a, b) for a, b, _ in terms.unions[self._unions_sent :]]
+        unions = terms.unions[self._unions_sent :]
         self._terms_sent, self._unions_sent = len(terms), len(terms.unions)
         engine.insert("feed-term", [(number,) for number in numbers])
         engine.insert("feed-union", unions)
@@ -178,8 +178,8 @@ class _Rounds:
         terms, engine, saturation = self._terms, self._engine, self._saturation
         has_merged = engine.run("(run congruence-rules 1)")[0].report.updated
         read = engine.reader()
-        for a, b in read(_CONGRUENT) if has_merged else ():
-            terms.union(a, b, ())
+        pairs = read(_CONGRUENT) if has_merged else []
+        terms.join_congruent(t for a, b in pairs if terms.find(a) != terms.find(b) for t in (a, b))
         self._unions_sent = len(terms.unions)
         # A `wherever` comes last, to see this round's unions. If it finds nothing it is kept,
         # because it looks beyond its premises.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from eqsat_fusion.egraph.reasons import Reasons
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
@@ -24,7 +25,7 @@ class ENode:
     rules: tuple[str, ...] = ()  # the rules that its place in this class relies on
     bodies: tuple[Snapshot, ...] = ()  # of a foreign node, each saturated by itself
     born: int = 0  # the iteration that made it; 0 for the input graph's
-    terms: tuple[int, ...] = ()  # its own term and its operands', as `Snapshot.unions` names them
+    terms: tuple[int, ...] = ()  # its own term and its operands', for `Snapshot.reasons`
 
     @property
     def is_foreign(self) -> bool:
@@ -63,6 +64,5 @@ class Snapshot:
     fusible: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
     # (earlier, later): the rule that lets two contractions, windows or reductions share a kernel.
     paired: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
-    # Why terms are equal, for `rules_used`: two terms, and the rules that joined their classes.
-    unions: list[tuple[int, int, tuple[str, ...]]] = field(default_factory=list)
+    reasons: Reasons = field(default_factory=Reasons)  # why terms are equal, for `rules_used`
     output_terms: list[int] = field(default_factory=list)

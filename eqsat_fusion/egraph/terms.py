@@ -6,7 +6,7 @@ op table, folds constants, and records which rule made two terms equal.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from eqsat_fusion.egraph.folding import SMALL_ELEMENTS, folded, is_faithful, uniform_value
+from eqsat_fusion.egraph.reasons import Reasons, Rules
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Node
@@ -54,16 +55,17 @@ class Term:
     reshaped_from: int = ABSENT  # of a constant, so that reshaping it back gives the same term
     input: Tensor | None = None
     source: Node | None = None
-    rules: tuple[str, ...] = ()
+    rules: Rules = ()
     born: int = 0
 
 
 class Terms:
     def __init__(self) -> None:
         self.terms = [Term(NO_TYPE)]
-        self.unions: list[tuple[int, int, tuple[str, ...]]] = []  # a spanning forest, by rule
+        self.unions: list[tuple[int, int]] = []
+        self.reasons = Reasons()
         self.iteration = 0
-        self.rules: tuple[str, ...] = ()  # what the terms now being made rely on
+        self.rules: Rules = ()  # what the terms now being made rely on
         self.outputs: set[int] = set()
         self.explained: set[int] = set()  # inside a formula that a `wherever` has found
         self.recognised: set[int] = set()  # what a `wherever` has put in the place of one
@@ -92,8 +94,20 @@ class Terms:
         return self._members[self.find(term)]
 
     def nodes(self, term: int, *ops: str) -> Iterator[Term]:
-        """The class's applications of these ops."""
-        return (node for member in self.members(term) if (node := self.terms[member]).op in ops)
+        """The class's applications of these ops. What is made next relies on those it yields."""
+        for member in self.members(term):
+            if self.terms[member].op in ops:
+                self.rely_on(member)
+                yield self.terms[member]
+
+    def rely_on(self, member: int) -> None:
+        """Note the rules that made a term, or put it and its operands in their classes."""
+        term = self.terms[member]
+        rules = [*term.rules]
+        for each in (member, *term.children):
+            rules += self.reasons.between(each, self.find(each))
+        if rules:
+            self.rules = tuple(dict.fromkeys([*rules, *self.rules]))
 
     def users(self, term: int) -> list[int]:
         return self._users[self.find(term)]
@@ -195,15 +209,32 @@ class Terms:
         given = tuple(operands) if source else children
         return self.append(Term(result, op, attrs, given, source=source), key)
 
-    def union(self, a: int, b: int, rules: tuple[str, ...]) -> None:
+    def union(self, a: int, b: int, rules: Rules) -> None:
         if self.terms[a].type != self.terms[b].type:
             raise Refused(f"one side is {self.terms[a].type} and the other {self.terms[b].type}")
         old, new = sorted((self.find(a), self.find(b)))
         if old != new:
-            self.unions.append((a, b, rules))
+            self.unions.append((a, b))
+            self.reasons.join(a, b, rules)
             self._leader[new] = old
             self._members[old] += self._members.pop(new)
             self._users[old] += self._users.pop(new)
+
+    def join_congruent(self, classes: Iterable[int]) -> None:
+        """Join those of the classes that hold one op on equal operands, for the operands' sake."""
+        members = sorted(m for leader in set(map(self.find, classes)) for m in self.members(leader))
+        count = None
+        while count != len(self.unions):
+            count = len(self.unions)
+            first_with: dict[Any, int] = {}
+            for member in members:
+                term = self.terms[member]
+                key = (term.op, term.attrs, *map(self.find, term.children))
+                first = first_with.setdefault(key, member) if term.op else member
+                if self.find(first) != self.find(member):
+                    pairs = zip(self.terms[first].children, term.children, strict=True)
+                    rules = (rule for pair in pairs for rule in self.reasons.between(*pair))
+                    self.union(first, member, tuple(dict.fromkeys(rules)))
 
 
 @lru_cache(maxsize=4096)  # a model's layers repeat

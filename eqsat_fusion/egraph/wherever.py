@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph import polynomial as poly
 from eqsat_fusion.egraph.functions.affine import times
+from eqsat_fusion.egraph.functions.rounding import full_precision
+from eqsat_fusion.egraph.guards import is_epsilon, is_offset
 from eqsat_fusion.egraph.polynomial import ARITHMETIC, Monomial, Polynomial
 from eqsat_fusion.egraph.terms import Refused, Terms, tolerance
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.types import HALVES
 
 MAX_DEPTH = 12  # of the ops that are read below a class
 MAX_CLASSES = 100  # that are tried above a match
@@ -22,6 +26,11 @@ class Place(NamedTuple):
     term: int
     quotient: Polynomial
     remainder: Polynomial
+
+
+def _is_guard(term: Constant) -> bool:
+    """A sum with such a term stays whole. Half precision has offsets of formulas, as 6 − x."""
+    return is_epsilon(term) or (term.type.dtype not in HALVES and is_offset(term))
 
 
 class Search:
@@ -79,6 +88,10 @@ class Search:
     def _of_node(self, term: int, depth: int) -> Polynomial | None:
         node = self.terms[term]
         children = [self.terms.find(child) for child in node.children]
+        constants = (self.terms[child].constant for child in children)
+        is_sum = node.op in ("Add", "Sub")
+        if is_sum and any(c is not None and _is_guard(c) for c in constants):
+            return None
         operands = [self._of_class(child, depth - 1) for child in children]
         return poly.combined(node.op or "", operands, lambda: poly.atom(children[-1]))
 
@@ -135,6 +148,8 @@ class Search:
         known = next((eclass for eclass, other in self._forms.items() if other == form), None)
         if total is None and known is not None:
             return known
+        if len(form) + (total is not None) > 2:
+            full_precision(self.terms, self.atoms[-1])
         addends = [self._product(None, monomial, c) for monomial, c in form.items()]
         for addend in sorted(addends, key=self._bulk):
             total = addend if total is None else self.terms.apply("Add", total, addend)
@@ -150,6 +165,9 @@ class Search:
             first = next((factor for factor in factors if factor[1] == 1), None)
             result, c = (first[0], c) if first else (terms.scalar(c, self._dtype), 1.0)
             factors = [factor for factor in factors if factor != first]
+        # The last product is the model's own value. Only a shrinking one is safe before it.
+        if (abs(c) > 1) + sum(1 + (abs(exponent) != 1) for _, exponent in factors) > 1:
+            full_precision(terms, result)
         if c != 1:
             result = times(terms, result, terms.scalar(c, self._dtype))
         for eclass, exponent in factors:

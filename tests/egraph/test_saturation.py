@@ -41,7 +41,9 @@ def test_a_long_sum_explodes_only_under_plain_associativity():
 
 CHAINS = {
     "scales and offsets": lambda x, i: x * weights(8) ** 0.01 + 1,
-    "after a Conv": lambda x, i: x * weights(8, 1) + 1 if i else ops.conv(x, weights(8, 8, 1)),
+    "after a Conv": lambda x, i: (
+        x * weights(8, 1) ** 0.01 + 1 if i else ops.conv(x, weights(8, 8, 1))
+    ),
     "clips": lambda x, i: ops.clip(x, i - 999, 999 - i),
     "transposes": lambda x, i: x.transpose([(1, 2, 0), (0, 2, 1)][i % 2]),
     "products": lambda x, i: x @ weights(8, 8),
@@ -218,3 +220,4 @@ def test_egglog_is_still_whole_for_a_program_that_imports_it_afterwards():
 def test_the_time_of_each_rule_is_recorded():
     first = saturate_graph(graph_of(gelu)).iterations[0]
     assert first.matches["gelu-erf"] == 1 and first.seconds["gelu-erf"] > 0
+    assert 0 < first.seconds["polynomials"] < 1  # which only egglog times

@@ -4,10 +4,11 @@ merging neighbours pair by pair would make an e-node for each stretch of a long 
 import math
 
 from eqsat_fusion.egraph.functions.registry import function
-from eqsat_fusion.egraph.functions.rounding import moderate, require_smooth_uses
+from eqsat_fusion.egraph.functions.rounding import full_precision, moderate, regular, smooth
+from eqsat_fusion.egraph.guards import is_epsilon
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.terms import ABSENT, Refused, Term, Terms, require, tolerance
-from eqsat_fusion.ir.types import FLOATS, HALVES
+from eqsat_fusion.ir.types import FLOATS
 
 SCALING = ("Mul", "Div", "Neg")
 SHIFTING = ("Add", "Sub")
@@ -44,6 +45,7 @@ def _step(terms: Terms, y: int, ops: tuple[str, ...]) -> tuple[Term, int] | None
         x = _operand(terms, node) if node.op in ops else None
         # An input node that reads a later class closes a cycle, as in (x · 2) / 2 = x.
         if x is not None and x != y and (x < y or node.source is None):
+            terms.rely_on(member)
             return node, x
     return None
 
@@ -51,6 +53,7 @@ def _step(terms: Terms, y: int, ops: tuple[str, ...]) -> tuple[Term, int] | None
 def _amount_between(terms: Terms, y: int, x: int, ops: tuple[str, ...]) -> int:
     require(not terms.is_shared(x), "x has another use, so folding would compute it twice")
     require(not any(terms.nodes(y, *FOLDED_INTO)), "y has a folded form already")
+    regular(terms, y)
     for node in terms.nodes(y, *ops):
         if _operand(terms, node) == terms.find(x):
             return _amount(terms, node)
@@ -88,8 +91,16 @@ def times(terms: Terms, x: int, c: int) -> int:
 
 @function(TENSOR, TENSOR)
 def plus(terms: Terms, x: int, c: int) -> int:
-    """x + c, where an absent x is zero."""
-    return c if x == ABSENT else terms.apply("Add", x, c)
+    """x + c, for the term x of a sum and a term c that was added after it. An absent x is zero."""
+    later = terms[terms.find(c)].constant
+    require(later is None or not is_epsilon(later), "an epsilon must be added last")
+    return c if x == ABSENT else terms.apply("Add", moderate(terms, x), c)
+
+
+@function(TENSOR, TENSOR)
+def scaled_term(terms: Terms, x: int, c: int) -> int:
+    """x · c, for the term x of a sum that c multiplies. An absent x stays absent."""
+    return moderate(terms, times(terms, moderate(terms, x), c))
 
 
 @function(TENSOR)
@@ -107,25 +118,28 @@ def one_scale_one_shift(terms: Terms, y: int) -> int:
     kinds = {node.op in SCALING for node in steps}
     joins_weights = any(terms.is_constant(node.children[1]) for node in terms.nodes(x, "MatMul"))
     if len(kinds) == 2 and not joins_weights:
-        require(terms[y].type.dtype not in HALVES, "x · s could overflow before b is added")
+        full_precision(terms, y)  # x · s could overflow before b is added
     require(len(steps) > (1 if joins_weights else len(kinds)), "there is nothing to merge")
-    require_smooth_uses(terms, y)
-    # A product is rounded at the size of its result anyway.
-    is_product = any(terms.nodes(x, "MatMul", "Conv", "ConvTranspose"))
-
-    def checked(moved: int) -> int:
-        return moved if is_product else moderate(terms, moved)
-
+    smooth(terms, y)
     scale = shift = ABSENT
     for node in reversed(steps):
         amount = _amount(terms, node)
         if node.op in SHIFTING:
-            shift = plus(terms, shift and checked(shift), amount)
+            shift = plus(terms, shift, amount) if shift else amount
         else:
             scale = amount if scale == ABSENT else terms.apply("Mul", scale, amount)
-            shift = shift and checked(times(terms, shift, amount))
+            shift = scaled_term(terms, shift, amount)
     x = x if scale == ABSENT else times(terms, x, scale)
     return x if shift == ABSENT else terms.apply("Add", x, shift)
+
+
+@function(TENSOR, "f64")
+def times_exactly(terms: Terms, x: int, k: float) -> int:
+    """x · k, if that neither rounds nor overflows: k is 1, ½, ¼ and so on."""
+    dtype = terms[x].type.dtype
+    power = 2.0 ** round(math.log2(k)) if 0 < k < 2 else math.inf
+    require(power <= 1 and abs(k - power) <= tolerance(dtype) * power, "the product would round")
+    return x if power == 1 else terms.apply("Mul", x, terms.scalar(power, dtype))
 
 
 @function(TENSOR, "f64", "f64")

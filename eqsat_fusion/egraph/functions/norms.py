@@ -7,6 +7,7 @@ import numpy as np
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms, require
+from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import exact_quotient, product
 from eqsat_fusion.ir.graph import Graph
@@ -20,7 +21,10 @@ def _definition(
     op: str, attrs: Attrs, types: tuple[TensorType, ...]
 ) -> tuple[Graph, Tensor | None]:
     scratch = Graph()
-    return scratch, OPS[op].expand(attrs, *[scratch.add_input("x", each) for each in types])
+    try:
+        return scratch, OPS[op].expand(attrs, *[scratch.add_input("x", each) for each in types])
+    except Error as error:
+        raise Refused(f"{op}: {error}") from None
 
 
 @function(TENSOR)
@@ -62,8 +66,18 @@ def or_ones(terms: Terms, scale: int, like: int) -> int:
 
 @function(TENSOR, "String")
 def cast_if_given(terms: Terms, x: int, to: str) -> int:
-    """An optional operand in another dtype."""
-    return x if x == ABSENT else terms.apply("Cast", x, to=to)
+    """An optional operand in another dtype, if that holds its every value."""
+    if x == ABSENT:
+        return x
+    if (constant := terms[terms.find(x)].constant) is not None:
+        values = constant.value()
+        with np.errstate(all="ignore"):
+            require(np.array_equal(values.astype(to), values), f"{to} would round the values")
+        return terms.apply("Cast", x, to=to)
+    for node in terms.nodes(x, "Cast"):
+        if terms[node.children[0]].type.dtype.name == to:
+            return node.children[0]
+    raise Refused(f"{to} could round the values")
 
 
 @function(TENSOR)

@@ -4,11 +4,11 @@ import math
 from functools import cache, reduce
 
 from eqsat_fusion.egraph.functions.registry import function
-from eqsat_fusion.egraph.functions.rounding import require_smooth_uses
+from eqsat_fusion.egraph.functions.rounding import full_precision, movable, regular, smooth
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.terms import Terms, require
 from eqsat_fusion.ir.dims import Shape
-from eqsat_fusion.ir.types import HALVES, broadcast_shapes
+from eqsat_fusion.ir.types import broadcast_shapes
 
 MAX_OPERANDS = 64
 MAX_MATRICES = 16
@@ -21,7 +21,7 @@ def _operands(terms: Terms, y: int, op: str, most: int) -> list[int]:
     def written(term: int) -> tuple[int, ...]:
         return next((node.children for node in terms.nodes(term, op) if node.source), ())
 
-    require(terms[y].type.dtype not in HALVES, "another order could overflow half precision")
+    regular(terms, full_precision(terms, y))
     is_inner = any(terms[user].op == op and terms[user].source for user in terms.users(y))
     require(not is_inner or terms.is_shared(y), "the tree goes on above")
     leaves: list[int] = []
@@ -47,6 +47,14 @@ def combine(terms: Terms, op: str, a: int, b: int) -> int:
     return terms.apply(op, a, b)
 
 
+@function("String", TENSOR, TENSOR, TENSOR)
+def regrouped(terms: Terms, op: str, a: int, b: int, c: int) -> int:
+    """(a + b) + c or (a · b) · c, for operands that the model took in another order."""
+    for operand in (a, b, c):
+        full_precision(terms, movable(terms, operand) if op == "Add" else operand)
+    return combine(terms, op, combine(terms, op, a, b), c)
+
+
 @function("String", TENSOR)
 def small_first(terms: Terms, op: str, y: int) -> int:
     """The sum or product y, with broadcast operands combined while they stay smaller than y."""
@@ -66,7 +74,9 @@ def small_first(terms: Terms, op: str, y: int) -> int:
             groups += [[operand]] * is_small
             large += [operand] * (not is_small)
     require(any(len(group) > 1 for group in groups), "no two operands are small together")
-    require_smooth_uses(terms, y)
+    smooth(terms, y)
+    for operand in operands if op == "Add" else ():
+        movable(terms, operand)
 
     def joined(parts: list[int]) -> int:
         return reduce(lambda a, b: combine(terms, op, a, b), parts)

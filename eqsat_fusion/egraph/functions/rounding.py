@@ -1,41 +1,102 @@
 """Where a change of rounding would not stay small."""
 
-import numpy as np
+from collections.abc import Iterator
 
 from eqsat_fusion.egraph.functions.registry import function
+from eqsat_fusion.egraph.guards import is_epsilon, is_offset
 from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import Term, Terms, require
+from eqsat_fusion.egraph.terms import ABSENT, Term, Terms, require
 from eqsat_fusion.ir.ops import OPS, Kind
-from eqsat_fusion.ir.types import FLOATS
+from eqsat_fusion.ir.types import FLOATS, HALVES
 
 STEPS = ("Floor", "Ceil", "Round", "Mod", "Sign")
-MAX_VISITED = 16
-MAX_OFFSET = 256  # in float32 its rounding is then under 2e-5
+SINGULAR = ("Log", "Log1p", "Sqrt", "Reciprocal", "ReduceLogSum", "Acos", "Acosh", "Asin", "Atanh")
+POSITIVE = ("Exp", "Sigmoid", "Softplus")  # no last bit of the operand takes these to zero
+CENTRES = ("Neg", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum", "GlobalAveragePool")
+CARRIERS = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVE, Kind.GATHER)
+MAX_VISITED = 32
 
 
-def _is_step(node: Term) -> bool:
-    return node.op in STEPS or node.type.dtype not in FLOATS
-
-
-def require_smooth_uses(terms: Terms, y: int) -> None:
-    """Refuse if y soon meets a Floor, a comparison or a Cast to integers: one last bit of
-    x / 3 · 6 then decides an index."""
-    reached = [y] if terms[y].type.dtype in FLOATS else []
-    for term in reached:
-        for user in terms.users(term)[:MAX_VISITED]:
+def _uses(terms: Terms, y: int, stops: tuple[str, ...] = ()) -> Iterator[tuple[int, Term]]:
+    """Each class that y's elements soon reach one by one, with each of its users."""
+    reached = [terms.find(y)] if terms[y].type.dtype in FLOATS else []
+    for eclass in reached:
+        users = terms.users(eclass)[:MAX_VISITED]
+        # A part of a split op has only users that a rule made.
+        for user in [user for user in users if terms[user].source] or users:
             node = terms[user]
-            if node.source is None or node.source.foreign is not None:
-                continue
-            if OPS[node.op or ""].kind in (Kind.ELEMENTWISE, Kind.VIEW):
-                require(not _is_step(node), "the result is rounded or compared")
-                reached += [user] * (len(reached) < MAX_VISITED)
+            yield eclass, node
+            is_carried = _kind(node) in CARRIERS and node.op not in stops
+            if is_carried and len(reached) < MAX_VISITED and terms.find(user) not in reached:
+                reached.append(terms.find(user))
+
+
+def _kind(node: Term) -> Kind | None:
+    is_foreign = node.source is not None and node.source.foreign is not None
+    return OPS[node.op].kind if node.op in OPS and not is_foreign else None
+
+
+def _is_singular(terms: Terms, x: int, node: Term) -> bool:
+    """Whether the node gives NaN or infinity next to values of x at which it is finite."""
+    if node.op == "Div":
+        return terms.find(node.children[1]) == x
+    if node.op == "Pow" and terms.find(node.children[0]) == x:
+        exponent = terms[terms.find(node.children[1])].value
+        return exponent is None or exponent < 0 or exponent % 1 != 0
+    return node.op in SINGULAR or bool(node.source and node.source.bodies)
 
 
 @function(TENSOR)
-def moderate(terms: Terms, offset: int) -> int:
-    """A constant term, unless it is so large that it must cancel against what it is added to.
-    x − 10⁶ is exact for an x near 10⁶, and x · s − 10⁶ · s is not."""
-    constant = terms[terms.find(offset)].constant
-    is_small = constant is not None and np.all(np.abs(constant.value()) <= MAX_OFFSET)
+def regular(terms: Terms, y: int) -> int:
+    """y, unless it soon meets a Log, a root or a division, or enters a body that may hold one.
+    The model may keep y in their domain by its very order of operations."""
+    is_singular = any(_is_singular(terms, *use) for use in _uses(terms, y, POSITIVE))
+    require(not is_singular, "the result goes to a Log, a root or a divisor")
+    return y
+
+
+@function(TENSOR)
+def smooth(terms: Terms, y: int) -> int:
+    """The same, and unless y soon meets a Floor, a comparison or a Cast to integers: one last bit
+    of x / 3 · 6 then decides an index."""
+    for _, node in _uses(terms, y):
+        is_step = _kind(node) and (node.op in STEPS or node.type.dtype not in FLOATS)
+        require(not is_step, "the result is rounded or compared")
+    return regular(terms, y)
+
+
+@function(TENSOR)
+def full_precision(terms: Terms, y: int) -> int:
+    """y, unless it is in half precision, where a new intermediate value could overflow."""
+    require(terms[y].type.dtype not in HALVES, "another order could overflow half precision")
+    return y
+
+
+@function(TENSOR)
+def moderate(terms: Terms, term: int) -> int:
+    """An absent or constant term of a sum, unless it is large enough to centre the rest."""
+    constant = terms[terms.find(term)].constant
+    is_small = term == ABSENT or (constant is not None and not is_offset(constant))
     require(is_small, "the offset is so large that the sum would lose its digits")
-    return offset
+    return term
+
+
+@function(TENSOR)
+def movable(terms: Terms, term: int) -> int:
+    """A term of a sum, unless it is an epsilon, a centring offset, or a negated statistic."""
+    constant = terms[terms.find(term)].constant
+    if constant is not None:
+        require(not is_epsilon(constant), "an epsilon must be added last")
+        return moderate(terms, term)
+    require(not _centres(terms, term), "a subtracted maximum or mean must come off first")
+    return term
+
+
+def _centres(terms: Terms, term: int, depth: int = 4) -> bool:
+    """Whether a variable term is a negation, or a few ops on one maximum, minimum or mean."""
+    node = terms[terms.find(term)]
+    if node.op in CENTRES:
+        return True
+    variables = [child for child in node.children if not terms.is_constant(child)]
+    is_carried = depth > 0 and len(variables) == 1 and _kind(node) in CARRIERS
+    return is_carried and _centres(terms, variables[0], depth - 1)

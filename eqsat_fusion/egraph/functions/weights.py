@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.egraph.functions.affine import scaled_term
 from eqsat_fusion.egraph.functions.norms import along
 from eqsat_fusion.egraph.functions.registry import function
+from eqsat_fusion.egraph.functions.rounding import moderate
+from eqsat_fusion.egraph.guards import is_offset
 from eqsat_fusion.egraph.schema import TENSOR
 from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.ir.constants import Constant
@@ -55,6 +58,20 @@ def more_padding(_: Terms, own: tuple[int, ...], pads: tuple[int, ...]) -> tuple
     adds = all(isinstance(pad, int) and pad >= 0 for pad in (*own, *pads))
     require(adds and not any(pads[:2]), "the Pad crops, or pads the batch or the channels")
     return tuple(a + b for a, b in zip(own, pads[2:], strict=True))
+
+
+@function(TENSOR, TENSOR)
+def projected(terms: Terms, t: int, w: int) -> int:
+    """t @ w, for the term t of a sum that the weights w multiply."""
+    vector, weights = (terms[terms.find(each)].constant for each in (moderate(terms, t), w))
+    if vector is None or weights is None:
+        raise Refused("an operand is not constant")
+    result = terms.apply("MatMul", t, w)
+    # Its own terms may cancel, so it is their size that counts.
+    with np.errstate(all="ignore"):
+        sizes = np.asarray(np.abs(vector.value()) @ np.abs(weights.value()))
+    require(not is_offset(Constant.of(sizes)), "the sum would lose its digits")
+    return result
 
 
 class _Sibling(NamedTuple):
@@ -134,9 +151,8 @@ def scaled_at_source(terms: Terms, y: int, k: float) -> int:
         for node in terms.nodes(x, "Add"):
             inner, bias = sorted(node.children, key=terms.is_constant)
             if terms.is_constant(bias):
-                return terms.apply(
-                    "Add", scaled(inner, depth - 1), terms.apply("Mul", bias, factor)
-                )
+                product = scaled(inner, depth - 1)
+                return terms.apply("Add", product, scaled_term(terms, bias, factor))
         for node in terms.nodes(x, "Reshape", "Transpose"):
             return terms.add(node.op or "", node.attrs, [scaled(node.children[0], depth - 1)])
         raise Refused("no weights are in reach")
