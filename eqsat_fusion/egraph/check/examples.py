@@ -2,19 +2,23 @@
 
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from eqsat_fusion.egraph.sexpr import Expr, Form, head, is_number
+from eqsat_fusion.egraph.sexpr import Expr, Form, calls, head, is_number
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.ops.spec import REQUIRED
 from eqsat_fusion.ir.tensor import Tensor, as_dtype
+from eqsat_fusion.ir.types import FLOATS
 
 DEFAULT_SHAPE = (2, 4, 8)  # of an input that is not declared
 MAX_ELEMENTS = 1 << 20
 LEAVES = ("input", "weights", "filled")
+# What the `weights` of an example are multiplied by, at random, in each of its variants.
+FACTORS: tuple[tuple[float, ...], ...] = ((1,), (-1, -1, 1), (0, 1, -1), (1e6, -1e6), (1e-8,))
 
 
 class Example(NamedTuple):
@@ -24,22 +28,31 @@ class Example(NamedTuple):
     where: str
 
 
-def read_example(form: Form, path: str) -> Example:
+def read_examples(form: Form, path: str) -> list[Example]:
+    """The example as it is written, then with other values in its weights."""
     where = f"{path}:{form.line}"
     if len(form) < 3 or not isinstance(form[1], str) or not form[1].startswith('"'):
         raise Error(f'{where}: expected ({form[0]} "a-rule" expression…)')
     try:
-        graph = graph_of(form[2:])
+        graph, *others = variants(form[2:])
     except Error as error:
         raise Error(f"{where}: {error}") from None
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         raise Error(f"{where}: a size or an attribute is of the wrong kind ({error})") from None
-    return Example(form[1][1:-1], form[0] == "example", graph, where)
+    first = Example(form[1][1:-1], form[0] == "example", graph, where)
+    others = others if first.must_fire else []
+    return [first, *(first._replace(must_fire=None, graph=other) for other in others)]
 
 
-def graph_of(forms: list[Expr]) -> Graph:
+def variants(forms: list[Expr]) -> list[Graph]:
+    """The graph with positive weights and, if it has any, negative, zero, huge and tiny ones."""
+    has_weights = any(call[0] == "weights" for call in calls(list(forms)))
+    return [graph_of(forms, factors) for factors in (FACTORS if has_weights else FACTORS[:1])]
+
+
+def graph_of(forms: list[Expr], factors: tuple[float, ...] = FACTORS[0]) -> Graph:
     """Each form is `(let name expression)`, or an expression that is an output."""
-    builder = _Builder()
+    builder = _Builder(factors)
     for form in forms:
         if head(form) == "let" and len(form) == 3:
             builder.names[form[1]] = builder.tensor(form[2], form[1])
@@ -49,8 +62,8 @@ def graph_of(forms: list[Expr]) -> Graph:
 
 
 class _Builder:
-    def __init__(self) -> None:
-        self.graph = Graph()
+    def __init__(self, factors: tuple[float, ...]) -> None:
+        self.graph, self._factors = Graph(), factors
         self.names: dict[str, Tensor] = {}
         self._random = np.random.default_rng(0)
 
@@ -89,8 +102,19 @@ class _Builder:
             return self.graph.input(name or f"input{len(self.graph.inputs)}", shape, dtype)
         if fill is None:
             low, high = (1, 9) if dtype.kind in "iu" else (0.5, 1.5)
-            fill = self._random.uniform(low, high, shape)
+            fill = self._random.uniform(low, high, shape) * self._factor(shape, dtype)
         return self.graph.add_constant(name, Constant.of(np.full(shape, fill).astype(dtype)))
+
+    def _factor(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """The first element gets the first factor, so that a scalar is varied too."""
+        factors = np.random.default_rng(len(self.graph.tensors)).choice(self._factors, shape)
+        factors = np.array(factors, np.float64)
+        factors.flat[:1] = self._factors[0]
+        if dtype in FLOATS:
+            largest = float(ml_dtypes.finfo(dtype).max) / 2
+            return factors.clip(-largest, largest)
+        # An integer may be a divisor or an index, so only its sign varies.
+        return np.where((factors < 0) & (dtype.kind == "i"), -1, 1)
 
 
 def _is_scalar(expr: Expr) -> bool:

@@ -1,10 +1,10 @@
 """Examples made from a rule's own premises, over several dtypes and ways to broadcast."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from eqsat_fusion.egraph import schema
-from eqsat_fusion.egraph.check.examples import Example, graph_of
+from eqsat_fusion.egraph.check.examples import Example, graph_of, variants
 from eqsat_fusion.egraph.clauses import Clause
 from eqsat_fusion.egraph.sexpr import Expr, calls, head, is_literal, is_number
 from eqsat_fusion.errors import Error
@@ -19,9 +19,15 @@ SHAPES: tuple[list[tuple[int, ...]], ...] = (
     [(4,), (2, 4, 4)],
     [(1, 4, 5, 5), (4, 4, 2, 2), (4,)],
 )
+# Then one tensor after another takes each of the first shapes, beside others of the second.
+ODD_SHAPES: tuple[tuple[int, ...], ...] = ((), (4,), (4, 1))
+FULL_SHAPES = ((4, 4, 4), (4, 4))
+MAX_TENSORS = 4
 DTYPES = ("float32", "int32")
 LOGICAL = ("And", "Or", "Xor", "Not")
 SCALARS = ("3", "-2", "0.25")  # for a (Scalar k) that the rule leaves open
+RARE_SCALARS = (0.0, 1.0, -1.0, 1e6, -1e6, 1e-8)
+SIDES = (1, 0.99, 1.01, -1)  # times each of the rule's own numbers
 
 # For attributes that it leaves open, taken in turn. A draft that they do not fit is dropped.
 ATTRIBUTES: dict[str, list[Expr]] = {
@@ -42,25 +48,49 @@ ATTRIBUTES: dict[str, list[Expr]] = {
 
 def generated_examples(clause: Clause) -> Iterator[Example]:
     seen = set()
-    for shapes, dtype, scalar in itertools.product(SHAPES, DTYPES, range(len(SCALARS))):
+    for draft, is_varied in _drafts(clause):
         try:
-            draft = _Draft(clause, shapes, dtype, scalar)
             forms = draft.forms()
-            graph = graph_of(forms)
-        except (Error, TypeError, ValueError, IndexError, RecursionError):
+            graphs = variants(forms) if is_varied else [graph_of(forms)]
+        except (Error, TypeError, ValueError, IndexError, OverflowError, RecursionError):
             continue
-        if graph.inputs and graph.outputs and str(forms) not in seen:
+        if graphs[0].inputs and graphs[0].outputs and str(forms) not in seen:
             seen.add(str(forms))
-            yield Example(clause.name, None, graph, clause.where)
+            yield from (Example(clause.name, None, graph, clause.where) for graph in graphs)
+
+
+def literals(clause: Clause) -> list[float]:
+    """The numbers that a rule is written with."""
+    words = (word for part in clause.written for call in calls(list(part)) for word in call)
+    return sorted({float(word) for word in words if is_number(word)})
+
+
+def _drafts(clause: Clause) -> Iterator[tuple["_Draft", bool]]:
+    """Each with whether to vary its weights too."""
+    for shapes, dtype, turn in itertools.product(SHAPES, DTYPES, range(len(SCALARS))):
+        yield _Draft(clause, shapes, dtype, SCALARS[turn:] + SCALARS[:turn], turn), not turn
+    for odd in ODD_SHAPES:
+        yield _Draft(clause, [odd], DTYPES[0], SCALARS), False
+        for full, place in itertools.product(FULL_SHAPES, range(MAX_TENSORS)):
+            shapes = [odd if other == place else full for other in range(MAX_TENSORS)]
+            yield _Draft(clause, shapes, DTYPES[0], SCALARS), False
+    beside = (number * side for number in literals(clause) for side in SIDES)
+    for scalar in map(repr, dict.fromkeys([*RARE_SCALARS, *beside])):
+        for shapes, scalars in itertools.product(
+            (SHAPES[0], SHAPES[-1]), ([scalar, *SCALARS], [SCALARS[0], scalar])
+        ):
+            yield _Draft(clause, shapes, DTYPES[0], scalars), False
 
 
 class _Draft:
-    def __init__(self, clause: Clause, shapes: list, dtype: str, scalar: int) -> None:
+    def __init__(
+        self, clause: Clause, shapes: list, dtype: str, scalars: Iterable[str], turn: int = 0
+    ) -> None:
         self._premises, actions = clause.written
         self._shapes, self._dtype = itertools.cycle(shapes), dtype
-        self._scalars = itertools.islice(itertools.cycle(SCALARS), scalar, None)
+        self._scalars = itertools.cycle(scalars)
         # The first draft leaves attributes at their usual values.
-        self._turns = itertools.count(scalar - 1) if scalar else None
+        self._turns = itertools.count(turn - 1) if turn else None
         self._patterns = [action[1] for action in actions if head(action) == "wherever"]
         self._defined: dict[str, Expr] = {}
         for call in self._premises:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from eqsat_fusion.egraph.check.examples import Example, read_example
-from eqsat_fusion.egraph.check.generate import generated_examples
-from eqsat_fusion.egraph.check.values import DRAWS, Evaluation, draw
+from eqsat_fusion.egraph.check.draws import DRAWS, EXACT_DRAWS, draw
+from eqsat_fusion.egraph.check.examples import Example, read_examples
+from eqsat_fusion.egraph.check.generate import generated_examples, literals
+from eqsat_fusion.egraph.check.values import Evaluation
 from eqsat_fusion.egraph.clauses import EQUATIONS, Clause
 from eqsat_fusion.egraph.rulebook import (
     EXAMPLES,
@@ -53,10 +54,15 @@ def check_rules(paths: Iterable[PathLike] = ()) -> list[Verdict]:
     check = _Check(book, clauses)
     examples = [example for file in tested for example in _examples(file, book)]
     for clause in clauses:
-        examples += () if clause.is_shipped else generated_examples(clause)
+        examples += generated_examples(clause) if paths else ()
     for example in examples:
         logging.getLogger("eqsat_fusion").info("checking %s", Path(example.where).stem)
-        check.run(example)
+        try:
+            check.run(example)
+        except Error:
+            # A draft may be no program at all, such as a ReduceL2 of integers.
+            if example.must_fire is not None:
+                raise
     return check.finished()
 
 
@@ -67,10 +73,10 @@ def _examples(file: RuleFile, book: Rulebook) -> Iterator[Example]:
     for path, text in sources.items():
         for form in parse(text, path):
             if head(form) in TESTS:
-                example = read_example(form, path)
+                example, *variants = read_examples(form, path)
                 if example.rule not in book.labels:
                     raise Error(f"{example.where}: {unknown('rule', example.rule, book.labels)}")
-                yield example
+                yield from (example, *variants)
 
 
 class _Check:
@@ -78,11 +84,14 @@ class _Check:
         self._book, self._clauses = book, clauses
         self._verdicts = {c.name: Verdict(c.name, c.label, c.where) for c in clauses[::-1]}
         self._with_effects = {clause.name for clause in book.clauses if clause.effects}
+        self._fusions = self._verdicts.keys() - {c.name for c in clauses if c.ruleset == EQUATIONS}
         self._fired: set[Clause] = set()
         self._refusals: dict[Clause, str] = {}
         self._false: set[str] = set()
 
     def run(self, example: Example) -> None:
+        if example.rule in self._false and example.must_fire is None:
+            return
         # What is off by default, or known to be false, stays out of other rules' examples.
         home = next(clause.path for clause in self._book.clauses if clause.name == example.rule)
         clauses = [
@@ -109,15 +118,17 @@ class _Check:
 
     def _saturated(self, example: Example, clauses: list[Clause], is_exact: bool) -> set[Clause]:
         book = Rulebook(self._book.declarations, tuple(clauses))
-        saturation = Saturation(book, LIMITS, time.monotonic() + LIMITS.seconds, not is_exact)
+        fusion = not is_exact and (example.must_fire is not None or example.rule in self._fusions)
+        saturation = Saturation(book, LIMITS, time.monotonic() + LIMITS.seconds, fusion)
         saturation.run(example.graph)
         self._refusals |= saturation.refusals
-        for kind in DRAWS if saturation.equalities else ():
-            if is_exact != (kind == "extreme"):
-                continue
-            values = Evaluation(saturation.equalities[0][1], draw(example.graph, kind))
+        numbers = [n for clause, *_ in saturation.equalities for n in literals(clause)]
+        kinds = EXACT_DRAWS if is_exact else [kind for kind in DRAWS if kind != "extreme"]
+        for kind in kinds if saturation.equalities else ():
+            inputs = draw(example.graph, kind, numbers)
+            values = Evaluation(saturation.equalities[0][1], inputs, kind, is_exact)
             for clause, _, old, new in saturation.equalities:
-                if (found := values.counter_example(clause, old, new, kind)) is not None:
+                if (found := values.counter_example(clause, old, new)) is not None:
                     # Later equalities may rest on this one, and are not to blame.
                     blamed = clause.name if clause.name in self._verdicts else example.rule
                     if blamed not in self._false:
