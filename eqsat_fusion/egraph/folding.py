@@ -55,10 +55,24 @@ def is_faithful(constant: Constant) -> bool:
         return bool(result.any() or not recipe.inputs[0].value().any())
     if recipe.op not in ("Mul", "Div", "MatMul", "Cast"):
         return True
+    if recipe.op == "Mul" and dtype in HALVES and _loses_a_channel(result, recipe.inputs):
+        return False
     smallest = float(ml_dtypes.finfo(dtype).smallest_normal)
     before = min(_share_below(operand.value(), smallest) for operand in recipe.inputs)
     allowed = max(_share_below(operand.value(), smallest) for operand in recipe.inputs) + before
     return _share_below(result, smallest) <= allowed + 0.02
+
+
+def _loses_a_channel(weights: np.ndarray, factors: Sequence[Constant]) -> bool:
+    """Whether all the weights of one input or output underflow, however few they are."""
+    if weights.ndim < 2:
+        return False
+    a, b = (factor.value().astype(np.float32) for factor in factors)
+    exact = a * b
+    excess = np.abs(weights.astype(np.float32) - exact)
+    excess -= 4 * float(ml_dtypes.finfo(weights.dtype).eps) * np.abs(exact)
+    axes = set(range(weights.ndim))
+    return any((excess.sum(tuple(axes - {axis})) > 0).any() for axis in axes)
 
 
 def _share_below(array: np.ndarray, limit: float) -> float:

@@ -184,12 +184,14 @@ def wide_norm(x):
     return y.astype("float16")
 
 
+SMALL_COLUMN = np.tile(half(1e-4, *[1] * 63), (4, 1))
 HALF = {
     "epsilon": (lambda x: ops.log(x + 1 + 1e-4), [[-1, 3, 1, 2]]),
     "a larger epsilon": (lambda x: x + 3 + 0.003, [[-3, 0, 1, 2]]),
     "offset": (lambda x: x - 200 + 0.3, [[200, 201, 199, 200]]),
     "offset of a product": (lambda x: (x @ EYE.astype("float16") - 200) * 0.3, [[201] * 4]),
     "a gate inside": (lambda x: x * ops.exp(x / -128) * 512 * ops.sigmoid(x), [[900] * 4]),
+    "one small column": (lambda x: (x * 1e-4) @ SMALL_COLUMN, [[30000] * 4]),
     "a wide scale": (wide_norm, [[-1, 1, -1, 1]]),
     "a scale after a gate": (
         lambda x: ops.rms_norm(x) * (x * 2**-8) * half(*[60000] * 4),
