@@ -15,7 +15,7 @@ SPARE_IDS = 1_000_000
 
 
 def is_cost(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= value <= MAX_COST  # type: ignore[operator]
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= MAX_COST  # type: ignore[operator]
 
 
 def indexed(problem: Problem) -> Graph:
@@ -32,11 +32,11 @@ def indexed(problem: Problem) -> Graph:
     _check_names("class_names", problem.class_names, class_count)
     _check_names("node_names", problem.node_names, len(nodes))
     for index, node in enumerate(nodes):
-        is_plain = type(node.cost) in (float, int) and 0 <= node.cost <= MAX_COST
+        is_plain = type(node.cost) in (float, int) and abs(node.cost) <= MAX_COST
         if not is_plain and not is_cost(node.cost):
             raise Error(
                 f"node {problem.node_name(index)} ({node.op or 'no op'}) costs {node.cost!r}; "
-                f"a cost is a number from 0 to {MAX_COST:g}"
+                f"a cost is a number from {-MAX_COST:g} to {MAX_COST:g}"
             )
     cost = [float(node.cost) for node in nodes]
     roots = tuple(dict.fromkeys(problem.roots))

@@ -25,7 +25,7 @@ class Cones:
 
     def push(self, node: int) -> None:
         graph = self._graph
-        cone = self.union(graph.children[node]) << 1 | (graph.cost[node] > 0)
+        cone = self.union(graph.children[node]) << 1 | (graph.cost[node] != 0)
         self._costs.append(graph.cost[node])
         self._heights[graph.owner[node]] = len(self._costs)
         self._cones[graph.owner[node]] = cone & WINDOW_MASK

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from eqsat_fusion.errors import checked_seconds, unknown
 from eqsat_fusion.extract import strategies
@@ -12,9 +13,11 @@ from eqsat_fusion.extract.greedy import greedy, tree
 from eqsat_fusion.extract.parts import independent_parts
 from eqsat_fusion.extract.problem import Extraction, Problem
 from eqsat_fusion.extract.search import Search
-from eqsat_fusion.extract.simplify import simplified
+from eqsat_fusion.extract.signed import SignedSearch
+from eqsat_fusion.extract.simplify import Reduced, reachable, simplified, usable
 
 EXTRACTORS = ("auto", "tree", "greedy", "frontier", "ilp")
+OUT_OF_TIME = "out of time"  # in the method of a search that the clock ended
 
 _STRATEGIES = {
     "auto": strategies.auto,
@@ -59,9 +62,14 @@ def _searched(
     graph: Graph, start: Picks, name: str, deadline: float
 ) -> tuple[Picks, float | None, str]:
     """The best picks, a lower bound (infinite if they are optimal), and how they were found."""
+    if min(graph.cost, default=0) < 0:
+        part = reachable(usable(Reduced.whole(graph)))
+        if min(part.graph.cost, default=0) < 0:
+            return _searched_signed(part, start, name, deadline)
+        graph = replace(graph, cost=list(map(abs, graph.cost)))  # none of those can be chosen
     reduced = simplified(graph, deadline)
     if reduced is None:
-        return start, None if name == "frontier" else 0.0, f"{name} (greedy; out of time)"
+        return start, None if name == "frontier" else 0.0, f"{name} (greedy; {OUT_OF_TIME})"
     searches = [Search(part, deadline) for part in independent_parts(reduced)]
     _STRATEGIES[name](searches)
     nodes = reduced.fixed + [node for search in searches for node in search.chosen()]
@@ -71,6 +79,22 @@ def _searched(
     method = f"{name} ({_notes(searches)})"
     is_proven = name != "frontier" or all(search.solved or search.is_swept for search in searches)
     return picks, bound if is_proven else None, method
+
+
+def _searched_signed(
+    part: Reduced, start: Picks, name: str, deadline: float
+) -> tuple[Picks, float | None, str]:
+    owner, nodes = part.graph.owner, set(start.values())
+    picks = {owner[node]: node for node, origin in enumerate(part.origin) if origin in nodes}
+    search = SignedSearch(part, picks, deadline)
+    search.run(name)
+    notes = ["exact" if search.solved else "annealing"]
+    if search.used_ilp:
+        notes.append("with HiGHS")
+    if search.timed_out and not search.solved:
+        notes.append(OUT_OF_TIME)
+    chosen = {eclass: part.origin[node] for eclass, node in search.picks.items()}
+    return chosen, search.bound, f"{name} ({'; '.join(notes)})"
 
 
 def _notes(searches: list[Search]) -> str:
@@ -83,5 +107,5 @@ def _notes(searches: list[Search]) -> str:
     if any(search.used_ilp for search in searches):
         notes.append("with HiGHS")
     if unsolved and any(search.timed_out for search in searches):
-        notes.append("out of time")
+        notes.append(OUT_OF_TIME)
     return "; ".join(notes)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from eqsat_fusion.extract.cones import Cones
 from eqsat_fusion.extract.graph import Graph, Picks
 
-# Tree costs above this count as equal, which keeps the memory linear.
+# Tree costs larger than this count as equal, which keeps the memory linear.
 TREE_LIMIT = 1 << 16384
 
 
@@ -39,7 +39,8 @@ def tree(graph: Graph) -> Picks:
     values: list[float] = [0] * graph.class_count
 
     def price(node: int) -> float:
-        return min(costs[node] + sum([values[child] for child in graph.children[node]]), TREE_LIMIT)
+        total = costs[node] + sum([values[child] for child in graph.children[node]])
+        return total if abs(total) < TREE_LIMIT else TREE_LIMIT * (1 if total > 0 else -1)
 
     picks = {}
     for eclass, node, value in settle(graph, price):

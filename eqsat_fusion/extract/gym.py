@@ -111,7 +111,7 @@ def _choice(name: str, node: dict[str, Any], class_of: dict[str, int]) -> Choice
     if not is_cost(cost):
         raise Error(
             f'the "cost" of node {name!r} is {_shown(cost)}; '
-            f"expected a number from 0 to {MAX_COST:g}"
+            f"expected a number from {-MAX_COST:g} to {MAX_COST:g}"
         )
     children = node.get("children", [])
     if not isinstance(children, list):

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from eqsat_fusion.extract.covers import covering_landmarks
 from eqsat_fusion.extract.graph import Graph
@@ -27,7 +28,7 @@ def relax(search: Search) -> None:
     graph, noise = search.graph, random.Random(0)
     gaps: list[float] = []
     proof = None
-    while program and _is_open(search):
+    while program and is_open(search):
         solution = program.relax(_seconds(search))
         search.timed_out |= program.timed_out
         if solution is None:
@@ -35,11 +36,11 @@ def relax(search: Search) -> None:
         search.prove(solution.bound)
         proof = solution.bound, program.slacks()
         # The first rounding is cheap beside the relaxation, so it is worth doing below the target.
-        if _is_open(search) or not (gaps or search.solved):
+        if is_open(search) or not (gaps or search.solved):
             _round(search, solution.values, proof[1])
         gaps.append(search.cost - search.bound)
         has_stalled = len(gaps) > PATIENCE and gaps[-1] > STALLED * gaps[-1 - PATIENCE]
-        if has_stalled or not _is_open(search):
+        if has_stalled or not is_open(search):
             break
         program.forbid(_cycles(graph, solution.values), solution.values)
         # An ascent finds unmet landmarks soonest when the nodes in use are the cheap ones.
@@ -47,17 +48,21 @@ def relax(search: Search) -> None:
             graph, [cost * noise.uniform(0.3, 1) for cost in _unpaid(graph, solution.values)]
         )
         for _ in range(SEPARATING_PASSES):
-            if _is_open(search):
+            if is_open(search):
                 ascent.climb()
         program.require(unmet(ascent.chains, solution.values))
-    if proof and _is_open(search):
+    if proof and is_open(search):
         search.shrink(*proof)
 
 
 def branch(search: Search, branches: int | None = None) -> None:
+    if program := _program(search):
+        solve(search, program, branches)
+
+
+def solve(search: Search, program: Program, branches: int | None) -> None:
     """Branch and bound until the gap is within the target, forbidding each cycle that is met."""
-    program = _program(search)
-    while program and _is_open(search):
+    while is_open(search):
         solution = program.branch(search.picks, search.target, branches, _seconds(search))
         search.timed_out |= program.timed_out
         if solution is None:
@@ -65,9 +70,12 @@ def branch(search: Search, branches: int | None = None) -> None:
         search.prove(solution.bound)
         graph = search.graph
         values = [float(value > 0.5) for value in solution.values]
+        if program.is_signed:  # a cycle that no root reaches could pay for itself
+            graph = replace(graph, roots=tuple(range(graph.class_count)))
         if cycles := _cycles(graph, values):
             program.forbid(cycles, values)
-            _round(search, values)
+            if not program.is_signed:
+                _round(search, values)
         else:
             search.offer({graph.owner[node]: node for node, value in enumerate(values) if value})
             if solution.optimal and not search.target:
@@ -85,13 +93,13 @@ def _seconds(search: Search) -> float:
     return max(0.0, 0.95 * (search.deadline - time.monotonic() - _reserve(search)))
 
 
-def _is_open(search: Search) -> bool:
+def is_open(search: Search) -> bool:
     return search.is_open(_reserve(search))
 
 
 def _program(search: Search) -> Program | None:
     ascent = search.ascend()
-    if not _is_open(search):
+    if not is_open(search):
         return None
     search.used_ilp = True
     program = Program(search.graph, ascent.chains, search.cost)

@@ -50,7 +50,12 @@ class Extraction:
         """The share of the cost that a better choice could still save; None if nothing is known."""
         if self.lower_bound is None:
             return None
-        return (self.cost - self.lower_bound) / self.cost if self.cost else 0.0
+        return relative_gap(self.cost, self.lower_bound)
+
+
+def relative_gap(cost: float, bound: float) -> float:
+    """Their difference, as a share of the one that is farther from zero."""
+    return (cost - bound) / max(abs(cost), abs(bound)) if cost > bound else 0.0
 
 
 class Infeasible(Error):

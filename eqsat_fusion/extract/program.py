@@ -12,6 +12,7 @@ import numpy as np
 
 from eqsat_fusion.extract.graph import Graph, Picks
 from eqsat_fusion.extract.landmarks import Chain
+from eqsat_fusion.extract.search import ROUNDING
 
 # HiGHS's tolerances are absolute, so costs are scaled until the best known choice costs this.
 SCALED_COST = 1e6
@@ -31,24 +32,33 @@ class Solution:
 
 
 class Program:
-    def __init__(self, graph: Graph, chains: list[Chain], best_cost: float) -> None:
+    """`floor` is the sum of the negative costs that a choice could collect, or less."""
+
+    def __init__(
+        self, graph: Graph, chains: list[Chain], best_cost: float, floor: float = 0.0
+    ) -> None:
         import highspy
 
         self._highspy = highspy
         self.graph, self._chains = graph, chains
-        self._unit = best_cost / SCALED_COST
+        self.is_signed = floor < 0
+        dearest = best_cost - floor  # no better choice has a node that costs more
+        scale = max(dearest, -floor)
+        self._unit = scale / SCALED_COST
         self._nodes = len(graph.owner)
         landmarks = sum(map(len, chains))
         lower = np.repeat([0.0, 1.0], [self._nodes + graph.class_count, landmarks])
         upper = np.repeat([1.0, np.inf], [self._nodes + graph.class_count, landmarks])
         lower[[self._nodes + root for root in graph.roots]] = 1.0
-        upper[: self._nodes] = np.array(graph.cost) <= best_cost
-        costs = np.minimum(graph.cost, best_cost) / best_cost * SCALED_COST
+        upper[: self._nodes] = np.array(graph.cost) <= dearest + scale * ROUNDING
+        costs = np.minimum(graph.cost, scale) / scale * SCALED_COST
         self._highs = highspy.Highs()
         self._highs.setOptionValue("output_flag", False)
         self._highs.addVars(len(lower), lower, upper)
         self._highs.changeColsCost(self._nodes, np.arange(self._nodes, dtype=np.int32), costs)
         self._add([*self._class_rows(), *self._chain_rows()])
+        if self.is_signed:
+            self._add(list(self._support_rows()))
 
     def require(self, landmarks: Iterable[Sequence[int]]) -> None:
         self._add([(landmark, (), 1.0, np.inf) for landmark in landmarks])
@@ -139,6 +149,13 @@ class Program:
                     needing.setdefault(child, []).append(node)
             for child, nodes in needing.items():
                 yield [self._nodes + child], nodes, 0.0, np.inf
+
+    def _support_rows(self) -> Iterable[Row]:
+        """A class counts only if a chosen node needs it. With no cycle, the roots then reach it."""
+        roots = set(self.graph.roots)
+        for eclass, users in enumerate(self.graph.users):
+            if eclass not in roots:
+                yield users, [self._nodes + eclass], 0.0, np.inf
 
     def _chain_rows(self) -> Iterable[Row]:
         """Each landmark's column counts its chosen nodes, as a change to the one before it."""

@@ -8,6 +8,7 @@ from eqsat_fusion.extract.frontier import Scope, sweep
 from eqsat_fusion.extract.graph import Picks
 from eqsat_fusion.extract.greedy import greedy
 from eqsat_fusion.extract.landmarks import Ascent
+from eqsat_fusion.extract.problem import relative_gap
 from eqsat_fusion.extract.simplify import Reduced, reachable, undominated, usable, without_roots
 
 # Sums that differ by less than this share are equal but for rounding.
@@ -43,7 +44,7 @@ class Search:
 
     @property
     def gap(self) -> float:
-        return 0.0 if self.solved else (self.cost - self.bound) / self.cost
+        return relative_gap(self.cost, self.bound)
 
     def is_open(self, reserve: float = 0.0) -> bool:
         """Whether the gap is above the target, with more than `reserve` seconds left."""
@@ -69,7 +70,8 @@ class Search:
         return True
 
     def prove(self, bound: float) -> None:
-        self.bound = self.cost if bound >= self.cost * (1 - ROUNDING) else max(self.bound, bound)
+        is_met = bound >= self.cost - ROUNDING * abs(self.cost)
+        self.bound = self.cost if is_met else max(self.bound, bound)
 
     def sweep(self, width: int, fallback: int | None = None) -> bool:
         """Run the frontier with at most `width` states, and say whether it found better."""

@@ -63,7 +63,7 @@ def test_optional_fields(saved):
         ({"nodes": {"a": 3}}, "node 'a' is 3"),
         (document(eclass=None), "\"eclass\" of node 'shift' is missing"),
         (document(cost="1"), '"cost" of node \'shift\' is "1"'),
-        (document(cost=-1), "\"cost\" of node 'shift' is -1"),
+        (document(cost=-1e300), "\"cost\" of node 'shift' is -1e+300"),
         (document(cost=math.nan), "\"cost\" of node 'shift' is NaN"),
         (document(Cost=1), "spell it 'cost'"),
         (document(children="x"), "\"children\" of node 'shift'"),

@@ -87,7 +87,7 @@ def test_a_users_wrong_answer_is_named(answer, message):
         extract(SHARED, lambda problem: answer)
 
 
-@pytest.mark.parametrize("cost", [-1, math.nan, math.inf, None, "1", True, 10**400])
+@pytest.mark.parametrize("cost", [-math.inf, math.nan, math.inf, None, "1", True, 10**400])
 def test_a_bad_cost_is_named(cost):
     with pytest.raises(Error, match=r"node 0 \(Relu\) costs"):
         extract(Problem([Choice(0, cost, (), "Relu")], (0,)))
