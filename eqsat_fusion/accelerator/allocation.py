@@ -2,7 +2,7 @@
 
 from eqsat_fusion.accelerator.code import Code, Launch
 from eqsat_fusion.hardware import Hardware, rates
-from eqsat_fusion.hardware.addresses import Extent, first_fit
+from eqsat_fusion.hardware.addresses import Arena
 from eqsat_fusion.ir.types import TensorType
 
 
@@ -24,16 +24,12 @@ def moved_through_dram(code: Code) -> set[str]:
 
 def allocate_dram(code: Code, hardware: Hardware) -> dict[str, int]:
     needed = moved_through_dram(code)
-    addresses = {}
-    live: list[tuple[int, Extent]] = []
-    for name, (first, last) in code.live_ranges().items():
-        if name in needed:
-            live = [entry for entry in live if entry[0] >= first]
-            size = tensor_bytes(code.types[name], hardware)
-            extent = first_fit(size, (taken for _, taken in live))
-            live.append((last, extent))
-            addresses[name] = extent.start
-    return addresses
+    arena = Arena()
+    return {
+        name: arena.place(tensor_bytes(code.types[name], hardware), first, last).start
+        for name, (first, last) in code.live_ranges().items()
+        if name in needed
+    }
 
 
 def dram_top(code: Code, hardware: Hardware) -> int:

@@ -1,5 +1,6 @@
 """Which uOps must wait for which, from their SRAM addresses alone."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -44,13 +45,15 @@ def hazards(uops: UopTable, hardware: Hardware) -> Hazards:
     ]
     # Two buffers overlap only if one holds the other's first byte, so those bytes stand for all.
     cells = sorted({cell for _, starts, _, _ in accesses for cell in np.unique(starts).tolist()})
-    bounds = [(starts.min(), ends.max()) for _, starts, ends, _ in accesses]
+    near: list[list[int]] = [[] for _ in cells]  # the accesses that may touch each cell
+    for number, (_, starts, ends, _) in enumerate(accesses):
+        for place in range(bisect_left(cells, starts.min()), bisect_left(cells, ends.max())):
+            near[place].append(number)
     engines, found = engine_numbers(uops), []
-    for cell in cells:
+    for cell, numbers in zip(cells, near, strict=True):
         touching = [
             places[(starts <= cell) & (cell < ends)] * 2 + writes
-            for (places, starts, ends, writes), (low, high) in zip(accesses, bounds, strict=True)
-            if low <= cell < high
+            for places, starts, ends, writes in map(accesses.__getitem__, numbers)
         ]
         keys = np.concatenate([np.empty(0, np.int64), *touching]).astype(np.int32)
         reads, writes = (np.sort(keys[keys % 2 == kind]) // 2 for kind in (0, 1))

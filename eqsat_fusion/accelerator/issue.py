@@ -1,13 +1,15 @@
 """Starts each uOp as soon as its hazards are cleared and its engine or the channel is free."""
 
 import math
-from typing import NamedTuple
+from heapq import heappop, heappush
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eqsat_fusion.accelerator.hazards import ENGINES, Hazards
 
 CHANNEL = len(ENGINES)
+_NONE = (math.inf,)
 
 
 class Issued(NamedTuple):
@@ -25,21 +27,39 @@ def issue(
     is_delayed = (waits.completes & (resources[waits.before] == CHANNEL))[by_source].data
     bounds = np.concatenate([[0], np.bincount(waits.before, minlength=count).cumsum()]).data
     counts = np.bincount(waits.after, minlength=count)
-    available, owed = np.flatnonzero(counts == 0).tolist(), counts.tolist()
+    arrived, owed = np.flatnonzero(counts == 0).tolist(), counts.tolist()
     resource, duration, rank = resources.tolist(), cycles.data, ranks.data
     ready, free, order = [0] * count, [0] * (CHANNEL + 1), []
-    while available:
-        start, chosen = math.inf, 0
-        for index in available:
-            earliest = free[resource[index]]
-            if earliest < ready[index]:
-                earliest = ready[index]
-            if earliest < start or (earliest == start and rank[index] < rank[chosen]):
-                start, chosen = earliest, index
-        available.remove(chosen)
+    # A wide kernel has thousands of uOps to choose from, so each resource keeps two heaps of
+    # (start, rank, turn, uOp): those that could start as soon as it is free, and the later ones.
+    due: list[list[Any]] = [[] for _ in free]
+    later: list[list[Any]] = [[] for _ in free]
+    firsts: list[Any] = [_NONE] * len(free)
+    turn = 0
+    while True:
+        for index in arrived:
+            turn += 1
+            used = resource[index]
+            if ready[index] > free[used]:
+                heappush(later[used], entry := (ready[index], rank[index], turn, index))
+            else:
+                heappush(due[used], (rank[index], turn, index))
+                entry = (free[used], rank[index], turn, index)
+            if entry < firsts[used]:
+                firsts[used] = entry
+        if (first := min(firsts)) is _NONE:
+            break
+        start, _, _, chosen = first
         order.append(chosen)
-        ready[chosen] = start = int(start)
-        end = free[resource[chosen]] = start + duration[chosen]
+        used = resource[chosen]
+        now, waiting = due[used], later[used]
+        heappop(now or waiting)
+        ready[chosen] = start
+        end = free[used] = start + duration[chosen]
+        while waiting and waiting[0][0] <= end:
+            heappush(now, heappop(waiting)[1:])
+        firsts[used] = (end, *now[0]) if now else waiting[0] if waiting else _NONE
+        arrived = []
         for edge in range(bounds[chosen], bounds[chosen + 1]):
             index = followers[edge]
             cleared = end + latency if is_delayed[edge] else end
@@ -47,5 +67,5 @@ def issue(
                 ready[index] = cleared
             owed[index] -= 1
             if not owed[index]:
-                available.append(index)
+                arrived.append(index)
     return Issued(np.array(ready, np.int64), np.array(order, np.int64))

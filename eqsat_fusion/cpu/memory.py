@@ -11,7 +11,7 @@ import halide as hl
 import numpy as np
 
 from eqsat_fusion.cpu.values import stored_dtype
-from eqsat_fusion.hardware.addresses import ALIGNMENT, Extent, first_fit
+from eqsat_fusion.hardware.addresses import ALIGNMENT, Arena
 from eqsat_fusion.hardware.rates import ceil_div
 from eqsat_fusion.ir.strided import Strided
 
@@ -72,12 +72,11 @@ def allocate_apart(storages: Sequence[Storage]) -> None:
 
 def allocate_shared(storages: Sequence[Storage]) -> int:
     """Each takes the lowest place that is free when it is first written. Returns the bytes."""
-    places: dict[Storage, Extent] = {}
-    live: list[Storage] = []
-    for storage in sorted(storages, key=lambda storage: storage.first):
-        live = [other for other in live if other.last >= storage.first]
-        places[storage] = first_fit(storage.bytes, map(places.__getitem__, live))
-        live.append(storage)
+    arena = Arena()
+    places = {
+        storage: arena.place(storage.bytes, storage.first, storage.last)
+        for storage in sorted(storages, key=lambda storage: storage.first)
+    }
     memory = aligned_bytes(max((place.end for place in places.values()), default=0))
     for storage, (start, end) in places.items():
         storage.attach(memory[start:end])

@@ -119,9 +119,7 @@ class Enumeration:
     def _grown(self, single: Ranked, limit: int) -> list[Ranked]:
         snapshot, position = self.forms.snapshot, self.forms.position
         node, partial = single.cut.root, [single]
-        for child in dict.fromkeys(node.children):
-            offered = self._offered.get(child, ())
-            options = [each for each in offered if (each.cut.root, node) in snapshot.fusible]
+        for child, options in self._options(node).items():
             for base in partial[:]:
                 for option in options if child in base.cut.leaves else ():
                     cut = joined(snapshot, position, base.cut, option.cut)
@@ -134,6 +132,20 @@ class Enumeration:
             if len(node.children) > 2 and len(partial) > 2 * limit + 1:
                 partial[1:] = best_first(self.forms, partial[1:], limit // 4)[: 2 * limit]
         return partial
+
+    def _options(self, node: ENode) -> dict[int, list[Ranked]]:
+        """For the operands that may join its kernel, the cuts with which they may."""
+        fusible = self.forms.snapshot.fusible
+        found = {
+            child: [
+                each for each in self._offered.get(child, ()) if (each.cut.root, node) in fusible
+            ]
+            for child in node.children
+        }
+        # Each try costs a pass over all the operands, and no kernel could hold more than these.
+        possible = [child for child in found if found[child]]
+        largest = set(sorted(possible, key=lambda child: -self.pricer.bytes[child])[:MAX_OPS])
+        return {child: found[child] for child in found if child in largest or child in self.inline}
 
     def _price(self, ranked: Ranked) -> bool:
         """Enter the cut as a candidate if it is one, and say whether it is worth growing."""

@@ -76,14 +76,16 @@ def _variadic(rewriter: Rewriter, node: Node) -> Tensor | None:
         return None
     if node.op == "Cast":  # to and from float32, for a Sum in half precision
         return None
+    if rewriter.last_part.get((id(source), node.op)) is not node:
+        return None
     first, others = node, [node.inputs[1]]
     while (inner := rewriter.inner(first.inputs[0], node.op)) and inner.source is source:
         first = inner
-        others.insert(0, first.inputs[1])
+        others.append(first.inputs[1])
     if len(others) + 1 != len(source.input):
         return None
     build = rewriter.builder([node])
-    operands, opset = [first.inputs[0], *others], min(rewriter.target.opset, 8)
+    operands, opset = [first.inputs[0], *others[::-1]], min(rewriter.target.opset, 8)
     (result,) = build.foreign(source.op_type, operands, [node.output.type], opset)
     result.producer.name, result.producer.source = node.origins[0], source
     return result

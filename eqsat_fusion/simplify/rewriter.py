@@ -22,6 +22,8 @@ class Rewriter:
         self.shared: dict[Any, Any] = {}  # what one match made that the next can use
         self.uses: Counter[Tensor] = Counter()
         self._place: dict[Node, int] = {}
+        # Of the nodes that one node of the file became, the last with each op.
+        self.last_part: dict[tuple[int, str], Node] = {}
         self._quantised: set[Tensor] = set()
 
     def run(self, pattern: Pattern) -> None:
@@ -32,6 +34,7 @@ class Rewriter:
         self.uses.update(tensor for _, tensor in graph.outputs)
         self._place = {node: place for place, node in enumerate(nodes)}
         self.shared = {}
+        self.last_part = {(id(node.source), node.op): node for node in nodes}
         for node in nodes:
             node.inputs = tuple(replaced.get(tensor, tensor) for tensor in node.inputs)
             graph.nodes.append(node)
