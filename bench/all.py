@@ -10,7 +10,7 @@ from bench.common import ROOT, parser
 
 ON_MODELS = (
     "models", "speed", "extractors", "saturation", "peers", "exports", "accuracy", "simulator",
-    "cpu", "sweep",
+    "cpu", "sweep", "faults",
 )  # fmt: skip
 ON_THEIR_OWN = (
     "spellings", "opsets", "conformance", "fuzz", "systolic", "matmuls", "cpu_fuzz", "picture",

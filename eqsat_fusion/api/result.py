@@ -20,6 +20,7 @@ from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import write_gym
+from eqsat_fusion.extract.extractors import OUT_OF_TIME
 from eqsat_fusion.files import PathLike, Sources, require_unread
 from eqsat_fusion.fusion.baseline import baseline_plan, unrewritten
 from eqsat_fusion.fusion.explain import explain
@@ -101,6 +102,14 @@ class Result(Drawable):
         if self._selection is not self._searched:
             notes.append("no better than the baseline, which is used")
         return "; ".join(notes)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether the time limit cut the choice of kernels short, in any body."""
+        return any(
+            not scope.enumeration.is_complete or OUT_OF_TIME in scope.extraction.method
+            for scope in self._searched.with_inner()
+        )
 
     @property
     def chosen(self) -> set[ENode]:

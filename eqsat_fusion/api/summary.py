@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from eqsat_fusion.fusion.plan import Plan, Role
+from eqsat_fusion.fusion.plan import Plan, Role, host_reason
 
 if TYPE_CHECKING:
     from eqsat_fusion.api.result import Result
@@ -31,7 +32,30 @@ def _opaque(result: Result) -> Counter[str]:
     return Counter(kernel.ops[0] for kernel in result.kernels if kernel.role is Role.HOST)
 
 
-def notes(result: Result) -> list[tuple[str, str]]:
+def _opaque_by_reason(result: Result) -> dict[str, Counter[str]]:
+    found: dict[str, Counter[str]] = {}
+    for kernel in result.kernels:
+        if kernel.role is Role.HOST:
+            found.setdefault(host_reason(kernel.node), Counter())[kernel.ops[0]] += 1
+    return found
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {op}" for op, count in counts.items())
+
+
+def _out_of_time(result: Result, is_exported: bool) -> list[str]:
+    """The searches that the time limit ended."""
+    saturated = result.saturated
+    snapshots = [saturated.snapshot, *([saturated.symbolic_snapshot] if is_exported else [])]
+    stages = {
+        "saturation": any(snapshot.stop_reason == "time_limit" for snapshot in snapshots),
+        "extraction": result.is_out_of_time,
+    }
+    return [stage for stage, is_late in stages.items() if is_late]
+
+
+def notes(result: Result, is_exported: bool = False) -> list[tuple[str, str]]:
     """(topic, text), for below the table."""
     saturated = result.saturated
     sizes = ", ".join(f"{name}={size}" for name, size in saturated.nominal_sizes.items())
@@ -39,29 +63,48 @@ def notes(result: Result) -> list[tuple[str, str]]:
     for rule, label in result.rules.items():
         by_label.setdefault(label, []).append(rule)
     gap = "" if result.gap is None else f", gap {result.gap:.2%}"
+    late = " and ".join(_out_of_time(result, is_exported))
+    advice = "the result is valid, but a higher --time-limit or time_limit= may find a better one"
+    is_plain = not result.changed and not is_exported  # a file can shrink where the plan does not
     found = [
         ("nominal sizes", sizes and f"{sizes} (assumed for costs; bind them with --dim or dims=)"),
-        ("recognised", ", ".join(f"{count} {op}" for op, count in result.recognised.items())),
-        ("opaque", ", ".join(f"{count} {op}" for op, count in _opaque(result).items())),
+        ("recognised", _counted(result.recognised)),
+        *(("opaque", f"{_counted(ops)} ({why})") for why, ops in _opaque_by_reason(result).items()),
         *((f"{label} rules", ", ".join(rules)) for label, rules in sorted(by_label.items())),
         ("saturation", f"{saturated.stop_reason}, {saturated.node_count:,} e-nodes"),
         ("extraction", result.method + gap),
-        ("changed", "" if result.changed else "no: there was nothing to rewrite or fuse"),
+        ("time limit", late and f"{late} ran out of time; {advice}"),
+        ("changed", "no: there was nothing to rewrite or fuse" if is_plain and not late else ""),
     ]
     return [(topic, text) for topic, text in found if text]
 
 
-def as_text(result: Result) -> str:
-    cells = [(f"on {result.hardware.name}", "before", "after", "ratio")] + [
-        (what, f"{before:,}", f"{after:,}", f"{after / before:.2f}" if before else "")
-        for what, before, after in rows(result)
-    ]
+def compared(what: str, before: int, after: int) -> tuple[str, ...]:
+    return what, f"{before:,}", f"{after:,}", f"{after / before:.2f}" if before else ""
+
+
+def table(title: str, lines: Iterable[tuple[str, ...]]) -> str:
+    """Each line has a label, and its cells for before, after and the ratio."""
+    cells = [(title, "before", "after", "ratio"), *lines]
     first, *widths = (max(len(row[column]) for row in cells) for column in range(4))
-    lines = ["  ".join([what.ljust(first), *map(str.rjust, rest, widths)]) for what, *rest in cells]
-    return "\n".join([*lines, "", *(f"{topic}: {text}" for topic, text in notes(result))])
+    joined = (
+        "  ".join([what.ljust(first), *map(str.rjust, rest, widths)]) for what, *rest in cells
+    )
+    return "\n".join(map(str.rstrip, joined))
 
 
-def as_data(result: Result) -> dict[str, Any]:
+def as_text(result: Result, is_exported: bool = False) -> str:
+    """If the result `is_exported`, the table follows that of the file."""
+    title = f"{'plan on' if is_exported else 'on'} {result.hardware.name}"
+    lines = (f"{topic}: {text}" for topic, text in notes(result, is_exported))
+    return "\n".join([table(title, (compared(*row) for row in rows(result))), "", *lines])
+
+
+def as_data(result: Result, is_exported: bool = False) -> dict[str, Any]:
+    reasons: dict[str, list[str]] = {}
+    for reason, ops in _opaque_by_reason(result).items():
+        for op in ops:
+            reasons.setdefault(op, []).append(reason)
     saturated = result.saturated
     return {
         "hardware": result.hardware.name,
@@ -75,6 +118,8 @@ def as_data(result: Result) -> dict[str, Any]:
         "nominal_sizes": saturated.nominal_sizes,
         "recognised": result.recognised,
         "opaque": dict(_opaque(result)),
+        "opaque_reasons": reasons,
+        "out_of_time": _out_of_time(result, is_exported),
         "rules": result.rules,
         "seconds": result.seconds,
         "kernels": [

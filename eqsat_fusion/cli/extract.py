@@ -5,6 +5,7 @@ import json
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import EXTRACTORS, Infeasible, extract, read_gym
+from eqsat_fusion.extract.extractors import OUT_OF_TIME
 
 
 def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -46,5 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"gap      {result.gap:.2%} (no choice costs less than {result.lower_bound:.10g})")
     print(f"chosen   {len(result.choices)} of {len(problem.nodes)} nodes")
     print(f"method   {result.method}")
+    if OUT_OF_TIME in result.method:
+        print("         raise --time-limit, and it may find a cheaper choice or a closer bound")
     print(f"seconds  {result.seconds:.2f}")
     return 0

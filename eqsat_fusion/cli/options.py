@@ -2,16 +2,16 @@
 
 import argparse
 import json
-import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from eqsat_fusion import api, examples
 from eqsat_fusion.api import summary
 from eqsat_fusion.cli.outputs import check_outputs
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import EXTRACTORS
-from eqsat_fusion.onnx_io import Comparison
+from eqsat_fusion.hardware.machine import preset_names
+from eqsat_fusion.onnx_io import read_inputs
 from eqsat_fusion.onnx_io.model import Source, read_model
 
 
@@ -22,7 +22,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") 
         metavar="MODEL",
         help=f"a .onnx or .onnxtxt file, or an example: {', '.join(examples.NAMES)}",
     )
-    add("--hardware", default=hardware, help=f"a preset or a TOML file; default: {hardware}")
+    add(
+        "--hardware",
+        default=hardware,
+        help=f"a TOML file, or a preset: {', '.join(preset_names())}; default: {hardware}",
+    )
     add(
         "--math",
         choices=("exact", "reassociate", "approximate"),
@@ -75,19 +79,33 @@ def _sizes(flag: str, example: str, given: list[str]) -> dict[str, tuple[int, ..
     return sizes
 
 
-def optimized(arguments: argparse.Namespace, *outputs: str) -> tuple[api.Result, dict[str, str]]:
-    """The result and the answers to --explain, so that a wrong name stops a command early.
+class Job(NamedTuple):
+    """`result.saturated` has the `model`, `dims` and `shapes` that a check needs."""
 
-    `outputs` are the flags that name files to write. `result.saturated` has the `model`, `dims`
-    and `shapes` that a check needs.
+    result: api.Result
+    reasons: dict[str, str]  # the answers to --explain
+    inputs: dict[str, Any] | None  # from --inputs
+
+
+def optimized(arguments: argparse.Namespace, *outputs: str, is_sized: bool = False) -> Job:
+    """Does all that can refuse an argument, so that a mistake stops a command early.
+
+    `outputs` are the flags that name files to write. A program that `is_sized` takes one size of
+    each input, so --inputs binds them.
     """
     model = read_model(model_source(arguments.model))
     check_outputs(arguments, model.sources, *outputs)
+    dims = {name: size for name, (size,) in _sizes("--dim", "batch=1", arguments.dim).items()}
+    shapes, inputs = _sizes("--shape", "pixels=1,3,224,224", arguments.shape), None
+    if arguments.inputs is not None:
+        inputs = read_inputs(arguments.inputs, model, dims, shapes)
+        unranked = [name for name in inputs if model.input_types[name].known_shape is None]
+        shapes |= {name: inputs[name].shape for name in (inputs if is_sized else unranked)}
     result = api.optimize(
         model,
         arguments.hardware,
-        {name: size for name, (size,) in _sizes("--dim", "batch=1", arguments.dim).items()},
-        _sizes("--shape", "pixels=1,3,224,224", arguments.shape),
+        dims,
+        shapes,
         arguments.math,
         arguments.extractor,
         arguments.rules,
@@ -97,29 +115,21 @@ def optimized(arguments: argparse.Namespace, *outputs: str) -> tuple[api.Result,
         arguments.time_limit,
         cuts=arguments.cuts,
     )
-    return result, {name: result.explain(name) for name in arguments.explain}
+    return Job(result, {name: result.explain(name) for name in arguments.explain}, inputs)
 
 
 def print_result(
     arguments: argparse.Namespace,
-    result: api.Result,
-    reasons: dict[str, str],
+    job: Job,
     data: dict[str, Any],
     *paragraphs: str,
+    export: str = "",
 ) -> None:
-    """The table and a command's own `paragraphs`; with --json, one object that includes `data`."""
+    """The `export`, the plan and a command's `paragraphs`; with --json, one object with `data`."""
+    result, reasons, _ = job
     if arguments.json:
-        print(
-            json.dumps(summary.as_data(result) | ({"explain": reasons} if reasons else {}) | data)
-        )
+        explained = {"explain": reasons} if reasons else {}
+        print(json.dumps(summary.as_data(result, bool(export)) | explained | data))
     else:
-        print("\n\n".join([str(result), *reasons.values(), *filter(None, paragraphs)]))
-
-
-def check_data(comparison: Comparison) -> dict[str, Any]:
-    error = comparison.max_error if math.isfinite(comparison.max_error) else None
-    return {"ok": comparison.ok, "max_error": error, "message": comparison.message}
-
-
-def check_line(comparison: Comparison) -> str:
-    return f"check {'passed' if comparison.ok else 'FAILED'}: {comparison.message}"
+        plan = summary.as_text(result, bool(export))
+        print("\n\n".join(filter(None, [export, plan, *reasons.values(), *paragraphs])))

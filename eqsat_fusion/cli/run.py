@@ -7,13 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from eqsat_fusion import onnx_io
-from eqsat_fusion.cli.options import (
-    add_model_arguments,
-    check_data,
-    check_line,
-    optimized,
-    print_result,
-)
+from eqsat_fusion.cli.checking import add_check_arguments, check_data, check_line, require_check
+from eqsat_fusion.cli.options import add_model_arguments, optimized, print_result
 from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.cpu import checked_threads, compile_plan
 from eqsat_fusion.cpu.peer import optimized_onnxruntime
@@ -32,23 +27,24 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser = subparsers.add_parser("run", help=summary, description=summary)
     add_model_arguments(parser, hardware="cpu")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+    add_check_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     threads = checked_threads(arguments.threads)
+    require_check(arguments)
     import_extra("halide", "cpu")
     with showing_progress():
-        result, reasons = optimized(arguments)
+        result, _, given = job = optimized(arguments, is_sized=True)
         saturated, model = result.saturated, result.saturated.model
         log.info("compiling the fused plan")
         started = time.perf_counter()
         fused = compile_plan(result.plan, threads)
         compile_seconds = time.perf_counter() - started
-        log.info("checking the values")
-        inputs = inputs_for(saturated.graph, seed=0)
-        outputs, expected = fused(inputs), onnx_io.reference_outputs(model, inputs)
-        comparison = onnx_io.compare(outputs, expected, onnx_io.coarsest_float(saturated.graph))
+        graph = saturated.graph
+        comparison = onnx_io.check_runner(model, graph, fused, given, arguments.tolerance)
+        inputs = inputs_for(graph, seed=0) if given is None else given
         log.info("compiling the unfused plan")
         runners: dict[str, Runner] = {
             "fused": fused,
@@ -73,8 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
         "latency_seconds": dict.fromkeys(LABELS) | timed,
         "fallbacks": fused.fallbacks,
     }
-    notes.append(f"{check_line(comparison)} (against {expected.runtime})")
-    print_result(arguments, result, reasons, data, _table(timed, threads), "\n".join(notes))
+    notes.append(check_line(comparison))
+    print_result(arguments, job, data, _table(timed, threads), "\n".join(notes))
     return 0 if comparison.ok else 1
 
 

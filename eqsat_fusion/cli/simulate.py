@@ -3,17 +3,13 @@
 import argparse
 import json
 import logging
+from collections.abc import Mapping
 from typing import Any
 
-from eqsat_fusion import api, onnx_io
+from eqsat_fusion import onnx_io
 from eqsat_fusion.accelerator import SCHEDULES, Program, Simulation, is_listing
-from eqsat_fusion.cli.options import (
-    add_model_arguments,
-    check_data,
-    check_line,
-    optimized,
-    print_result,
-)
+from eqsat_fusion.cli.checking import add_check_arguments, check_data, check_line, require_check
+from eqsat_fusion.cli.options import Job, add_model_arguments, optimized, print_result
 from eqsat_fusion.cli.outputs import check_outputs
 from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.errors import Error
@@ -27,6 +23,7 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add_model_arguments(parser)
     add = parser.add_argument
     add("--check", action="store_true", help="verify and execute it, and compare with the model")
+    add_check_arguments(parser)
     add("--schedule", choices=SCHEDULES, default="best", help="default: best")
     add("--uops", metavar="FILE", help="write the listing, and large weights to FILE.weights")
     add("--trace", metavar="FILE", help="write a Chrome trace, which Perfetto opens")
@@ -36,17 +33,18 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 def run(arguments: argparse.Namespace) -> int:
     if is_listing(arguments.model):
         return _run_listing(arguments)
+    require_check(arguments)
     with showing_progress():
-        result, reasons = optimized(arguments, "uops", "trace")
-        program = result.lower(arguments.schedule)
-        comparison = _check(result, program) if arguments.check else None
+        job = optimized(arguments, "uops", "trace", is_sized=True)
+        program = job.result.lower(arguments.schedule)
+        comparison = _check(job, program, arguments.tolerance) if arguments.check else None
         simulation = _simulate(arguments, program)
     data: dict[str, Any] = {"simulation": simulation.to_dict()}
     lines = _written(arguments)
     if comparison is not None:
         data["check"] = check_data(comparison)
         lines.append(check_line(comparison))
-    print_result(arguments, result, reasons, data, _described(simulation), "\n".join(lines))
+    print_result(arguments, job, data, _described(simulation), "\n".join(lines))
     return 0 if comparison is None or comparison.ok else 1
 
 
@@ -70,21 +68,18 @@ def _run_listing(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check(result: api.Result, program: Program) -> onnx_io.Comparison:
-    saturated = result.saturated
+def _check(job: Job, program: Program, tolerance: float | None) -> onnx_io.Comparison:
+    saturated = job.result.saturated
     log.info("verifying %s uOps", f"{len(program):,}")
     try:
         program.verify()
     except Error as error:
         return onnx_io.Comparison(False, float("inf"), str(error))
-    log.info("running the input model")
-    inputs = onnx_io.sample_inputs(saturated.model, saturated.dims, saturated.shapes)
-    expected = onnx_io.reference_outputs(saturated.model, inputs)
-    log.info("executing %s uOps", f"{len(program):,}")
-    outputs = program.simulate(inputs).outputs or {}
-    found = onnx_io.compare(outputs, expected, onnx_io.coarsest_float(saturated.graph))
-    message = f"against {expected.runtime}, {found.message}"
-    return onnx_io.Comparison(found.ok, found.max_error, message)
+
+    def execute(inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return program.simulate(inputs).outputs or {}
+
+    return onnx_io.check_runner(saturated.model, saturated.graph, execute, job.inputs, tolerance)
 
 
 def _simulate(arguments: argparse.Namespace, program: Program) -> Simulation:

@@ -1,16 +1,18 @@
-"""ONNX Runtime at its best, to be timed beside the native code."""
+"""ONNX Runtime at its best, to be timed beside the native code or on a written model."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from eqsat_fusion.errors import Error, import_extra
 from eqsat_fusion.onnx_io import Model
-from eqsat_fusion.onnx_io.checking import runnable
+from eqsat_fusion.onnx_io.check.subject import runnable
 from eqsat_fusion.onnx_io.protos import first_line
-from eqsat_fusion.onnx_io.runtimes import Runner, runner_with_options
+from eqsat_fusion.onnx_io.runtimes import Runnable, Runner, runner_with_options
 
 
-def optimized_onnxruntime(model: Model, sizes: Mapping[str, int], threads: int) -> Runner:
+def optimized_onnxruntime(
+    model: Model | Runnable, sizes: Mapping[str, int], threads: int
+) -> Runner:
     """With all its optimisations, and told the size of each symbolic dimension."""
     ort = import_extra("onnxruntime", "check")
     options = ort.SessionOptions()

@@ -83,7 +83,7 @@ def assemble(
     projections = {
         (node.children[0], node.attrs["index"]): node.eclass
         for node in (candidate.cut.root for candidate, _ in steps)
-        if _is_projection(node)
+        if is_projection(node)
     }
 
     def stored(eclass: int | None, stem: str, tensor_type: TensorType) -> str:
@@ -100,7 +100,7 @@ def assemble(
     kernels = []
     for candidate, used in steps:
         root = candidate.cut.root
-        if _is_projection(root):
+        if is_projection(root):
             continue
         if root.is_foreign and root.source is not None:
             outputs = [
@@ -142,7 +142,7 @@ def assemble(
     )
 
 
-def _is_projection(node: ENode) -> bool:
+def is_projection(node: ENode) -> bool:
     return node.op == OUTPUT and not node.is_foreign
 
 

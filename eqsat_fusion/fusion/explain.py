@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from eqsat_fusion.egraph.snapshot import ENode
-from eqsat_fusion.fusion.assembly import kernel_of
+from eqsat_fusion.fusion.assembly import is_projection, kernel_of
 from eqsat_fusion.fusion.candidates import MAX_OPS
 from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined, joins
 from eqsat_fusion.fusion.names import places, tensor_named
 from eqsat_fusion.fusion.nest import Unschedulable
-from eqsat_fusion.fusion.plan import Role
+from eqsat_fusion.fusion.plan import Role, host_reason
 from eqsat_fusion.fusion.planner import Selection
 from eqsat_fusion.fusion.pricing import Candidate
 from eqsat_fusion.fusion.tiling import TooLarge
@@ -68,6 +68,13 @@ class _Explanation:
             return f"the {ops[0]} node {step.cut.root.source.name!r}"
         return f"{'+'.join(ops)} (which stores {', '.join(kernel.outputs)})"
 
+    def _host(self, step: Candidate) -> str:
+        root = step.cut.root
+        if is_projection(root):
+            root = self.snapshot.classes[root.children[0]].nodes[0]
+        reason = host_reason(root.source if root.is_foreign else None)
+        return f"{root.op} is opaque, and runs on the host: {reason}"
+
     def _rule(self, rule: str) -> str:
         return f"{rule} ({self.snapshot.labels.get(rule, 'exact')})"
 
@@ -75,6 +82,8 @@ class _Explanation:
         node = step.cut.nodes[eclass]
         if step.role is Role.TILED:
             yield f"It is the {node.op} of the kernel {self._label(step)}."
+        if step.role is Role.HOST:
+            yield f"Its {self._host(step)}."
         if node.rules:
             yield f"  That form comes from the rules {', '.join(map(self._rule, node.rules))}."
         for first, second, rule in joins(self.snapshot, step.cut):
@@ -105,7 +114,7 @@ class _Explanation:
             what = "a graph output" if demanded.isdisjoint(self.enumeration.keep) else "in keep"
             yield f"It is {what}{'' if self.eclass in demanded else ', under another shape'}."
         elif writer.role is Role.HOST:
-            yield "No rule fuses the op that makes it: that op is opaque, and runs on the host."
+            yield "No rule fuses the op that makes it."
         else:
             yield from self._obstacles(writer)
 
@@ -144,7 +153,7 @@ class _Explanation:
         if reader.cut.root.bodies:
             return f"No rule joins it to {label}: nothing fuses across the border of a body."
         if reader.role is Role.HOST:
-            return f"No rule joins it to {label}: that op is opaque, and runs on the host."
+            return f"No rule joins it to {label}: that {self._host(reader)}."
         cut = reader.cut
         for producer in producers:
             result = joined(self.snapshot, self.enumeration.forms.position, cut, producer)

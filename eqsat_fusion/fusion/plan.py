@@ -35,6 +35,13 @@ class Role(enum.Enum):
     HOST = "host"  # one op that runs outside: foreign, empty, or of a size that depends on data
 
 
+def host_reason(node: Node | None) -> str:
+    """Why an op has the role HOST."""
+    if node is None or node.foreign is None:
+        return "a tensor is empty, has a size that depends on data, or is of an unusual type"
+    return node.foreign.reason or "it runs its bodies, which are optimized on their own"
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """Ops that share a launch. `inputs` are loaded and `outputs` stored; the rest stay on chip."""

@@ -13,6 +13,12 @@ from eqsat_fusion.hardware.host import host_description
 from eqsat_fusion.hardware.sections import Array, Dram, Energy, Sram, Vector, key, parse
 
 PRESETS = Path(__file__).parent / "presets"
+
+
+def preset_names() -> list[str]:
+    return [*(path.stem for path in sorted(PRESETS.glob("*.toml"))), "cpu"]
+
+
 FORMAT_VERSION = 1
 
 
@@ -36,13 +42,12 @@ class Hardware:
         """A preset by name, or a TOML file."""
         if isinstance(source, cls):
             return source
-        presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
         if source == "cpu":
             return cls.from_dict(host_description())
-        if isinstance(source, str) and source in presets:
-            source = presets[source]
+        if isinstance(source, str) and source in preset_names():
+            source = PRESETS / f"{source}.toml"
         if not isinstance(source, str | os.PathLike) or not os.path.exists(source):
-            names = ", ".join([*presets, "cpu"])
+            names = ", ".join(preset_names())
             raise Error(f"hardware {str(source)!r} is no file and no preset; presets: {names}")
         table = read_toml(source)
         try:

@@ -1,6 +1,6 @@
 """Reads ONNX models into graphs, and writes graphs as ONNX."""
 
-from eqsat_fusion.onnx_io.checking import check_export, reference_outputs
+from eqsat_fusion.onnx_io.check import check_export, check_runner, read_inputs, reference_outputs
 from eqsat_fusion.onnx_io.comparison import Comparison, coarsest_float, compare
 from eqsat_fusion.onnx_io.export import to_model
 from eqsat_fusion.onnx_io.foreign import dump_foreign, restore_foreign
@@ -13,12 +13,14 @@ __all__ = [
     "Comparison",
     "Model",
     "check_export",
+    "check_runner",
     "coarsest_float",
     "compare",
     "dump_foreign",
     "load_for_export",
     "load_graph",
     "load_near",
+    "read_inputs",
     "read_model",
     "reference_outputs",
     "restore_foreign",

@@ -22,6 +22,7 @@ def onnxruntime_runner(model: Runnable) -> Runner:
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # several may be open
     if isinstance(model, onnx.ModelProto):
         options.intra_op_num_threads = 1  # a pool of threads costs more than a small model's run
     return runner_with_options(model, options)

@@ -66,7 +66,9 @@ def _nested(message: bytearray, field: int) -> Iterator[None]:
     message[start:first] = header(field, len(message) - first, LENGTH_BYTES)
 
 
-def read_detached(file: BinaryIO, size: int) -> tuple[bytearray, dict[int, bytes]]:
+def read_detached(
+    file: BinaryIO, size: int, reads_data: bool = True
+) -> tuple[bytearray, dict[int, bytes]]:
     """A serialised model without the data of its large initializers, and that data by position."""
     model, detached, position = bytearray(), {}, 0
     for graph_length in _fields(file, size, GRAPH, model):
@@ -74,7 +76,9 @@ def read_detached(file: BinaryIO, size: int) -> tuple[bytearray, dict[int, bytes
             for tensor_length in _fields(file, file.tell() + graph_length, INITIALIZER, model):
                 with _nested(model, INITIALIZER):
                     for length in _fields(file, file.tell() + tensor_length, RAW_DATA, model):
-                        if length >= _DETACHED_BYTES:
+                        if not reads_data:
+                            file.seek(length, 1)
+                        elif length >= _DETACHED_BYTES:
                             detached[position] = file.read(length)
                         else:
                             model += header(RAW_DATA, length) + file.read(length)
