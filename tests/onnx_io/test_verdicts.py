@@ -8,6 +8,7 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion import onnx_io
+from eqsat_fusion.onnx_io.runtimes import Session
 from eqsat_fusion.onnx_io.samples import Style, inputs_for
 from tests.checks import parsed
 from tests.onnx_io.faults import FAULTS
@@ -128,6 +129,16 @@ def test_a_fault_that_shows_only_at_an_edge(edge):
     text, right, wrong = EDGES[edge]
     found = onnx_io.check_export(parsed(text.format(right)), parsed(text.format(wrong)))
     assert not found.ok and found.is_judged and edge in found.message
+
+
+def test_a_buffer_that_the_runtime_shares_by_a_size_s_name_is_no_fault():
+    text = "g (float[n,4] a, float[n,4] b) => (float[n,4] y) {{ {} y = Abs (t) }}"
+    plain = parsed(text.format("s = ReduceSum (a)  t = Add (b, s)"))
+    longer = parsed(text.format("m = Neg (a)  s = ReduceSum (m)  t = Sub (b, s)"))
+    uneven = {"a": np.ones((1, 4), "float32"), "b": np.ones((2, 4), "float32")}
+    with pytest.raises(ef.Error, match="re-use buffer"):
+        Session(longer, ("ONNX Runtime",)).run(uneven)
+    assert onnx_io.check_export(plain, longer).ok
 
 
 @pytest.mark.parametrize("opset", [None, 24])

@@ -44,6 +44,7 @@ class Trial(NamedTuple):
     sizes: dict[str, int]
     label: str
     is_ordinary: bool  # rather than an edge, at which a model may well be ill-conditioned
+    is_uneven: bool = False  # whether axes of one name have different sizes
 
     @property
     def where(self) -> str:
@@ -135,7 +136,8 @@ class Trials(list[Trial]):
             for size in sorted({1, value.shape[axis] - 1} & set(range(1, value.shape[axis]))):
                 inputs = {**trial.inputs, name: value.take(range(size), axis)}
                 label = f"but {size} on axis {axis} of {name!r}"
-                self._add(inputs, trial.sizes, label, is_ordinary=False)
+                if self._add(inputs, trial.sizes, label, is_ordinary=False):
+                    self[-1] = self[-1]._replace(is_uneven=True)
 
     def _add(
         self,

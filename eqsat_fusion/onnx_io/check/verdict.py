@@ -129,7 +129,7 @@ class _Judge:
         for number, trial in enumerate(self._trials, 1):
             log.info("checking sample %s of %s", number, len(self._trials))
             try:
-                noises = self._differing(run(trial.inputs), trial.expected)
+                noises = self._differing(self._outputs(run, trial), trial.expected)
                 if noises and self._given_tolerance is None:
                     log.info("measuring the sensitivity to rounding on sample %s", number)
                     noises = self._with_noise(trial, noises)
@@ -144,6 +144,21 @@ class _Judge:
             if number == ordinary and (doubt := self._doubt()):
                 return Comparison(False, self._worst, doubt, is_judged=False)
         return Comparison(True, self._worst, self._success())
+
+    def _outputs(self, run: Runner, trial: Trial) -> dict[str, Any]:
+        try:
+            return run(trial.inputs)
+        except Error:
+            if not trial.is_uneven:
+                raise
+        # Whether ONNX Runtime takes such a sample hangs on which buffers it happens to share,
+        # going by the names of sizes. The values are the export's own, so they are still judged.
+        return self._unnamed.run(trial.inputs)
+
+    @cached_property
+    def _unnamed(self) -> Subject:
+        assert self._exported is not None
+        return self._exported.edited()
 
     def _differing(self, actual: Any, expected: Any, is_pinned: bool = False) -> dict[Key, Noise]:
         found = dict(differences(actual, expected, self._tolerance))
