@@ -20,7 +20,7 @@ METHOD = f"""## Which ops pay for a later opset
 Each function follows a MatMul of {WIDTH} columns, and is written in parts at opset 13 and as one op
 at its own opset. A cell is the time of the parts over that of the op, so more than 1 is a gain, at
 {LENGTHS[0]} and at {LENGTHS[1]} rows. One thread, the runtimes' optimisations on, the best of
-{ROUNDS} alternating rounds. "Regrouped" spellings are those that a runtime's own patterns may miss."""
+{ROUNDS} alternating rounds. A runtime's own patterns may miss a "regrouped" spelling."""
 
 
 def _weight(x: ef.Tensor, *shape: int) -> ef.Tensor:

@@ -13,6 +13,7 @@ from eqsat_fusion.egraph import saturate_graph
 from eqsat_fusion.simplify import runtime_graph
 from tests import runtimes
 from tests.fuzzer import random_inputs, random_model
+from tests.openvino_apart import openvino_apart
 
 NOISE = 1e-5  # the sum of a normalised row, for one, is all rounding error
 
@@ -64,14 +65,27 @@ class Case:
         self.require_equal(runtimes.onnxruntime(exported)(self.inputs))
         if not is_portable:
             return
-        for runtime in (runtimes.openvino, runtimes.onnxruntime_optimizing):
+        openvino = openvino_apart if _has_empty_tensors(self.model) else runtimes.openvino
+        for runtime in (openvino, runtimes.onnxruntime_optimizing):
             self.require_no_worse(runtime, model, exported)
         if any("Quantize" in node.op_type for node in model.graph.node):
-            with tempfile.TemporaryDirectory() as folder:
-                before, after = (
-                    runtimes.float_products(m, Path(folder)) for m in (model, exported)
-                )
-            assert after <= before, "a product runs in floating point now"
+            _require_integer_products(model, exported)
+
+
+def _has_empty_tensors(model):
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    shapes = (v.type.tensor_type.shape for v in (*graph.input, *graph.value_info, *graph.output))
+    return any(dim.HasField("dim_value") and not dim.dim_value for s in shapes for dim in s.dim)
+
+
+def _require_integer_products(model, exported):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            before = runtimes.float_products(model, Path(folder))
+        except Exception:  # ONNX Runtime's optimizer fails on the input itself
+            return
+        after = runtimes.float_products(exported, Path(folder))
+    assert after <= before, "a product runs in floating point now"
 
 
 def faults(case):

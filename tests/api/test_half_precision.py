@@ -8,6 +8,8 @@ from onnx import helper, numpy_helper
 
 import eqsat_fusion as ef
 from tests import runtimes
+from tests.checks import parsed
+from tests.onnx_io.support import ops_of, optimized
 
 IMAGE, ROWS, CHANNELS = (2, 4, 5, 6), (6, 40), (4,)
 # The op, its opset, the shapes of its input and its weights, and its attributes.
@@ -58,3 +60,13 @@ def test_the_result_is_that_of_float32_rounded(op, opset, shapes, attrs):
         found["compile"] = result.compile(1)(feed)["y"]
     half_a_step = np.spacing(abs(exact).astype(np.float16)).astype(np.float32) / 2
     assert [way for way, y in found.items() if (abs(y - exact) > half_a_step + 4e-6).any()] == []
+
+
+def test_a_batch_norm_still_folds_into_its_conv():
+    model = parsed("""g (float16[2,4,5,6] x) => (float16[2,4,5,6] y) {
+        c = Conv (x, w)  y = BatchNormalization (c, scale, bias, mean, variance) }""")
+    random = np.random.default_rng(0)
+    for name in ("w", "scale", "bias", "mean", "variance"):
+        values = random.uniform(0.3, 1, (4, 4, 1, 1) if name == "w" else CHANNELS)
+        model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float16), name))
+    assert ops_of(optimized(model)) == {"Conv": 1}
