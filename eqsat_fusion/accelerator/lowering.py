@@ -64,7 +64,10 @@ def lower_kernel(
     turns = (
         weave if weave and tree.turns_back(weave, Buffering.OPERANDS in tiling.buffering) else None
     )
-    runs = [_Runs(tiling, step, rows, number, turns) for number, step in enumerate(steps)]
+    numbers = rows[:, -1].astype(np.min_scalar_type(len(steps)))  # narrow ones sort in one pass
+    ends = np.bincount(numbers, minlength=len(steps)).cumsum()
+    places = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
+    runs = [_Runs(tiling, step, rows, own, turns) for step, own in zip(steps, places, strict=True)]
     buffers = _allocate(tiling, tree, runs, hardware, reserved)
     on_chip = on_chip or {}
     for step in steps:
@@ -144,12 +147,12 @@ class _Runs:
     """All the runs of one step. Its numbers are columns, with an entry for each."""
 
     def __init__(
-        self, tiling: Tiling, step: Step, rows: np.ndarray, number: int, turns: Weave | None
+        self, tiling: Tiling, step: Step, rows: np.ndarray, places: np.ndarray, turns: Weave | None
     ) -> None:
         self.tiling = tiling
         self.turns = turns  # a weave whose chunks turn back
         self.step = step
-        self.places = np.flatnonzero(rows[:, -1] == number)
+        self.places = places
         self.iterations = rows[self.places]
         self._pieces: dict[int, Any] = {NO_LOOP: 0}
         self._ranges: dict[Span, tuple[Any, Any]] = {}

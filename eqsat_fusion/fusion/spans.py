@@ -194,9 +194,35 @@ def measure(span: Span, split: Split, unit: int = 1) -> tuple[int, int, int]:
     count = 1 if span.loop == NO_LOOP else split.all_pieces
     if not span.sources and unit == 1 and span.loop != NO_LOOP:
         return span.high, cut(span.high, split, 1), count
-    low, high = ranges(span, split, count > MOST_MEASURED)
+    some = _ranges_of_a_part(span, split) if count > SAMPLES else None
+    low, high = some or ranges(span, split, count > MOST_MEASURED)
     lengths = high - low if unit == 1 else ceil_div(high - low, unit)
-    return int(lengths.sum()) * count // len(lengths), int(lengths.max()), count
+    total = int(lengths.sum()) if some else int(lengths.sum()) * count // len(lengths)
+    return total, int(lengths.max(initial=0)), count
+
+
+def _ranges_of_a_part(span: Span, split: Split) -> tuple[np.ndarray, np.ndarray] | None:
+    """`ranges` without the empty ones, if it comes from one part of a Concat along the loop.
+
+    Else each of a wide Concat's parts would be measured over the pieces of all the others.
+    """
+    if span.reach is None:
+        return None
+    source, start = span.sources[0], span.reach.start
+    if source.sources:
+        inner = _ranges_of_a_part(source, split)
+        return inner and _reached(*inner, span.reach, span.size)
+    if span.reach != Reach(0, start=start) or split.outer is not None:
+        return None
+    grains = ceil_div(source.high, split.grain)
+    first, last = (
+        max(0, min(end // split.grain * split.pieces // grains + beyond, split.pieces))
+        for end, beyond in ((-start, 0), (span.size - start, 1))
+    )
+    if last - first > SAMPLES or grains * split.pieces >= 1 << 62:
+        return None
+    ends = np.minimum(_cut(source.high, split, np.arange(first, last + 1)), source.high)
+    return _reached(ends[:-1], ends[1:], span.reach, span.size)
 
 
 def covers(span: Span, size: int) -> bool:

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eqsat_fusion as ef
-from eqsat_fusion.fusion import candidates
+from eqsat_fusion.fusion import candidates, spans
 from eqsat_fusion.hardware.addresses import Arena, first_fit
+from eqsat_fusion.ir.ops.spec import Reach
 from tests.checks import parsed
 
 PACKAGE = str(Path(ef.__file__).parent)
@@ -55,10 +56,24 @@ def lines_run(model):
     ids=["concat", "sum", "split"],
 )
 def test_no_function_grows_with_the_square(make, monkeypatch):
-    monkeypatch.setattr(candidates, "MAX_OPS", 6)  # so that few operands are already many
+    # So that few operands are already many:
+    monkeypatch.setattr(candidates, "MAX_OPS", 6)
+    monkeypatch.setattr(spans, "SAMPLES", 20)
     few, many = lines_run(make(40)), lines_run(make(160))
     steep = [code for code, lines in many.items() if lines > max(10_000, 8 * few[code])]
     assert not steep
+
+
+@given(st.integers(-1100, 50), st.integers(1, 200), st.integers(257, 1000), st.integers(1, 3))
+@settings(derandomize=True, database=None, deadline=None)
+def test_a_part_is_measured_over_its_own_pieces(start, size, pieces, unit):
+    part = spans.through(spans.Span(0, 0, 1000), Reach(0, start=start), size)
+    split = spans.Split(pieces, 1 + size % 2)
+    for span in (part, spans.through(part, Reach(0, start=-1, width=3), size)):
+        low, high = spans.ranges(span, split)
+        lengths = -((low - high) // unit)
+        assert spans.measure(span, split, unit) == (lengths.sum(), lengths.max(), pieces)
+        assert len(spans._ranges_of_a_part(span, split)[0]) <= 2 * size + 8
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 1), st.integers(0, 6)), max_size=40))

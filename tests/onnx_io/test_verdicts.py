@@ -1,6 +1,7 @@
 """The check both ways: rounding passes, faults fail, and chaos is called chaos."""
 
 import copy
+import sys
 
 import numpy as np
 import onnx
@@ -59,6 +60,17 @@ def test_rounding_passes_and_each_fault_fails(kind):
             fault(damaged)[place]()
             found = onnx_io.check_export(model, damaged)
             assert not found.ok and found.is_judged, (fault.__name__, place, found.message)
+
+
+@pytest.mark.parametrize("kind", ["float16", "quantised"])
+def test_rounding_is_measured_without_onnx_runtime(kind, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr("eqsat_fusion.onnx_io.check.subject._EXTERNAL_BYTES", 1024)
+    options, nudge = KINDS[kind]
+    model, rounded = blocks(**options), blocks(**options, nudge=nudge)
+    found = onnx_io.check_export(model, rounded, {"n": 2, "s": 128})
+    assert found.ok and "reference" in found.message and "rounding" in found.message
+    assert not onnx_io.check_export(model, blocks(**options, nudge=1.1), {"n": 2, "s": 128}).ok
 
 
 def logistic(steps, factor="3.9"):
