@@ -4,7 +4,7 @@ import itertools
 
 import eqsat_fusion as ef
 from bench.common import arguments, model_paths, publish, table
-from eqsat_fusion.accelerator import lower
+from eqsat_fusion.targets.npu.schedule.schedules import lower
 
 MACHINES = ("npu", "tile32")
 MARGIN = 1.05

@@ -11,9 +11,9 @@ from eqsat_fusion.fusion.forms import kind_of
 from eqsat_fusion.fusion.names import with_inner
 from eqsat_fusion.fusion.plan import Plan
 from eqsat_fusion.fusion.planner import Planner, Request
-from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.targets.npu.hardware import Hardware
 
 
 def _is_elementwise(node: ENode) -> bool:

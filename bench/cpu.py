@@ -9,11 +9,14 @@ import numpy as np
 
 import eqsat_fusion as ef
 from bench.common import parser, publish, table
-from eqsat_fusion import onnx_io
-from eqsat_fusion.cpu import compile_plan
-from eqsat_fusion.cpu.peer import optimized_onnxruntime
-from eqsat_fusion.cpu.timing import latencies
-from eqsat_fusion.hardware.host import host_core
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.peer import optimized_onnxruntime
+from eqsat_fusion.check.samples import sample_inputs
+from eqsat_fusion.check.timing import latencies
+from eqsat_fusion.frontends.onnx.file.model import read_model
+from eqsat_fusion.targets.cpu import compile_plan
+from eqsat_fusion.targets.host import host_core
 
 MODELS = ("minilm", "bert", "gpt2", "resnet50", "mobilenetv2")
 MODEL_SECONDS, EXAMPLE_SECONDS = 3.0, 0.4
@@ -64,11 +67,11 @@ class Run(NamedTuple):
 
 
 def runs(name: str, source: Any, threads: Sequence[int], seconds: float) -> Iterator[Run]:
-    model = onnx_io.read_model(source)
+    model = read_model(source)
     sizes = model.unbound()
     result = ef.optimize(source, hardware="cpu", dims=sizes)
-    inputs = onnx_io.sample_inputs(source)
-    expected = onnx_io.reference_outputs(source, inputs)
+    inputs = sample_inputs(source)
+    expected = reference_outputs(source, inputs)
     for count in threads:
         started = time.perf_counter()
         runners = {"fused": result.compile(count)}
@@ -77,7 +80,7 @@ def runs(name: str, source: Any, threads: Sequence[int], seconds: float) -> Iter
         if name in NUMPY:
             weights = [c.value() for c in result.plan.constants.values() if c.type.size > 1]
             runners["numpy"] = lambda given, w=weights: {"y": NUMPY[name](*given.values(), *w)}
-        checks = {key: onnx_io.compare(run(inputs), expected) for key, run in runners.items()}
+        checks = {key: compare(run(inputs), expected) for key, run in runners.items()}
         for key, check in checks.items():
             if not check.ok:
                 raise SystemExit(f"{name}, {key}: {check.message}")

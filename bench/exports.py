@@ -7,9 +7,10 @@ import onnx
 
 import eqsat_fusion as ef
 from bench.common import arguments, model_paths, publish, table
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import check_export
+from eqsat_fusion.frontends.onnx.file.model import read_model
 from eqsat_fusion.fusion.plan import Role
-from eqsat_fusion.onnx_io.write.launches import count_launches
+from eqsat_fusion.targets.onnx.write.launches import count_launches
 
 METHOD = """## Exported models
 
@@ -26,8 +27,8 @@ def main() -> None:
             target = Path(folder, "model.onnx")
             result.save_onnx(target)
             onnx.checker.check_model(target, full_check=True)
-            comparison = onnx_io.check_export(result.saturated.model, target)
-            before, after = (onnx_io.read_model(each) for each in (result.saturated.model, target))
+            comparison = check_export(result.saturated.model, target)
+            before, after = (read_model(each) for each in (result.saturated.model, target))
         # A loop is one launch on the host, and its body's kernels run on the accelerator.
         on_host = sum(kernel.role is Role.HOST for kernel in result.kernels)
         rows.append(

@@ -8,7 +8,7 @@ import eqsat_fusion as ef
 from bench.common import PAGE, ROOT, arguments, model_paths, publish, table
 from eqsat_fusion.extract import EXTRACTORS
 from eqsat_fusion.fusion.candidates import default_cuts
-from eqsat_fusion.simplify import runtime_graph
+from eqsat_fusion.targets.onnx.export import runtime_graph
 
 CUTS = (1, 2, 4, 8, 16)
 ALGEBRA = [path.stem for path in (ROOT / "rules").glob("*.egg") if "fuse_" not in path.name]

@@ -9,7 +9,8 @@ import onnx
 
 import eqsat_fusion as ef
 from bench.common import model_paths, parser, publish, table
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import check_export
+from eqsat_fusion.check.comparison import Comparison
 from eqsat_fusion.cli.checking import check_data
 from tests.onnx_io.faults import FAULTS, SCALE
 
@@ -22,7 +23,7 @@ verdict and the largest difference at an output, up to the first sample that fai
 model with no such place. The seconds are those of the default export's check."""
 
 
-def cell(comparison: onnx_io.Comparison) -> str:
+def cell(comparison: Comparison) -> str:
     print(" ", comparison.message, flush=True)
     return f"{check_data(comparison)['verdict']}, {comparison.max_error:.0e}"
 
@@ -39,15 +40,15 @@ def row(path: Path, target: Path) -> list[str]:
     result = ef.optimize(path)
     model = result.saturated.model
     result.save_onnx(target, opset=24)
-    raised = cell(onnx_io.check_export(model, target))
+    raised = cell(check_export(model, target))
     result.save_onnx(target)
     started = time.perf_counter()
-    cells = [cell(onnx_io.check_export(model, target)), raised]
+    cells = [cell(check_export(model, target)), raised]
     seconds = time.perf_counter() - started
     damaged = target.with_name("damaged.onnx")
     for fault in FAULTS:
         is_damaged = damage(target, fault, damaged)
-        cells.append(cell(onnx_io.check_export(model, damaged)) if is_damaged else "–")
+        cells.append(cell(check_export(model, damaged)) if is_damaged else "–")
     return [*cells, f"{seconds:.0f}"]
 
 

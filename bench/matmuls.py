@@ -5,9 +5,9 @@ import math
 
 import eqsat_fusion as ef
 from bench.common import arguments, publish, table
-from eqsat_fusion.accelerator.lowering import lower_kernel
-from eqsat_fusion.accelerator.timing import time_routine
-from eqsat_fusion.fusion.tiling import choose_tiling
+from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
+from eqsat_fusion.targets.npu.sim.timing import time_routine
+from eqsat_fusion.targets.npu.tiling.search import choose_tiling
 
 CUBES = (256, 512, 1024, 2048)
 SIDES = (256, 384, 512, 768, 1024, 1536, 2048)

@@ -5,8 +5,10 @@ from statistics import geometric_mean
 import eqsat_fusion as ef
 from bench.classic import classic_plan
 from bench.common import TRANSFORMERS, model_paths, parser, publish, table
-from eqsat_fusion import onnx_io
-from eqsat_fusion.accelerator import lower
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.samples import sample_inputs
+from eqsat_fusion.targets.npu.schedule.schedules import lower
 
 METHOD = """## Whole models
 
@@ -23,10 +25,10 @@ def main() -> None:
     rows, gains = [], {}
     for name, path in model_paths(options).items():
         result = ef.optimize(path, time_limit=60)
-        inputs = None if options.no_values else onnx_io.sample_inputs(path)
+        inputs = None if options.no_values else sample_inputs(path)
         ours, error = result.simulate(inputs), ""
         if inputs is not None:
-            comparison = onnx_io.compare(ours.outputs, onnx_io.reference_outputs(path, inputs))
+            comparison = compare(ours.outputs, reference_outputs(path, inputs))
             error = f"{comparison.max_error:.0e}" if comparison.ok else "FAILED"
         plans = result.baseline_plan, classic_plan(result.saturated.graph, result.hardware)
         unfused, classic = (lower(plan, result.hardware).simulate() for plan in plans)

@@ -9,7 +9,9 @@ import numpy as np
 
 import eqsat_fusion as ef
 from bench.common import publish, table
-from eqsat_fusion import onnx_io, ops
+from eqsat_fusion import ops
+from eqsat_fusion.frontends.onnx.load import load_graph
+from eqsat_fusion.targets.onnx.write.model import to_model
 from tests import runtimes
 
 ROUNDS = 40
@@ -83,7 +85,7 @@ def _gains(name: str, length: int) -> list[float]:
     (opset, function), graph = FUNCTIONS[name], ef.Graph()
     x = graph.input("x", (1, length, WIDTH))
     graph.output("y", function(x @ _weight(x, WIDTH, WIDTH)))
-    models = onnx_io.to_model(onnx_io.load_graph(graph), 13), ef.optimize(graph).to_onnx(opset)
+    models = to_model(load_graph(graph), 13), ef.optimize(graph).to_onnx(opset)
     assert name.split(",")[0] in {node.op_type for node in models[1].graph.node}, name
     feed = {"x": np.random.default_rng(0).standard_normal(x.shape, np.float32)}
     gains = []

@@ -11,8 +11,9 @@ from pathlib import Path
 import onnxruntime
 
 from bench.common import TRANSFORMERS, model_paths, parser, publish, table
-from eqsat_fusion import onnx_io
-from eqsat_fusion.onnx_io.write.launches import count_launches
+from eqsat_fusion.check.samples import sample_inputs
+from eqsat_fusion.frontends.onnx.file.model import read_model
+from eqsat_fusion.targets.onnx.write.launches import count_launches
 
 _LOAD = """
 import json, sys, onnx
@@ -67,7 +68,7 @@ def optimized(
         script = f"{_LOAD}\n{PEERS[tool]}\nonnx.save(model, sys.argv[2])"
         arguments = [str(source), str(target), json.dumps(sizes)]
     figures = _measured(script, arguments)
-    figures["launches"] = count_launches(onnx_io.read_model(target).content.graph.node)
+    figures["launches"] = count_launches(read_model(target).content.graph.node)
     record.write_text(json.dumps(figures))
     return figures
 
@@ -81,7 +82,7 @@ def _session(path: Path, sizes: dict[str, int]) -> onnxruntime.InferenceSession:
 
 
 def latencies(source: Path, outputs: list[Path], sizes: dict[str, int]) -> list[float]:
-    inputs = onnx_io.sample_inputs(source)
+    inputs = sample_inputs(source)
     sessions = [_session(path, sizes) for path in (source, *outputs)]
 
     def seconds(session: onnxruntime.InferenceSession) -> float:
@@ -105,7 +106,7 @@ def main() -> None:
     cache.mkdir(exist_ok=True)
     rows, shares, seconds = [], {}, []
     for name, path in model_paths(options).items():
-        sizes = onnx_io.read_model(path).unbound()
+        sizes = read_model(path).unbound()
         outputs = {tool: cache / f"{name}.{tool}.onnx" for tool in (OURS, *PEERS)}
         runs = [optimized(tool, path, out, sizes, options.reuse) for tool, out in outputs.items()]
         ratios = latencies(path, list(outputs.values()), sizes)

@@ -8,8 +8,8 @@ import numpy as np
 
 import eqsat_fusion as ef
 from bench import common
-from eqsat_fusion import onnx_io
 from eqsat_fusion.egraph import Limits, Snapshot, saturate_graph
+from eqsat_fusion.frontends.onnx.load import load_graph
 
 FUNCTIONS = ("Gelu", "Swish", "LayerNormalization", "RMSNormalization", "GroupNormalization")
 OPS_A_LAYER = 19
@@ -71,7 +71,7 @@ def main() -> None:
     header = ["ops", "e-nodes", "an op", "CPU s", "ms an op", "stopped"]
     models = []
     for name, path in paths.items():
-        snapshot, cells = _timed(onnx_io.load_graph(path))
+        snapshot, cells = _timed(load_graph(path))
         found = ", ".join(f"{count} {op}" for op, count in sorted(recognised(snapshot).items()))
         models.append([name, *cells, found or "none"])
     depths = [ops // OPS_A_LAYER + 1 for ops in (1000, 2000, 5000, 10_000)]

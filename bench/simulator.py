@@ -8,9 +8,11 @@ from pathlib import Path
 
 import eqsat_fusion as ef
 from bench.common import arguments, model_paths, publish, table
-from eqsat_fusion import onnx_io
-from eqsat_fusion.accelerator import SCHEDULES, lower
-from eqsat_fusion.hardware.machine import PRESETS
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.samples import sample_inputs
+from eqsat_fusion.targets.npu.hardware.machine import PRESETS
+from eqsat_fusion.targets.npu.schedule.schedules import SCHEDULES, lower
 
 LARGE = ("bert", "resnet50")
 SMALL = ("minilm", "resnet18")
@@ -18,7 +20,7 @@ SMALL = ("minilm", "resnet18")
 
 def speed(path: Path) -> tuple[object, ...]:
     """Runs in a process of its own, so that the peak memory is this model's."""
-    result, inputs = ef.optimize(path), onnx_io.sample_inputs(path)
+    result, inputs = ef.optimize(path), sample_inputs(path)
     started = time.process_time()
     program = result.lower()
     program.simulate()
@@ -26,7 +28,7 @@ def speed(path: Path) -> tuple[object, ...]:
     outputs = program.simulate(inputs).outputs
     executed = time.process_time()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    error = onnx_io.compare(outputs, onnx_io.reference_outputs(path, inputs)).max_error
+    error = compare(outputs, reference_outputs(path, inputs)).max_error
     seconds = f"{timed - started:.1f}", f"{executed - timed:.1f}"
     megabytes = f"{peak / 1e6:,.0f}", f"{path.stat().st_size / 1e6:,.0f}"
     return path.stem, f"{len(program):,}", *seconds, *megabytes, f"{error:.1e}"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import eqsat_fusion as ef
 from bench.common import publish, table
-from eqsat_fusion.accelerator.lowering import lower_kernel
-from eqsat_fusion.accelerator.timing import time_routine
-from eqsat_fusion.fusion.tiling import choose_tiling
+from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
+from eqsat_fusion.targets.npu.sim.timing import time_routine
+from eqsat_fusion.targets.npu.tiling.search import choose_tiling
 
 PEER = ("scalesim==3.0.0", "numpy<2")
 ARRAYS = ((32, 32), (16, 64), (48, 24))

@@ -2,7 +2,9 @@
 
 import onnx.parser
 
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.samples import sample_inputs
 
 
 def kernel_ops(result):
@@ -15,11 +17,11 @@ def stored(result):
 
 def assert_right(result, model, inputs=None):
     """`run` and the simulator give ONNX Runtime's values. Returns the simulation."""
-    inputs = onnx_io.sample_inputs(model) if inputs is None else inputs
-    expected = onnx_io.reference_outputs(model, inputs)
+    inputs = sample_inputs(model) if inputs is None else inputs
+    expected = reference_outputs(model, inputs)
     simulation = result.simulate(inputs)
     for outputs in (result.run(inputs), simulation.outputs):
-        comparison = onnx_io.compare(outputs, expected)
+        comparison = compare(outputs, expected)
         assert comparison.ok, comparison.message
     return simulation
 

@@ -8,9 +8,12 @@ from pathlib import Path
 import onnx
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check.comparison import coarsest_float, compare
 from eqsat_fusion.egraph import saturate_graph
-from eqsat_fusion.simplify import runtime_graph
+from eqsat_fusion.frontends.onnx.file.model import read_model
+from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph
+from eqsat_fusion.targets.onnx.export import runtime_graph
+from eqsat_fusion.targets.onnx.write.model import to_model
 from tests import runtimes
 from tests.fuzzer import random_inputs, random_model
 from tests.openvino_apart import openvino_apart
@@ -35,12 +38,12 @@ class Case:
         self.inputs = random_inputs(self.model, seed)
         self.expected = runtimes.onnxruntime(self.model)(self.inputs)
         self.opset = self.model.opset_import[0].version
-        self.precision = onnx_io.coarsest_float(onnx_io.load_graph(self.model))
+        self.precision = coarsest_float(load_graph(self.model))
 
     def _compared(self, outputs):
         names = [value.name for value in self.model.graph.output]
         for name, found, expected in zip(names, outputs, self.expected, strict=True):
-            yield onnx_io.compare({name: found}, {name: expected}, self.precision)
+            yield compare({name: found}, {name: expected}, self.precision)
 
     def require_equal(self, outputs, where=""):
         for comparison in self._compared(outputs):
@@ -119,7 +122,5 @@ def faults(case):
 
 def exported_alone(source, opset=None, dialect="standard", math="reassociate"):
     """What `to_onnx` gives, without kernels, which need nominal sizes that fit the model."""
-    snapshot = saturate_graph(
-        onnx_io.load_for_export(onnx_io.read_model(source)), math=math, fusion=False
-    )
-    return onnx_io.to_model(runtime_graph(snapshot, opset, dialect), opset, dialect)
+    snapshot = saturate_graph(load_for_export(read_model(source)), math=math, fusion=False)
+    return to_model(runtime_graph(snapshot, opset, dialect), opset, dialect)

@@ -5,7 +5,7 @@ import sys
 
 import onnx
 
-from eqsat_fusion.onnx_io.protos import nested_nodes
+from eqsat_fusion.frontends.onnx.protos import nested_nodes
 
 # Neither runtime may report its use.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -8,9 +8,9 @@ from eqsat_fusion.api.result import Result
 from eqsat_fusion.api.saturated import Saturated, Settings
 from eqsat_fusion.errors import checked_seconds
 from eqsat_fusion.files import PathLike
+from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source
 from eqsat_fusion.fusion.planner import CostFunction, Extractor
-from eqsat_fusion.hardware import Hardware
-from eqsat_fusion.onnx_io.model import Dims, Shapes, Source
+from eqsat_fusion.targets.npu.hardware import Hardware
 
 __all__ = ["Result", "Saturated", "optimize", "saturate"]
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from eqsat_fusion import accelerator, explore, onnx_io
+from eqsat_fusion import explore
 from eqsat_fusion.api import summary
 from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.display import Drawable
@@ -31,7 +31,12 @@ from eqsat_fusion.fusion.run import run_plan
 from eqsat_fusion.ir.evaluate import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.onnx_io.write.opsets import Opset
+from eqsat_fusion.targets.npu.program import Program
+from eqsat_fusion.targets.npu.schedule.schedules import lower
+from eqsat_fusion.targets.npu.sim.simulation import Simulation
+from eqsat_fusion.targets.onnx.write.model import to_model
+from eqsat_fusion.targets.onnx.write.opsets import Opset
+from eqsat_fusion.targets.onnx.write.saving import save_model
 
 if TYPE_CHECKING:
     from eqsat_fusion.api.saturated import Saturated
@@ -142,16 +147,16 @@ class Result(Drawable):
         """The fused program, in numpy."""
         return run_plan(self._sized_for(inputs).plan, inputs)
 
-    def lower(self, schedule: str = "best") -> accelerator.Program:
+    def lower(self, schedule: str = "best") -> Program:
         """The uOps. `schedule` is "best", "naive" or "resident"."""
         log.info("lowering %s launches", f"{self.cost.launches:,}")
-        program = accelerator.lower(self.plan, self.hardware, schedule)
+        program = lower(self.plan, self.hardware, schedule)
         program.sources = self._sources
         return program
 
     def simulate(
         self, inputs: Mapping[str, Any] | None = None, schedule: str = "best"
-    ) -> accelerator.Simulation:
+    ) -> Simulation:
         """Time the uOps and, given inputs, execute them."""
         program = (self if inputs is None else self._sized_for(inputs)).lower(schedule)
         log.info("simulating")
@@ -159,7 +164,7 @@ class Result(Drawable):
 
     def to_onnx(self, opset: Opset = None, dialect: str = "standard") -> onnx.ModelProto:
         """The model with the fewest nodes that launch work, right at every unbound size."""
-        return onnx_io.to_model(self._runtime_graph(opset, dialect), opset, dialect)
+        return to_model(self._runtime_graph(opset, dialect), opset, dialect)
 
     def save_onnx(
         self,
@@ -171,7 +176,7 @@ class Result(Drawable):
         """`to_onnx` as a file, of any size. If `verify(draft)` raises, nothing is written."""
         graph = self._runtime_graph(opset, dialect)
         log.info("writing %s", path)
-        onnx_io.save_model(graph, path, opset, dialect, verify, self._sources)
+        save_model(graph, path, opset, dialect, verify, self._sources)
 
     def save_egraph(self, path: PathLike) -> None:
         """The candidate kernels and their costs, in extraction-gym's JSON format."""
@@ -195,13 +200,13 @@ class Result(Drawable):
 
     def compile(self, threads: int | None = None) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         """The same plan as native code."""
-        from eqsat_fusion.cpu import compile_plan
+        from eqsat_fusion.targets.cpu import compile_plan
 
         return compile_plan(self.plan, threads)
 
     @no_full_collections()
     def _runtime_graph(self, opset: Opset, dialect: str) -> Graph:
-        from eqsat_fusion.simplify import runtime_graph
+        from eqsat_fusion.targets.onnx.export import runtime_graph
 
         snapshot = self.saturated.symbolic_snapshot
         return runtime_graph(snapshot, opset, dialect, self._request.time_limit)

@@ -20,16 +20,16 @@ from eqsat_fusion.egraph import Limits, provably_equal, saturate_graph
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.files import PathLike
+from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source, read_model
+from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph, load_near
 from eqsat_fusion.fusion.assembly import class_names, kernel_of
 from eqsat_fusion.fusion.names import locate, tensor_named
 from eqsat_fusion.fusion.plan import Kernel
 from eqsat_fusion.fusion.planner import CostFunction, Extractor, Planner, Request
 from eqsat_fusion.fusion.pricing import Tilings
-from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.onnx_io import load_for_export, load_graph, load_near, read_model
-from eqsat_fusion.onnx_io.model import Dims, Shapes, Source
+from eqsat_fusion.targets.npu.hardware import Hardware
 
 log = logging.getLogger("eqsat_fusion")
 

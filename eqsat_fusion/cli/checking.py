@@ -4,8 +4,8 @@ import argparse
 import math
 from typing import Any
 
+from eqsat_fusion.check.comparison import Comparison
 from eqsat_fusion.errors import Error
-from eqsat_fusion.onnx_io import Comparison
 
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:

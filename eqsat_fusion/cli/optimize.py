@@ -7,14 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import check_export
+from eqsat_fusion.check.comparison import Comparison
+from eqsat_fusion.check.samples import inputs_for
 from eqsat_fusion.cli import written
 from eqsat_fusion.cli.checking import add_check_arguments, check_data, check_line, require_check
 from eqsat_fusion.cli.options import Job, add_model_arguments, optimized, print_result
 from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.errors import Error, import_extra
-from eqsat_fusion.onnx_io.samples import inputs_for
-from eqsat_fusion.onnx_io.write.opsets import DIALECTS
+from eqsat_fusion.targets.onnx.write.opsets import DIALECTS
 
 log = logging.getLogger("eqsat_fusion")
 
@@ -86,7 +87,7 @@ class _Export:
 
     def __init__(self, arguments: argparse.Namespace, job: Job) -> None:
         self._arguments, self._job = arguments, job
-        self.comparison: onnx_io.Comparison | None = None
+        self.comparison: Comparison | None = None
         self._contents: tuple[written.Contents, written.Contents] | None = None
         self._timing: written.Timing | None = None
 
@@ -105,7 +106,7 @@ class _Export:
         model, dims, shapes = saturated.model, saturated.dims, saturated.shapes
         if self._arguments.check:
             tolerance = self._arguments.tolerance
-            self.comparison = onnx_io.check_export(model, draft, dims, shapes, given, tolerance)
+            self.comparison = check_export(model, draft, dims, shapes, given, tolerance)
             if not self.comparison.ok:
                 raise _Refused
         self._contents = written.Contents.of_input(model), written.Contents.of_output(draft)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from eqsat_fusion import api, examples
 from eqsat_fusion.api import summary
+from eqsat_fusion.check import read_inputs
 from eqsat_fusion.cli.outputs import check_outputs
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import EXTRACTORS
-from eqsat_fusion.hardware.machine import preset_names
-from eqsat_fusion.onnx_io import read_inputs
-from eqsat_fusion.onnx_io.model import Source, read_model
+from eqsat_fusion.frontends.onnx.file.model import Source, read_model
+from eqsat_fusion.targets.npu.hardware.machine import preset_names
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") -> None:

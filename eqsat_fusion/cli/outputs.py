@@ -4,10 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
-from eqsat_fusion.accelerator.weights import weights_path
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import Sources, is_same_file, require_unread
-from eqsat_fusion.onnx_io.saving import data_path
+from eqsat_fusion.targets.npu.listing.weights import weights_path
+from eqsat_fusion.targets.onnx.write.saving import data_path
 
 
 def check_outputs(arguments: argparse.Namespace, sources: Sources, *flags: str) -> None:

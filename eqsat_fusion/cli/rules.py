@@ -8,8 +8,8 @@ from pathlib import Path
 
 from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.egraph.check import check_rules
-from eqsat_fusion.egraph.rulebook import OPTIONAL, optional_files, read_book, rule_files
-from eqsat_fusion.egraph.saturate import validate
+from eqsat_fusion.egraph.language.rulebook import OPTIONAL, optional_files, read_book, rule_files
+from eqsat_fusion.egraph.runtime.saturate import validate
 
 
 def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -6,16 +6,16 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import check_runner
+from eqsat_fusion.check.peer import optimized_onnxruntime
+from eqsat_fusion.check.samples import inputs_for
+from eqsat_fusion.check.timing import latencies
 from eqsat_fusion.cli.checking import add_check_arguments, check_data, check_line, require_check
 from eqsat_fusion.cli.options import add_model_arguments, optimized, print_result
 from eqsat_fusion.cli.progress import showing_progress
-from eqsat_fusion.cpu import checked_threads, compile_plan
-from eqsat_fusion.cpu.peer import optimized_onnxruntime
-from eqsat_fusion.cpu.timing import latencies
 from eqsat_fusion.errors import Error, import_extra
-from eqsat_fusion.onnx_io.runtimes import Runner
-from eqsat_fusion.onnx_io.samples import inputs_for
+from eqsat_fusion.frontends.onnx.runtimes import Runner
+from eqsat_fusion.targets.cpu import checked_threads, compile_plan
 
 log = logging.getLogger("eqsat_fusion")
 TIMING_SECONDS = 1.0
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         fused = compile_plan(result.plan, threads)
         compile_seconds = time.perf_counter() - started
         graph = saturated.graph
-        comparison = onnx_io.check_runner(model, graph, fused, given, arguments.tolerance)
+        comparison = check_runner(model, graph, fused, given, arguments.tolerance)
         inputs = inputs_for(graph, seed=0) if given is None else given
         log.info("compiling the unfused plan")
         runners: dict[str, Runner] = {

@@ -6,13 +6,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from eqsat_fusion import onnx_io
-from eqsat_fusion.accelerator import SCHEDULES, Program, Simulation, is_listing
+from eqsat_fusion.check import check_runner
+from eqsat_fusion.check.comparison import Comparison
 from eqsat_fusion.cli.checking import add_check_arguments, check_data, check_line, require_check
 from eqsat_fusion.cli.options import Job, add_model_arguments, optimized, print_result
 from eqsat_fusion.cli.outputs import check_outputs
 from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.errors import Error
+from eqsat_fusion.targets.npu.listing.reader import is_listing
+from eqsat_fusion.targets.npu.program import Program
+from eqsat_fusion.targets.npu.schedule.schedules import SCHEDULES
+from eqsat_fusion.targets.npu.sim.simulation import Simulation
 
 log = logging.getLogger("eqsat_fusion")
 
@@ -68,18 +72,18 @@ def _run_listing(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check(job: Job, program: Program, tolerance: float | None) -> onnx_io.Comparison:
+def _check(job: Job, program: Program, tolerance: float | None) -> Comparison:
     saturated = job.result.saturated
     log.info("verifying %s uOps", f"{len(program):,}")
     try:
         program.verify()
     except Error as error:
-        return onnx_io.Comparison(False, float("inf"), str(error))
+        return Comparison(False, float("inf"), str(error))
 
     def execute(inputs: Mapping[str, Any]) -> dict[str, Any]:
         return program.simulate(inputs).outputs or {}
 
-    return onnx_io.check_runner(saturated.model, saturated.graph, execute, job.inputs, tolerance)
+    return check_runner(saturated.model, saturated.graph, execute, job.inputs, tolerance)
 
 
 def _simulate(arguments: argparse.Namespace, program: Program) -> Simulation:

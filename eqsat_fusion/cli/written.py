@@ -9,14 +9,15 @@ from typing import Any
 from onnx import ModelProto
 
 from eqsat_fusion.api.summary import compared, table
-from eqsat_fusion.cpu import checked_threads
-from eqsat_fusion.cpu.peer import optimized_onnxruntime
-from eqsat_fusion.cpu.timing import latencies
+from eqsat_fusion.check.peer import optimized_onnxruntime
+from eqsat_fusion.check.timing import latencies
 from eqsat_fusion.errors import Error
+from eqsat_fusion.frontends.onnx.file import wire
+from eqsat_fusion.frontends.onnx.file.model import TEXT_SUFFIXES, Model, read_model
+from eqsat_fusion.frontends.onnx.protos import STANDARD_DOMAINS, stored_tensors
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.onnx_io import Model, read_model, to_model, wire
-from eqsat_fusion.onnx_io.model import TEXT_SUFFIXES
-from eqsat_fusion.onnx_io.protos import STANDARD_DOMAINS, stored_tensors
+from eqsat_fusion.targets.cpu import checked_threads
+from eqsat_fusion.targets.onnx.write.model import to_model
 
 TIMING_SECONDS = 2.0
 

@@ -7,10 +7,10 @@ as x and (x + c) − c do. A question about them has no such stake.
 import math
 from collections.abc import Hashable
 
-from eqsat_fusion.egraph import polynomial as poly
-from eqsat_fusion.egraph.folding import SMALL_ELEMENTS, uniform_value
-from eqsat_fusion.egraph.polynomial import ARITHMETIC, Polynomial
 from eqsat_fusion.egraph.snapshot import EClass, ENode, Snapshot
+from eqsat_fusion.egraph.store import polynomial as poly
+from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS, uniform_value
+from eqsat_fusion.egraph.store.polynomial import ARITHMETIC, Polynomial
 from eqsat_fusion.ir.types import FLOATS
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from eqsat_fusion.egraph.reasons import Reasons
+from eqsat_fusion.egraph.store.reasons import Reasons
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor

@@ -12,7 +12,7 @@ from eqsat_fusion.explore.axes import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, la
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from eqsat_fusion.accelerator import Simulation
+    from eqsat_fusion.targets.npu.sim.simulation import Simulation
 
 __all__ = ["before_after", "growth", "roofline", "sram", "timeline"]
 

@@ -12,7 +12,8 @@ from eqsat_fusion.explore.axes import new_figure
 from eqsat_fusion.explore.view import preformatted
 
 if TYPE_CHECKING:
-    from eqsat_fusion.accelerator import Program, Simulation
+    from eqsat_fusion.targets.npu.program import Program
+    from eqsat_fusion.targets.npu.sim.simulation import Simulation
 
 LISTED_UOPS = 24
 

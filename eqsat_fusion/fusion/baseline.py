@@ -3,13 +3,13 @@
 from eqsat_fusion.egraph.snapshot import OUTPUT, EClass, ENode, Snapshot
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.assembly import assemble, class_names
-from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Plan
 from eqsat_fusion.fusion.pricing import Pricer, Tilings
-from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
 
 
 def unrewritten(graph: Graph) -> Snapshot:

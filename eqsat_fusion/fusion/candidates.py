@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.cuts import ANCHORS, Cut, joined
 from eqsat_fusion.fusion.forms import Forms, is_reduction, kind_of
-from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 from eqsat_fusion.fusion.ranking import Flows, Ranked, best_first
 from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
 
 USUAL_CUTS = 8
 FEWEST_CUTS = 3

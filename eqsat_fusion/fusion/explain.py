@@ -7,11 +7,11 @@ from eqsat_fusion.fusion.assembly import is_projection, kernel_of
 from eqsat_fusion.fusion.candidates import MAX_OPS
 from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined, joins
 from eqsat_fusion.fusion.names import places, tensor_named
-from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Role, host_reason
 from eqsat_fusion.fusion.planner import Selection
 from eqsat_fusion.fusion.pricing import Candidate
-from eqsat_fusion.fusion.tiling import TooLarge
+from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
+from eqsat_fusion.targets.npu.tiling.search import TooLarge
 
 LABEL_ENDS = 8  # ops shown at each end of a long kernel
 

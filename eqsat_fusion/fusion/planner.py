@@ -20,7 +20,7 @@ from eqsat_fusion.fusion.forms import Forms
 from eqsat_fusion.fusion.names import places
 from eqsat_fusion.fusion.plan import Kernel, Plan
 from eqsat_fusion.fusion.pricing import Candidate, Pricer, Tilings
-from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware import Hardware
 
 Extractor = str | Callable[[Problem], Mapping[int, int]]
 CostFunction = Callable[[Kernel], float]

@@ -10,15 +10,15 @@ from typing import Any
 from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
 from eqsat_fusion.fusion.cuts import Cut
 from eqsat_fusion.fusion.forms import kind_of
-from eqsat_fusion.fusion.nest import Unschedulable
 from eqsat_fusion.fusion.plan import Cost, Role
-from eqsat_fusion.fusion.tiling import Tiling, choose_tiling
-from eqsat_fusion.hardware import Hardware
-from eqsat_fusion.hardware.rates import itemsize
 from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware.rates import itemsize
+from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
+from eqsat_fusion.targets.npu.tiling.search import Tiling, choose_tiling
 
 UNKNOWN_SIZE = 128  # assumed for an axis whose size depends on the data
 

@@ -11,7 +11,7 @@ from eqsat_fusion.ir.dims import Symbolic, substitute
 from eqsat_fusion.ir.graph import Graph, Node, RunBody
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.ops.spec import whole_frame
-from eqsat_fusion.ir.primitives import add_primitives
+from eqsat_fusion.ir.passes.primitives import add_primitives
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType
 

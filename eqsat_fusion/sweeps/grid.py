@@ -13,9 +13,9 @@ from typing import Any
 
 from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.extract import EXTRACTORS
-from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.sweeps.subjects import ModelChoice, RuleSet, model_choices, rule_set_choices
 from eqsat_fusion.sweeps.tasks import versions
+from eqsat_fusion.targets.npu.hardware import Hardware
 
 MAX_POINTS = 100_000
 

@@ -14,7 +14,7 @@ import onnx
 
 from eqsat_fusion import examples
 from eqsat_fusion.api.arguments import checked_count, names
-from eqsat_fusion.egraph.rulebook import read_book, rule_files, select
+from eqsat_fusion.egraph.language.rulebook import read_book, rule_files, select
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.graph import Graph
 

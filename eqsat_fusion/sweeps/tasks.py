@@ -13,9 +13,9 @@ from typing import Any
 from eqsat_fusion import api
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import read_text
-from eqsat_fusion.hardware import Hardware
 from eqsat_fusion.sweeps.subjects import ModelChoice, RuleSet
 from eqsat_fusion.sweeps.transport import pack, unpack
+from eqsat_fusion.targets.npu.hardware import Hardware
 
 Figures = dict[str, Any]
 LONGEST_ERROR = 2000

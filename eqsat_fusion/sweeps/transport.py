@@ -11,8 +11,8 @@ import numpy as np
 
 from eqsat_fusion.api import Saturated
 from eqsat_fusion.errors import Error
+from eqsat_fusion.frontends.onnx.file.model import Model
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.onnx_io import Model
 
 KEPT_ELEMENTS = 64  # kernels have scalars and short lists of sizes written in
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 import eqsat_fusion as ef
-from eqsat_fusion.accelerator import lower
 from eqsat_fusion.fusion.plan import Kernel, Plan, Role
-from eqsat_fusion.fusion.tiling import choose_tiling
-from eqsat_fusion.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.schedule.schedules import lower
+from eqsat_fusion.targets.npu.tiling.search import choose_tiling
 
 NPU, TILE32 = Hardware.load("npu"), Hardware.load("tile32")
 

@@ -6,8 +6,9 @@ import json
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.accelerator import lower, machine
 from eqsat_fusion.cli import main
+from eqsat_fusion.targets.npu.schedule.schedules import lower
+from eqsat_fusion.targets.npu.sim import machine
 from tests.accelerator.plans import TILE32, mlp_plan
 from tests.accelerator.test_listing import WITH_HOST_OPS
 from tests.checks import parsed

@@ -8,11 +8,12 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion import ops
-from eqsat_fusion.accelerator import SCHEDULES, lower, lowering
-from eqsat_fusion.fusion.nest import LoopKind, Unschedulable
-from eqsat_fusion.fusion.spans import Split
-from eqsat_fusion.fusion.tiling import choose_tiling
 from eqsat_fusion.ir.evaluate import evaluate
+from eqsat_fusion.targets.npu.schedule import lowering
+from eqsat_fusion.targets.npu.schedule.schedules import SCHEDULES, lower
+from eqsat_fusion.targets.npu.tiling.intervals import Split
+from eqsat_fusion.targets.npu.tiling.nest import LoopKind, Unschedulable
+from eqsat_fusion.targets.npu.tiling.search import choose_tiling
 from tests.accelerator.plans import (
     NPU,
     TILE32,

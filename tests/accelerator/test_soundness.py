@@ -8,10 +8,11 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion import ops
-from eqsat_fusion.accelerator import Program, lower
-from eqsat_fusion.accelerator.hazards import hazards
-from eqsat_fusion.accelerator.table import UopTable
-from eqsat_fusion.accelerator.uops import Tile
+from eqsat_fusion.targets.npu.isa.hazards import hazards
+from eqsat_fusion.targets.npu.isa.table import UopTable
+from eqsat_fusion.targets.npu.isa.uops import Tile
+from eqsat_fusion.targets.npu.program import Program
+from eqsat_fusion.targets.npu.schedule.schedules import lower
 from tests.accelerator.plans import NPU, inputs_for, kernel_graph, mlp_plan, one_kernel
 
 SMALL = NPU.with_values({"array.rows": 4, "array.cols": 4, "sram.bytes": 900, "vector.lanes": 4})

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 
 from eqsat_fusion import ops
-from eqsat_fusion.accelerator.execution import Memory, execute
-from eqsat_fusion.accelerator.lowering import lower_kernel
-from eqsat_fusion.accelerator.timing import time_routine
-from eqsat_fusion.accelerator.verifier import verify_routine
-from eqsat_fusion.fusion.choices import Knob
-from eqsat_fusion.fusion.nest import build_nest
-from eqsat_fusion.fusion.pipeline import Pipeline
 from eqsat_fusion.fusion.plan import Cost
-from eqsat_fusion.fusion.slots import Buffering, assign_slots
-from eqsat_fusion.fusion.spans import Split, measure
-from eqsat_fusion.fusion.tiling import Tiling
-from eqsat_fusion.fusion.weaving import weaving_axis, woven
-from eqsat_fusion.fusion.workload import Workload
 from eqsat_fusion.ir.evaluate import evaluate
+from eqsat_fusion.targets.npu.isa.verifier import verify_routine
+from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
+from eqsat_fusion.targets.npu.sim.execution import Memory, execute
+from eqsat_fusion.targets.npu.sim.timing import time_routine
+from eqsat_fusion.targets.npu.tiling.banking import weaving_axis, woven
+from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_slots
+from eqsat_fusion.targets.npu.tiling.choices import Knob
+from eqsat_fusion.targets.npu.tiling.intervals import Split, measure
+from eqsat_fusion.targets.npu.tiling.nest import build_nest
+from eqsat_fusion.targets.npu.tiling.pipeline import Pipeline
+from eqsat_fusion.targets.npu.tiling.search import Tiling
+from eqsat_fusion.targets.npu.tiling.workload import Workload
 from tests.accelerator.plans import NPU, kernel_graph
 
 KERNELS = {

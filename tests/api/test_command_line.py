@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
 from eqsat_fusion.cli import main, progress
-from eqsat_fusion.hardware.machine import PRESETS
+from eqsat_fusion.targets.npu.hardware.machine import PRESETS
+from eqsat_fusion.targets.onnx.write.model import to_model
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>\n'
 GOOD = HEADER + "g (float[n,4] x) => (float[n,4] y) { e = Exp(x) y = Relu(e) }"
@@ -19,7 +19,7 @@ FILES = {
     "good.onnxtxt": GOOD.encode(),
     "empty.onnx": b"",
     "notes.onnx": b"Dear reader, this is no model.",
-    "truncated.onnx": onnx_io.to_model(ef.examples.load("mlp")).SerializeToString()[:70_000],
+    "truncated.onnx": to_model(ef.examples.load("mlp")).SerializeToString()[:70_000],
     "cycle.onnxtxt": GOOD.replace("Exp(x)", "Exp(y)").encode(),
     "shapes.onnxtxt": (
         HEADER + "g (float[2,3] a, float[4,5] b) => (float[2,5] y) { y = MatMul(a, b) }"

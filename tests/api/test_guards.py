@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io, ops
+from eqsat_fusion import ops
+from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.egraph import saturate_graph
 from eqsat_fusion.ir.evaluate import evaluate
+from eqsat_fusion.targets.onnx.write.model import to_model
 from tests.checks import parsed
 from tests.egraph.forms import assert_forms_agree
 from tests.egraph.test_recognition import gelu, graph_of
@@ -26,15 +28,15 @@ W = np.array([[11, 7], [5, -13], [3, 2], [-4, 6]], "float32") / 1000
 def ways(result, inputs):
     yield "run", result.run(inputs)
     yield "simulate", result.simulate(inputs).outputs
-    yield "to_onnx", onnx_io.reference_outputs(result.to_onnx(), inputs)
+    yield "to_onnx", reference_outputs(result.to_onnx(), inputs)
     if importlib.util.find_spec("halide"):
         yield "compile", result.compile(1)(inputs)
 
 
 def assert_kept(model, inputs, rtol=1e-4, **options):
     if isinstance(model, ef.Graph):
-        model = onnx_io.to_model(model)
-    (expected,) = onnx_io.reference_outputs(model, inputs).values()
+        model = to_model(model)
+    (expected,) = reference_outputs(model, inputs).values()
     assert np.isfinite(expected).all()
     result = ef.optimize(model, **options)
     for way, outputs in ways(result, inputs):

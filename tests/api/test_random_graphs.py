@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io, ops
+from eqsat_fusion import ops
+from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.examples.builder import Builder
 from tests.checks import stored
 
@@ -49,7 +50,7 @@ def test_all_ways_to_run_agree(rows, columns, steps, kept, hardware):
     result = ef.optimize(graph, hardware, keep=keep)
     inputs = {"x": np.random.default_rng(0).standard_normal((rows, columns), "f")}
     simulation = result.simulate(inputs)
-    for name, expected in onnx_io.reference_outputs(graph, inputs).items():
+    for name, expected in reference_outputs(graph, inputs).items():
         np.testing.assert_allclose(result.run(inputs)[name], expected, rtol=1e-4, atol=1e-4)
         np.testing.assert_allclose(simulation.outputs[name], expected, rtol=1e-4, atol=1e-4)
     assert simulation.dram_bytes == result.cost.dram_bytes

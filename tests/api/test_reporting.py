@@ -9,7 +9,7 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion.cli import main
-from eqsat_fusion.hardware.machine import preset_names
+from eqsat_fusion.targets.npu.hardware.machine import preset_names
 from tests.checks import parsed
 from tests.onnx_io.test_verdicts import logistic
 
@@ -57,7 +57,7 @@ def test_the_written_file_in_json(capsys, folder):
 def test_the_size_counts_external_data(capsys, folder, monkeypatch):
     model = ef.optimize(ef.examples.load("mlp")).to_onnx()
     onnx.save(model, "in.onnx", save_as_external_data=True, location="in.onnx.data")
-    monkeypatch.setattr("eqsat_fusion.onnx_io.limits.MAX_PROTO_BYTES", 10_000)
+    monkeypatch.setattr("eqsat_fusion.frontends.onnx.limits.MAX_PROTO_BYTES", 10_000)
     written = run(capsys, "optimize in.onnx -o out.onnx --json")["written"]
     for name, counted in (("in", written["before"]), ("out", written)):
         files = folder / f"{name}.onnx", folder / f"{name}.onnx.data"

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eqsat_fusion as ef
-from eqsat_fusion.fusion import candidates, spans
-from eqsat_fusion.hardware.addresses import Arena, first_fit
+from eqsat_fusion.fusion import candidates
 from eqsat_fusion.ir.ops.spec import Reach
+from eqsat_fusion.targets.addresses import Arena, first_fit
+from eqsat_fusion.targets.npu.tiling import intervals as spans
 from tests.checks import parsed
 
 PACKAGE = str(Path(ef.__file__).parent)

@@ -2,10 +2,14 @@
 
 import numpy as np
 
-from eqsat_fusion import onnx_io
-from eqsat_fusion.cpu import compile_plan
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import coarsest_float, compare
+from eqsat_fusion.check.samples import sample_inputs
+from eqsat_fusion.frontends.onnx.file.model import read_model
+from eqsat_fusion.frontends.onnx.load import load_graph
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
 from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.targets.cpu import compile_plan
 
 
 def one_kernel(graph):
@@ -40,12 +44,10 @@ def run_as_one_kernel(graph, inputs, threads=1):
 
 def assert_native(plan, model, threads=2, inputs=None):
     """The compiled plan gives ONNX Runtime's values. Returns the callable."""
-    inputs = onnx_io.sample_inputs(model) if inputs is None else inputs
+    inputs = sample_inputs(model) if inputs is None else inputs
     program = compile_plan(plan, threads)
-    precision = onnx_io.coarsest_float(onnx_io.load_graph(onnx_io.read_model(model), nominal=True))
-    comparison = onnx_io.compare(
-        program(inputs), onnx_io.reference_outputs(model, inputs), precision
-    )
+    precision = coarsest_float(load_graph(read_model(model), nominal=True))
+    comparison = compare(program(inputs), reference_outputs(model, inputs), precision)
     assert comparison.ok, comparison.message
     return program
 

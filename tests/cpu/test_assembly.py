@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.cpu import compile_plan
-from eqsat_fusion.hardware.host import Core
+from eqsat_fusion.targets.cpu import compile_plan
+from eqsat_fusion.targets.host import Core
 from tests.cpu.plans import one_kernel, run_as_one_kernel, weights
 
 
 @pytest.fixture(autouse=True)
 def prefetching_core(monkeypatch):
-    monkeypatch.setattr("eqsat_fusion.cpu.kernels.host_core", lambda: Core(32, 16, 4096, True))
+    monkeypatch.setattr(
+        "eqsat_fusion.targets.cpu.codegen.kernels.host_core", lambda: Core(32, 16, 4096, True)
+    )
 
 
 def product(x, w):

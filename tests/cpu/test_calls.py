@@ -10,7 +10,7 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion.cli import main
-from eqsat_fusion.cpu import linking
+from eqsat_fusion.targets.cpu.runtime import linking
 from tests.checks import parsed
 from tests.cpu.plans import weights
 from tests.onnx_io.test_traps import TRAPS
@@ -172,5 +172,7 @@ def test_the_command_without_onnxruntime(monkeypatch, capsys):
 
 def test_the_command_fails_on_wrong_values(monkeypatch):
     monkeypatch.setattr("eqsat_fusion.cli.run.TIMING_SECONDS", 0)
-    monkeypatch.setattr("eqsat_fusion.cpu.packing.Packing.fill", lambda _, out, __: out.fill(1))
+    monkeypatch.setattr(
+        "eqsat_fusion.targets.cpu.schedule.packing.Packing.fill", lambda _, out, __: out.fill(1)
+    )
     assert main(["run", "matmul_relu"]) == 1

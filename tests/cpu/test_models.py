@@ -3,7 +3,7 @@
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.hardware.host import Core
+from eqsat_fusion.targets.host import Core
 from tests.cpu.plans import assert_native, one_kernel
 from tests.cpu.random_kernels import random_kernel
 from tests.fuzzer import random_model
@@ -40,6 +40,8 @@ def test_random_model(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_graph_can_be_one_kernel_for_any_core(seed, monkeypatch):
-    monkeypatch.setattr("eqsat_fusion.cpu.kernels.host_core", lambda: CORES[seed // 2 % 3])
+    monkeypatch.setattr(
+        "eqsat_fusion.targets.cpu.codegen.kernels.host_core", lambda: CORES[seed // 2 % 3]
+    )
     graph = random_kernel(seed)
     assert_native(one_kernel(graph), graph, threads=1 + seed % 3)

@@ -5,11 +5,11 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion import ops
-from eqsat_fusion.cpu.basics import in_basic_ops
-from eqsat_fusion.cpu.blocking import in_row_blocks
-from eqsat_fusion.cpu.cropping import cropped
-from eqsat_fusion.cpu.narrowing import narrowed
 from eqsat_fusion.ir.evaluate import evaluate
+from eqsat_fusion.targets.cpu.rewrite.basics import in_basic_ops
+from eqsat_fusion.targets.cpu.rewrite.blocking import in_row_blocks
+from eqsat_fusion.targets.cpu.rewrite.cropping import cropped
+from eqsat_fusion.targets.cpu.rewrite.narrowing import narrowed
 from tests.cpu.plans import assert_native, one_kernel, run_as_one_kernel, weights
 
 

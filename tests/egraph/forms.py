@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check.comparison import coarsest_float, compare
 from eqsat_fusion.ir.evaluate import (
     evaluate_in_order,
     evaluate_node,
@@ -63,14 +63,14 @@ def tensor_values(graph, inputs):
 
 def assert_forms_agree(snapshot, inputs):
     """Every tensor, constant and e-node of each class gives the class's value. Returns those."""
-    precision = onnx_io.coarsest_float(snapshot.graph)
+    precision = coarsest_float(snapshot.graph)
     of_tensor = tensor_values(snapshot.graph, inputs)
     values = {}
 
     def record(eclass, value, what):
         expected = values.setdefault(eclass, value)
         if snapshot.classes[eclass].type.is_regular:
-            comparison = onnx_io.compare({"y": value}, {"y": expected}, precision)
+            comparison = compare({"y": value}, {"y": expected}, precision)
             assert comparison.ok, f"{what}: {comparison.message}"
 
     for tensor, eclass in snapshot.class_of.items():

@@ -5,15 +5,16 @@ from onnx.backend.test.case.node import collect_testcases
 
 import eqsat_fusion as ef
 from bench.speller import FAMILIES, spelling
-from eqsat_fusion import onnx_io, ops
+from eqsat_fusion import ops
 from eqsat_fusion.egraph import saturate_graph
+from eqsat_fusion.frontends.onnx.load import load_graph
 from tests.egraph.forms import all_ops, assert_forms_agree, output_nodes, output_ops, smallest_ops
 
 families = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 
 
 def saturated(model, **options):
-    graph = model if isinstance(model, ef.Graph) else onnx_io.load_graph(model)
+    graph = model if isinstance(model, ef.Graph) else load_graph(model)
     return saturate_graph(graph, fusion=False, **options)
 
 

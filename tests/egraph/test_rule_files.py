@@ -8,7 +8,7 @@ from eqsat_fusion import ops
 from eqsat_fusion.cli import main
 from eqsat_fusion.egraph import saturate_graph
 from eqsat_fusion.egraph.check import check_rules
-from eqsat_fusion.egraph.rulebook import OPTIONAL, SHIPPED
+from eqsat_fusion.egraph.language.rulebook import OPTIONAL, SHIPPED
 from tests.egraph.forms import output_ops
 from tests.egraph.test_recognition import graph_of
 

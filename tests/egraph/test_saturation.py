@@ -6,8 +6,9 @@ import pytest
 
 import eqsat_fusion as ef
 from bench.saturation import long_sum, node_count, recognised, residual_stack
-from eqsat_fusion import onnx_io, ops
+from eqsat_fusion import ops
 from eqsat_fusion.egraph import Limits, origins, rules_used, saturate_graph
+from eqsat_fusion.frontends.onnx.load import load_graph
 from tests.egraph.forms import (
     all_ops,
     assert_forms_agree,
@@ -158,7 +159,7 @@ def test_two_runs_give_the_same_snapshot():
 
 def test_bodies_are_saturated():
     (path,) = (path for path in TRAPS if path.stem == "if_gelu_outer_constants")
-    snapshot = saturate_graph(onnx_io.load_graph(path))
+    snapshot = saturate_graph(load_graph(path))
     (branch,) = (node for eclass in snapshot.classes for node in eclass.nodes if node.bodies)
     assert sorted("Gelu" in output_ops(body) for body in branch.bodies) == [False, True]
 

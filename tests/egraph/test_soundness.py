@@ -7,8 +7,12 @@ import pytest
 
 import eqsat_fusion as ef
 from bench.speller import FAMILIES, spelling
-from eqsat_fusion import onnx_io, ops
+from eqsat_fusion import ops
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import coarsest_float, compare
+from eqsat_fusion.check.samples import sample_inputs
 from eqsat_fusion.egraph import saturate_graph
+from eqsat_fusion.frontends.onnx.load import load_graph
 from tests.egraph.forms import assert_forms_agree
 from tests.egraph.test_recognition import graph_of
 from tests.fuzzer import random_model
@@ -17,12 +21,12 @@ TRAPS = sorted((Path(__file__).parent.parent / "traps").glob("*.onnxtxt"))
 
 
 def assert_sound(model):
-    graph, inputs = onnx_io.load_graph(model), onnx_io.sample_inputs(model)
+    graph, inputs = load_graph(model), sample_inputs(model)
     snapshot = saturate_graph(graph, fusion=False)
     assert snapshot.stop_reason == "saturated"
     outputs = assert_forms_agree(snapshot, inputs)
-    expected = onnx_io.reference_outputs(model, inputs)
-    comparison = onnx_io.compare(outputs, expected, onnx_io.coarsest_float(graph))
+    expected = reference_outputs(model, inputs)
+    comparison = compare(outputs, expected, coarsest_float(graph))
     assert comparison.ok, comparison.message
 
 

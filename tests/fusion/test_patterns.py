@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io, ops
+from eqsat_fusion import ops
+from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.examples.builder import Builder
 from tests.checks import assert_right, kernel_ops, parsed, stored
 
@@ -69,7 +70,7 @@ def test_other_examples_are_right(name):
 def test_integers_are_exact():
     graph = ef.examples.load("blur_threshold")
     inputs = {"image": np.random.default_rng(0).integers(0, 256, (1024, 1024), "uint8")}
-    expected = onnx_io.reference_outputs(graph, inputs)["y"]
+    expected = reference_outputs(graph, inputs)["y"]
     assert 0.3 < (expected == 255).mean() < 0.7
     assert np.array_equal(ef.optimize(graph).simulate(inputs).outputs["y"], expected)
 

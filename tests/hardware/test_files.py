@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.hardware.machine import PRESETS
+from eqsat_fusion.targets.npu.hardware.machine import PRESETS
 
 NPU = ef.Hardware.load("npu")
 TEXT = (PRESETS / "npu.toml").read_text("utf-8")

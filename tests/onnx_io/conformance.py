@@ -9,9 +9,10 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
-from eqsat_fusion.onnx_io.limits import OLDEST_OPSET
-from eqsat_fusion.onnx_io.runtimes import RUNTIMES, Session
+from eqsat_fusion.check.comparison import coarsest_float, compare
+from eqsat_fusion.frontends.onnx.limits import OLDEST_OPSET
+from eqsat_fusion.frontends.onnx.load import load_graph
+from eqsat_fusion.frontends.onnx.runtimes import RUNTIMES, Session
 
 
 @dataclass
@@ -51,7 +52,7 @@ def _with_constants(model, inputs):
 
 def _fault(outputs, expected, precision):
     try:
-        comparison = onnx_io.compare(outputs(), expected, precision)
+        comparison = compare(outputs(), expected, precision)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return "" if comparison.ok else comparison.message
@@ -78,8 +79,8 @@ def judge(case, constants=False):
         onnx.checker.check_model(exported)
     except Exception as error:
         return Verdict(export_fault=f"{type(error).__name__}: {error}")
-    imported = onnx_io.load_graph(model, shapes=shapes)
-    precision = onnx_io.coarsest_float(imported)
+    imported = load_graph(model, shapes=shapes)
+    precision = coarsest_float(imported)
     verdict = Verdict(is_in_table=not any(node.foreign for node in imported.live_nodes()))
 
     def fault_under(runtime, subject):

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from onnx import helper, numpy_helper
 
-from eqsat_fusion import onnx_io
+from eqsat_fusion.frontends.onnx.load import load_graph
 from eqsat_fusion.ir.types import FLOATS
 
 BIAS_SLOTS = {"Add": (0, 1), "Conv": (2,), "Gemm": (2,), "LayerNormalization": (2,), "LSTM": (3,)}
@@ -46,7 +46,7 @@ def wrong_scale(model):
         model.graph.initializer.append(numpy_helper.from_array(np.array(SCALE, dtype), "wrong"))
         model.graph.node.insert(place + 1, helper.make_node("Mul", ["unscaled", "wrong"], [name]))
 
-    tensors = onnx_io.load_graph(model).tensors
+    tensors = load_graph(model).tensors
     sums = {node.output[0] for node in model.graph.node if node.op_type == "MatMulInteger"}
     return [
         partial(scale, place, tensors[node.output[0]].dtype)

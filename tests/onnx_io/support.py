@@ -2,8 +2,8 @@ from collections import Counter
 
 import onnx
 
-from eqsat_fusion import onnx_io
-from eqsat_fusion.onnx_io.protos import nested_nodes
+from eqsat_fusion.check import check_export
+from eqsat_fusion.frontends.onnx.protos import nested_nodes
 from tests.differential import exported_alone
 
 
@@ -21,7 +21,7 @@ def opset_of(model):
 
 def assert_same(model, exported, **sizes):
     onnx.checker.check_model(exported, full_check=True)
-    comparison = onnx_io.check_export(model, exported, **sizes)
+    comparison = check_export(model, exported, **sizes)
     assert comparison.ok, comparison.message
     return comparison
 

@@ -8,9 +8,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
 from eqsat_fusion.cli import main
-from eqsat_fusion.onnx_io import limits
+from eqsat_fusion.frontends.onnx import limits
+from eqsat_fusion.frontends.onnx.file.model import read_model
+from eqsat_fusion.frontends.onnx.load import load_graph
+from eqsat_fusion.targets.onnx.write.model import to_model
 from tests.checks import parsed
 
 LAYER = "g (float[n,64] x) => (float[n,64] y) { y = MatMul (x, w) }"
@@ -147,19 +149,19 @@ def calling_functions(count, calls):
 
 def test_the_limits_on_nodes_nesting_and_rank():
     with pytest.raises(ef.Error, match=f"more than {limits.MAX_NODES:,} nodes"):
-        onnx_io.read_model(calling_functions(12, calls=10))
+        read_model(calling_functions(12, calls=10))
     with pytest.raises(ef.Error, match=f"more than {limits.MAX_NESTING} deep"):
-        onnx_io.read_model(calling_functions(limits.MAX_NESTING + 1, calls=1))
-    assert len(onnx_io.load_graph(calling_functions(limits.MAX_NESTING, calls=1)).nodes) == 1
+        read_model(calling_functions(limits.MAX_NESTING + 1, calls=1))
+    assert len(load_graph(calling_functions(limits.MAX_NESTING, calls=1)).nodes) == 1
     shape = ",".join("1" * (limits.MAX_RANK + 1))
     with pytest.raises(ef.Error, match="axes"):
-        onnx_io.read_model(parsed(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Relu (x) }}"))
+        read_model(parsed(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Relu (x) }}"))
 
 
 def test_a_constant_past_the_folding_limit_stays_a_computation():
     model = parsed("""g (float[1] x) => (float[100000,100000] y) <int64[2] s = {100000, 100000}> {
         c = ConstantOfShape <value = float[1] {2.0}> (s)  d = Sqrt (c)  y = Add (d, x) }""")
-    assert onnx_io.to_model(onnx_io.load_graph(model)).ByteSize() < 1000
+    assert to_model(load_graph(model)).ByteSize() < 1000
 
 
 @pytest.mark.parametrize("encode", [
@@ -170,7 +172,7 @@ def test_a_constant_past_the_folding_limit_stays_a_computation():
 def test_text_as_editors_save_it(tmp_path, encode):
     path = tmp_path / "model.onnxtxt"
     path.write_bytes(encode(f"# a comment\n{onnx.printer.to_text(layer())}"))
-    assert [node.op for node in onnx_io.load_graph(path).nodes] == ["MatMul"]
+    assert [node.op for node in load_graph(path).nodes] == ["MatMul"]
 
 
 def test_an_input_that_is_no_array():

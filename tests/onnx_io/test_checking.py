@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import check_export, reference_outputs
+from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.samples import sample_inputs
 from tests.checks import assert_right, parsed
 from tests.onnx_io.test_export import with_weights
 
@@ -27,16 +29,16 @@ VALUES = np.float32([1, -2, np.nan, np.inf, 0])
     ],
 )
 def test_compare_names_the_first_output_that_differs(actual, expected, cause):
-    result = onnx_io.compare({"a": VALUES, "b": actual}, {"a": VALUES, "b": expected})
+    result = compare({"a": VALUES, "b": actual}, {"a": VALUES, "b": expected})
     assert not result.ok and "'b'" in result.message and cause in result.message
 
 
 def test_compare_allows_the_rounding_of_the_coarsest_type():
     near, far = ({"y": VALUES * np.float32(1 + error)} for error in (1e-6, 2e-3))
-    assert onnx_io.compare(near, {"y": VALUES}).ok
-    assert not onnx_io.compare(far, {"y": VALUES}).ok
-    assert onnx_io.compare(far, {"y": VALUES}, np.dtype("float16")).ok
-    assert not onnx_io.compare({}, {"y": VALUES}).ok
+    assert compare(near, {"y": VALUES}).ok
+    assert not compare(far, {"y": VALUES}).ok
+    assert compare(far, {"y": VALUES}, np.dtype("float16")).ok
+    assert not compare({}, {"y": VALUES}).ok
 
 
 EMBEDDING = """g (int64[b,s] ids, int64[b,s] attention_mask) => (float[b,s] y)
@@ -46,37 +48,37 @@ EMBEDDING = """g (int64[b,s] ids, int64[b,s] attention_mask) => (float[b,s] y)
 
 
 def test_samples_are_seeded_and_valid():
-    inputs = onnx_io.sample_inputs(parsed(EMBEDDING), {"b": 3})
+    inputs = sample_inputs(parsed(EMBEDDING), {"b": 3})
     assert inputs["ids"].shape == (3, 128) and set(inputs["ids"].flat) == {0, 1, 2}
     mask = inputs["attention_mask"]
     assert mask[:, 0].all() and not mask[:, -1].any() and (np.diff(mask) <= 0).all()
-    again, other = (onnx_io.sample_inputs(parsed(EMBEDDING), {"b": 3}, seed=s) for s in (0, 1))
+    again, other = (sample_inputs(parsed(EMBEDDING), {"b": 3}, seed=s) for s in (0, 1))
     assert (again["ids"] == inputs["ids"]).all() and (other["ids"] != inputs["ids"]).any()
 
 
 @pytest.mark.parametrize("length", range(5))
 def test_a_short_mask_keeps_its_first_position(length):
     model = parsed("g (int64[3,n] mask) => (int64[3,n] y) { y = Neg (mask) }")
-    mask = onnx_io.sample_inputs(model, {"n": length})["mask"]
+    mask = sample_inputs(model, {"n": length})["mask"]
     assert mask.shape == (3, length) and mask[:, :1].all()
 
 
 def test_the_oracle_is_onnx_runtime_or_else_the_reference_evaluator(monkeypatch):
     model = parsed(EMBEDDING)
-    inputs = onnx_io.sample_inputs(model)
-    first = onnx_io.reference_outputs(model, inputs)
+    inputs = sample_inputs(model)
+    first = reference_outputs(model, inputs)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    second = onnx_io.reference_outputs(model, inputs)
+    second = reference_outputs(model, inputs)
     assert (first.runtime, second.runtime) == ("ONNX Runtime", "the reference evaluator")
-    assert onnx_io.compare(first, second).ok and onnx_io.check_export(model, model).ok
+    assert compare(first, second).ok and check_export(model, model).ok
 
 
 def test_the_check_finds_what_is_right_at_one_size_only():
     mean = parsed("g (float[b,s] x) => (float y) { y = ReduceMean <keepdims = 0> (x) }")
     fixed = parsed("""g (float[b,s] x) => (float y) <float n = {128}> {
         t = ReduceSum <keepdims = 0> (x)  y = Div (t, n) }""")
-    assert onnx_io.check_export(mean, fixed, {"b": 1, "s": 128}).ok
-    result = onnx_io.check_export(mean, fixed)
+    assert check_export(mean, fixed, {"b": 1, "s": 128}).ok
+    result = check_export(mean, fixed)
     assert not result.ok and "b=2" in result.message
 
 
@@ -84,14 +86,14 @@ def test_the_check_takes_both_branches():
     text = """g (float[2] x, bool c) => (float[2] y) {{ y = If (c) <
         then_branch = a () => (float[2] p) {{ p = Neg (x) }},
         else_branch = b () => (float[2] q) {{ q = {} (x) }} > }}"""
-    assert not onnx_io.check_export(parsed(text.format("Exp")), parsed(text.format("Sin"))).ok
+    assert not check_export(parsed(text.format("Exp")), parsed(text.format("Sin"))).ok
 
 
 def test_the_check_makes_both_models_draw_alike():
     text = "g (float[64] x) => (float[64] y) {{ r = RandomNormalLike (x)  y = {} (r, x) }}"
     model = parsed(text.format("Add"))
-    assert onnx_io.check_export(model, ef.optimize(model).to_onnx()).ok
-    assert not onnx_io.check_export(model, parsed(text.format("Sub"))).ok
+    assert check_export(model, ef.optimize(model).to_onnx()).ok
+    assert not check_export(model, parsed(text.format("Sub"))).ok
 
 
 PATCHES = """g (float[n,channels,height,width] x) => (float[n,2,?] y) <int64[3] rows = {0, 2, -1}> {
@@ -124,5 +126,5 @@ def test_nominal_sizes_move_to_where_the_shapes_agree(model, sizes):
     result = ef.optimize(model)
     assert result.saturated.nominal_sizes == sizes
     assert_right(result, model)
-    comparison = onnx_io.check_export(model, result.to_onnx())
+    comparison = check_export(model, result.to_onnx())
     assert comparison.ok and "3 sizes" in comparison.message

@@ -6,16 +6,20 @@ import pytest
 from onnx import helper, numpy_helper
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import check_export, reference_outputs
+from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.samples import sample_inputs
+from eqsat_fusion.frontends.onnx.load import load_graph
 from eqsat_fusion.ir.evaluate import evaluate
 from eqsat_fusion.ir.ops.reductions import SUMS_OF_FUNCTIONS
-from eqsat_fusion.ir.primitives import primitives
+from eqsat_fusion.ir.passes.primitives import primitives
+from eqsat_fusion.targets.onnx.write.model import to_model
 from tests.checks import assert_right, parsed
 from tests.onnx_io.support import assert_same, ops_of, opset_of, optimized
 
 
 def round_trip(model, opset=None, **sizes):
-    exported = onnx_io.to_model(onnx_io.load_graph(model, **sizes), opset)
+    exported = to_model(load_graph(model, **sizes), opset)
     assert_same(model, exported, **sizes)
     return exported
 
@@ -79,9 +83,9 @@ def test_a_sum_of_a_function_runs_on_the_accelerator_and_stays_one_node(op, keep
 def test_a_node_whose_meaning_would_change_holds_the_opset():
     model = unary("y = Hardmax (x)", 11)
     with pytest.raises(ef.Error, match=r"Hardmax.*opset 13.*--opset"):
-        onnx_io.to_model(onnx_io.load_graph(model), 13)
+        to_model(load_graph(model), 13)
     with pytest.raises(ef.Error, match=r"Trilu.*opset 13"):
-        onnx_io.to_model(onnx_io.load_graph(unary("y = Trilu (x)", 14)), 13)
+        to_model(load_graph(unary("y = Trilu (x)", 14)), 13)
 
 
 DYNAMIC = {
@@ -108,7 +112,7 @@ def test_symbolic_sizes_stay_right_at_every_size(name, opset):
     model = unary(DYNAMIC[name], opset, constants, shape="b,s,6")
     exported = round_trip(model)
     assert exported.graph.input == model.graph.input
-    assert "3 sizes" in onnx_io.check_export(model, exported).message
+    assert "3 sizes" in check_export(model, exported).message
     assert_same(model, exported, dims={"b": 1, "s": 1})
 
 
@@ -145,9 +149,9 @@ CONTROL = {
 def test_bodies_keep_what_they_capture(name):
     model = unary(CONTROL[name], 17, "<int64 n = {3}, int64[1] axes = {0}>", shape="2,4")
     round_trip(model, 21)
-    inputs = onnx_io.sample_inputs(model)
+    inputs = sample_inputs(model)
     actual = ef.optimize(model).simulate(inputs).outputs
-    assert onnx_io.compare(actual, onnx_io.reference_outputs(model, inputs)).ok
+    assert compare(actual, reference_outputs(model, inputs)).ok
 
 
 def with_weights(model, **shapes):
@@ -162,8 +166,8 @@ def test_an_lstm_runs_as_its_cell_and_is_written_as_an_lstm():
     body = 'y, "", c = LSTM <hidden_size = 3, direction = "bidirectional"> (x, w, r, b)'
     model = unary(body, 14, shape="5,2,4", result="5,2,2,3")
     result = ef.optimize(with_weights(model, w=(2, 12, 4), r=(2, 12, 3), b=(2, 24)))
-    inputs = onnx_io.sample_inputs(model)
-    assert onnx_io.compare(result.run(inputs), onnx_io.reference_outputs(model, inputs)).ok
+    inputs = sample_inputs(model)
+    assert compare(result.run(inputs), reference_outputs(model, inputs)).ok
     assert len(result.saturated.graph.nodes[0].bodies) == 2
     assert_same(model, result.to_onnx())
     assert ops_of(result.to_onnx()) == {"LSTM": 1}
@@ -186,7 +190,7 @@ def test_a_functions_attribute_that_is_left_out_takes_its_default():
         Leak <slope: float = 0.5> (v) => (w) { w = LeakyRelu <alpha: float = @slope> (v) }
         <domain: "l", opset_import: ["" : 17, "l" : 1]>
         Outer <given> (v) => (w) { t = l.Leak <slope: float = @given> (v)  w = l.Leak (t) }""")
-    outputs = evaluate(onnx_io.load_graph(model), {"x": np.float32([-16])})
+    outputs = evaluate(load_graph(model), {"x": np.float32([-16])})
     assert [value.item() for value in outputs.values()] == [-8, -4, -4, -1]
     assert not model.graph.node[0].attribute
 
@@ -270,12 +274,10 @@ def test_a_builders_graph_and_its_primitives_export(dtype):
     scale = graph.constant("scale", np.linspace(1, 2, 5).astype(dtype))
     y = x.apply("LayerNormalization", scale, axes=(1,)).apply("Softmax", axes=(0, 2))
     graph.output("y", y[::-1, 1:, None].apply("RMSNormalization", axes=(1, 3)))
-    inputs = onnx_io.sample_inputs(graph)
+    inputs = sample_inputs(graph)
     for form in (graph, primitives(graph)):
-        onnx.checker.check_model(onnx_io.to_model(form), full_check=True)
-        comparison = onnx_io.compare(
-            evaluate(graph, inputs), onnx_io.reference_outputs(form, inputs)
-        )
+        onnx.checker.check_model(to_model(form), full_check=True)
+        comparison = compare(evaluate(graph, inputs), reference_outputs(form, inputs))
         assert comparison.ok, comparison.message
 
 

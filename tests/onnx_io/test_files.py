@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import eqsat_fusion as ef
 from eqsat_fusion.cli import main
-from eqsat_fusion.hardware.machine import PRESETS
-from eqsat_fusion.onnx_io import limits
+from eqsat_fusion.frontends.onnx import limits
+from eqsat_fusion.targets.npu.hardware.machine import PRESETS
 from tests import runtimes
 from tests.checks import parsed
 

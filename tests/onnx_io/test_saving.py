@@ -3,17 +3,20 @@ import onnx
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import check_export
 from eqsat_fusion.cli import main
-from eqsat_fusion.onnx_io import limits
+from eqsat_fusion.frontends.onnx import limits
+from eqsat_fusion.frontends.onnx.load import load_graph
+from eqsat_fusion.targets.onnx.write.model import to_model
+from eqsat_fusion.targets.onnx.write.saving import save_model
 from tests.checks import parsed
 from tests.onnx_io.test_bad_input import layer
 
 
 def test_a_saved_file_is_the_model_that_to_model_gives(tmp_path):
-    graph = onnx_io.load_graph(layer())
-    onnx_io.save_model(graph, tmp_path / "out.onnx")
-    assert onnx.load(tmp_path / "out.onnx") == onnx_io.to_model(graph)
+    graph = load_graph(layer())
+    save_model(graph, tmp_path / "out.onnx")
+    assert onnx.load(tmp_path / "out.onnx") == to_model(graph)
     assert [path.name for path in tmp_path.iterdir()] == ["out.onnx"]
 
 
@@ -22,20 +25,20 @@ def test_a_model_too_large_for_one_file_gets_external_data(tmp_path, monkeypatch
     path, checked = tmp_path / "out.onnx", []
 
     def verify(draft):
-        checked.append(onnx_io.check_export(layer(), draft).ok)
+        checked.append(check_export(layer(), draft).ok)
 
-    onnx_io.save_model(onnx_io.load_graph(layer()), path, verify=verify)
+    save_model(load_graph(layer()), path, verify=verify)
     assert checked == [True] and path.stat().st_size < 1000
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.onnx", "out.onnx.data"]
     # Written over itself, while its own data is being read.
     assert main(["optimize", str(path), "-o", str(path), "--check"]) == 0
     onnx.checker.check_model(path)
-    assert onnx_io.check_export(layer(), path).ok
+    assert check_export(layer(), path).ok
 
 
 def test_a_text_file_can_be_written_and_checked(tmp_path):
-    onnx_io.save_model(onnx_io.load_graph(layer()), tmp_path / "out.onnxtxt")
-    assert onnx_io.check_export(layer(), tmp_path / "out.onnxtxt").ok
+    save_model(load_graph(layer()), tmp_path / "out.onnxtxt")
+    assert check_export(layer(), tmp_path / "out.onnxtxt").ok
 
 
 def test_a_failed_check_names_the_first_tensor_and_leaves_the_old_file(tmp_path, capsys):
@@ -55,7 +58,7 @@ def test_a_failed_check_names_the_first_tensor_and_leaves_the_old_file(tmp_path,
 @pytest.mark.parametrize("name", ["missing/out.onnx", "."])
 def test_a_path_that_cannot_be_written(tmp_path, name):
     with pytest.raises(ef.Error, match=r"cannot write|folder"):
-        onnx_io.save_model(onnx_io.load_graph(layer()), tmp_path / name)
+        save_model(load_graph(layer()), tmp_path / name)
 
 
 def test_the_input_model_is_left_as_it_was():

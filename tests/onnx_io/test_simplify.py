@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.samples import sample_inputs
+from eqsat_fusion.frontends.onnx.file.model import read_model
 from tests.checks import parsed
 from tests.differential import exported_alone
 from tests.onnx_io.support import assert_same, ops_of, opset_of, optimized
@@ -45,7 +48,7 @@ def test_a_gemm_between_reshapes_takes_empty_inputs_in_an_old_model(shape):
     model = with_weights(
         unary("p = MatMul (x, w)  y = Add (p, c)", 11, shape="b,s,6"), w=(6, 2), c=(2,)
     )
-    outputs = onnx_io.reference_outputs(optimized(model), {"x": np.zeros(shape, "float32")})
+    outputs = reference_outputs(optimized(model), {"x": np.zeros(shape, "float32")})
     assert outputs["y"].shape == (*shape[:2], 2)
 
 
@@ -140,10 +143,10 @@ def test_attention_keeps_what_a_fully_masked_row_gives(model, is_fused):
     exported = optimized(model, opset=23)
     found = ops_of(exported)
     assert (found["Attention"], found["Transpose"] == 0) == (is_fused, is_fused)
-    inputs = onnx_io.sample_inputs(model, dict.fromkeys(onnx_io.read_model(model).unbound(), 5))
+    inputs = sample_inputs(model, dict.fromkeys(read_model(model).unbound(), 5))
     inputs["keep"][0] = False
-    outputs = (onnx_io.reference_outputs(each, inputs) for each in (exported, model))
-    assert onnx_io.compare(*outputs).ok
+    outputs = (reference_outputs(each, inputs) for each in (exported, model))
+    assert compare(*outputs).ok
     assert ops_of(optimized(model, opset=22))["Attention"] == 0
 
 
@@ -226,14 +229,14 @@ def test_two_axes_with_one_placeholder_may_differ(name):
     )
     for dim in model.graph.input[0].type.tensor_type.shape.dim[:2]:
         dim.dim_param = name
-    outputs = onnx_io.reference_outputs(optimized(model), {"x": np.ones((2, 5, 6), "float32")})
+    outputs = reference_outputs(optimized(model), {"x": np.ones((2, 5, 6), "float32")})
     assert outputs["y"].shape == (2, 5, 2)
 
 
 def test_an_epsilon_that_no_attribute_holds_stays_a_constant():
     model = parsed("""g (double[2,4] x) => (double[2,4] y) <double tiny = {1e-50}> {
         q = Mul (x, x)  m = ReduceMean (q)  e = Add (m, tiny)  r = Sqrt (e)  y = Div (x, r) }""")
-    assert not onnx_io.reference_outputs(optimized(model), {"x": np.zeros((2, 4))})["y"].any()
+    assert not reference_outputs(optimized(model), {"x": np.zeros((2, 4))})["y"].any()
 
 
 def test_a_reshape_of_symbolic_sizes_keeps_its_constant():

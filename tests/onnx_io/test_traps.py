@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.frontends.onnx.file.model import read_model
 from tests.checks import assert_right
 from tests.onnx_io.support import assert_same, ops_of
 
@@ -42,7 +43,7 @@ OP_COUNTS = {
 @pytest.mark.parametrize("name", TRAPS)
 def test_a_trap_keeps_its_outputs_on_every_way_out(name):
     path = TRAPS[name]
-    source, result = onnx_io.read_model(path).content, ef.optimize(path)
+    source, result = read_model(path).content, ef.optimize(path)
     exported = result.to_onnx()
     assert_same(path, exported)
     assert_right(result, path)
@@ -67,12 +68,12 @@ def test_an_overridable_initializer_may_be_fed_or_left_out():
     for inputs, expected in (({"x": x}, 2 * x), ({"x": x, "gain": gain}, 2 * x * gain)):
         np.testing.assert_allclose(result.run(inputs)["y"], expected)
         np.testing.assert_allclose(result.simulate(inputs).outputs["y"], expected)
-        outputs = onnx_io.reference_outputs(result.to_onnx(), inputs)
+        outputs = reference_outputs(result.to_onnx(), inputs)
         np.testing.assert_allclose(outputs["y"], expected)
 
 
 def test_an_unknown_op_keeps_its_attributes():
     path = TRAPS["unknown_op_in_the_middle"]
-    models = onnx_io.read_model(path).content, ef.optimize(path).to_onnx()
+    models = read_model(path).content, ef.optimize(path).to_onnx()
     before, after = (next(n for n in m.graph.node if n.op_type == "LRN") for m in models)
     assert after.attribute == before.attribute

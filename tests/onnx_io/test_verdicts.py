@@ -8,9 +8,10 @@ import onnx
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion import onnx_io
-from eqsat_fusion.onnx_io.runtimes import Session
-from eqsat_fusion.onnx_io.samples import Style, inputs_for
+from eqsat_fusion.check import check_export
+from eqsat_fusion.check.samples import Style, inputs_for
+from eqsat_fusion.frontends.onnx.load import load_graph
+from eqsat_fusion.frontends.onnx.runtimes import Session
 from tests.checks import parsed
 from tests.onnx_io.faults import FAULTS
 
@@ -51,26 +52,26 @@ def test_rounding_passes_and_each_fault_fails(kind):
     options, nudge = KINDS[kind]
     model, rounded = blocks(**options), blocks(**options, nudge=nudge)
     for right in (rounded, ef.optimize(model).to_onnx(), ef.optimize(model).to_onnx(24)):
-        found = onnx_io.check_export(model, right)
+        found = check_export(model, right)
         assert found.ok, found.message
-    assert kind == "float32" or not onnx_io.check_export(model, rounded, tolerance=1e-3).ok
+    assert kind == "float32" or not check_export(model, rounded, tolerance=1e-3).ok
     for fault in FAULTS:
         for place in (0, -1):
             damaged = copy.deepcopy(rounded)
             fault(damaged)[place]()
-            found = onnx_io.check_export(model, damaged)
+            found = check_export(model, damaged)
             assert not found.ok and found.is_judged, (fault.__name__, place, found.message)
 
 
 @pytest.mark.parametrize("kind", ["float16", "quantised"])
 def test_rounding_is_measured_without_onnx_runtime(kind, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    monkeypatch.setattr("eqsat_fusion.onnx_io.check.subject._EXTERNAL_BYTES", 1024)
+    monkeypatch.setattr("eqsat_fusion.check.subject._EXTERNAL_BYTES", 1024)
     options, nudge = KINDS[kind]
     model, rounded = blocks(**options), blocks(**options, nudge=nudge)
-    found = onnx_io.check_export(model, rounded, {"n": 2, "s": 128})
+    found = check_export(model, rounded, {"n": 2, "s": 128})
     assert found.ok and "reference" in found.message and "rounding" in found.message
-    assert not onnx_io.check_export(model, blocks(**options, nudge=1.1), {"n": 2, "s": 128}).ok
+    assert not check_export(model, blocks(**options, nudge=1.1), {"n": 2, "s": 128}).ok
 
 
 def logistic(steps, factor="3.9"):
@@ -83,31 +84,31 @@ def logistic(steps, factor="3.9"):
 
 
 def test_the_allowance_follows_the_model_s_sensitivity():
-    found = onnx_io.check_export(logistic(16), logistic(16, "3.9000003"))
+    found = check_export(logistic(16), logistic(16, "3.9000003"))
     assert found.ok and found.max_error > 5e-4 and "rounding alone" in found.message
-    found = onnx_io.check_export(logistic(16), logistic(16, "3.901"))
+    found = check_export(logistic(16), logistic(16, "3.901"))
     assert not found.ok and found.is_judged
 
 
 def test_a_chaotic_model_is_not_judged_unless_it_matches():
-    found = onnx_io.check_export(logistic(80), logistic(80, "3.9000003"))
+    found = check_export(logistic(80), logistic(80, "3.9000003"))
     assert not found.ok and not found.is_judged and "too chaotic to judge" in found.message
-    assert onnx_io.check_export(logistic(80), logistic(80)).ok
+    assert check_export(logistic(80), logistic(80)).ok
 
 
 def test_an_output_of_nans_proves_nothing():
     text = (
         "g (float[8] x) => (float y) {{ a = {} (x)  b = Log (a)  y = ReduceSum <keepdims=0> (b) }}"
     )
-    found = onnx_io.check_export(parsed(text.format("Identity")), parsed(text.format("Tanh")))
+    found = check_export(parsed(text.format("Identity")), parsed(text.format("Tanh")))
     assert not found.ok and "positive inputs" in found.message
     never = parsed("g (float[8] x) => (float[8] y) { a = Sub (x, x)  y = Div (a, a) }")
-    assert "only NaNs" in onnx_io.check_export(never, never).message
+    assert "only NaNs" in check_export(never, never).message
 
 
 def test_a_tiny_output_is_judged_too():
     text = "g (float[8] x) => (float[8] y) <float c = {{{}}}> {{ y = Mul (x, c) }}"
-    assert not onnx_io.check_export(parsed(text.format("1e-9")), parsed(text.format("2e-9"))).ok
+    assert not check_export(parsed(text.format("1e-9")), parsed(text.format("2e-9"))).ok
 
 
 EDGES = {
@@ -139,7 +140,7 @@ EDGES = {
 @pytest.mark.parametrize("edge", EDGES)
 def test_a_fault_that_shows_only_at_an_edge(edge):
     text, right, wrong = EDGES[edge]
-    found = onnx_io.check_export(parsed(text.format(right)), parsed(text.format(wrong)))
+    found = check_export(parsed(text.format(right)), parsed(text.format(wrong)))
     assert not found.ok and found.is_judged and edge in found.message
 
 
@@ -150,7 +151,7 @@ def test_a_buffer_that_the_runtime_shares_by_a_size_s_name_is_no_fault():
     uneven = {"a": np.ones((1, 4), "float32"), "b": np.ones((2, 4), "float32")}
     with pytest.raises(ef.Error, match="re-use buffer"):
         Session(longer, ("ONNX Runtime",)).run(uneven)
-    assert onnx_io.check_export(plain, longer).ok
+    assert check_export(plain, longer).ok
 
 
 @pytest.mark.parametrize("opset", [None, 24])
@@ -164,8 +165,8 @@ def test_half_precision_rows_of_padding_do_not_excuse_the_rest(opset):
         s = MatMul (q, t)  m = Add (s, bias)  p = Softmax (m)  o = MatMul (p, v)
         y = Mul (o, gain) }}"""
     model, wrong = parsed(text.format("1"), 17), parsed(text.format("1.05"), 17)
-    assert onnx_io.check_export(model, ef.optimize(model).to_onnx(opset)).ok
-    found = onnx_io.check_export(model, ef.optimize(wrong).to_onnx(opset))
+    assert check_export(model, ef.optimize(model).to_onnx(opset)).ok
+    found = check_export(model, ef.optimize(wrong).to_onnx(opset))
     assert not found.ok and found.is_judged
 
 
@@ -175,12 +176,12 @@ def test_rounding_is_measured_inside_a_body():
         y = Loop (n, "", x) <body = b (int64 i, bool go, float16[64] v) => (bool on, float16[64] w)
             {{ on = Identity (go)  s = Mul (v, c)  w = Add (s, x) }}> }}"""
     model = parsed(text.format("0.75"))
-    assert onnx_io.check_export(model, parsed(text.format("0.7505"))).ok
-    assert not onnx_io.check_export(model, parsed(text.format("0.76"))).ok
+    assert check_export(model, parsed(text.format("0.7505"))).ok
+    assert not check_export(model, parsed(text.format("0.76"))).ok
 
 
 def test_samples_of_positions_masks_and_indices():
-    graph = onnx_io.load_graph(
+    graph = load_graph(
         parsed("""g (int64[2,4] ids, int64[2,4] position_ids, float[2,7] mask, float[2,7] x,
             int64[2,4] d) => (float[2,4] a, int64[2,4] b, float[2,7] c)
             <float[5] table = {1, 2, 3, 4, 5}> {
@@ -201,4 +202,4 @@ def test_the_culprit_among_more_tensors_than_one_run_keeps():
         ops = (f"x{i + 1} = {odd if i == 77 else 'Neg'} (x{i})" for i in range(200))
         return parsed(f"g (float[8] x0) => (float[8] x200) {{ {' '.join(ops)} }}")
 
-    assert "differs is 'x78'" in onnx_io.check_export(chain("Neg"), chain("Abs")).message
+    assert "differs is 'x78'" in check_export(chain("Neg"), chain("Abs")).message

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from eqsat_fusion.egraph.sexpr import Expr, Form, calls, head, is_number
+from eqsat_fusion.egraph.language.sexpr import Expr, Form, calls, head, is_number
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph

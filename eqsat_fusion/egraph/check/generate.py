@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from eqsat_fusion.egraph import schema
 from eqsat_fusion.egraph.check.examples import Example, graph_of, variants
-from eqsat_fusion.egraph.clauses import Clause
-from eqsat_fusion.egraph.sexpr import Expr, calls, head, is_literal, is_number
+from eqsat_fusion.egraph.dialect import schema
+from eqsat_fusion.egraph.language.clauses import Clause
+from eqsat_fusion.egraph.language.sexpr import Expr, calls, head, is_literal, is_number
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.ops import OPS
 

@@ -10,8 +10,8 @@ from eqsat_fusion.egraph.check.draws import DRAWS, EXACT_DRAWS, draw
 from eqsat_fusion.egraph.check.examples import Example, read_examples
 from eqsat_fusion.egraph.check.generate import generated_examples, literals
 from eqsat_fusion.egraph.check.values import Evaluation
-from eqsat_fusion.egraph.clauses import EQUATIONS, Clause
-from eqsat_fusion.egraph.rulebook import (
+from eqsat_fusion.egraph.language.clauses import EQUATIONS, Clause
+from eqsat_fusion.egraph.language.rulebook import (
     EXAMPLES,
     OPTIONAL,
     TESTS,
@@ -22,8 +22,8 @@ from eqsat_fusion.egraph.rulebook import (
     read_book,
     rule_files,
 )
-from eqsat_fusion.egraph.saturate import Limits, Saturation, validate
-from eqsat_fusion.egraph.sexpr import head, parse
+from eqsat_fusion.egraph.language.sexpr import head, parse
+from eqsat_fusion.egraph.runtime.saturate import Limits, Saturation, validate
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 

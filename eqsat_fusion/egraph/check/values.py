@@ -7,9 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from eqsat_fusion.egraph.clauses import Clause
 from eqsat_fusion.egraph.functions.rounding import STEPS
-from eqsat_fusion.egraph.terms import Term, Terms, tolerance
+from eqsat_fusion.egraph.language.clauses import Clause
+from eqsat_fusion.egraph.store.terms import Term, Terms, tolerance
 from eqsat_fusion.ir.evaluate import evaluate_op
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.tensor import Tensor

@@ -3,11 +3,11 @@ merging neighbours pair by pair would make an e-node for each stretch of a long 
 
 import math
 
+from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.functions.rounding import full_precision, moderate, regular, smooth
-from eqsat_fusion.egraph.guards import is_epsilon
-from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import ABSENT, Refused, Term, Terms, require, tolerance
+from eqsat_fusion.egraph.store.guards import is_epsilon
+from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Term, Terms, require, tolerance
 from eqsat_fusion.ir.types import FLOATS
 
 SCALING = ("Mul", "Div", "Neg")

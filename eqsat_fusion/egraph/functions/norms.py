@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
-from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms, require
+from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import exact_quotient, product

@@ -3,10 +3,10 @@
 import math
 from functools import cache, reduce
 
+from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.functions.rounding import full_precision, movable, regular, smooth
-from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import Terms, require
+from eqsat_fusion.egraph.store.terms import Terms, require
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.types import broadcast_shapes
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
-from eqsat_fusion.egraph.guards import is_epsilon, is_offset
-from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import ABSENT, Term, Terms, require
+from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset
+from eqsat_fusion.egraph.store.terms import ABSENT, Term, Terms, require
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import FLOATS, HALVES
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
-from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import Refused, Term, Terms, require
+from eqsat_fusion.egraph.store.terms import Refused, Term, Terms, require
 from eqsat_fusion.ir.dims import Shape, product
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import BOOL, FLOATS, INTEGERS, Attrs

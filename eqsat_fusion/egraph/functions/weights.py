@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.affine import scaled_term
 from eqsat_fusion.egraph.functions.norms import along
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.functions.rounding import moderate
-from eqsat_fusion.egraph.guards import is_offset
-from eqsat_fusion.egraph.schema import TENSOR
-from eqsat_fusion.egraph.terms import ABSENT, Refused, Terms, require
+from eqsat_fusion.egraph.store.guards import is_offset
+from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.types import HALVES
 

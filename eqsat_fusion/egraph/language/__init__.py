@@ -1,0 +1,1 @@
+"""Reads rule files, and translates them for egglog."""

@@ -1,0 +1,1 @@
+"""Runs the rules in egglog, within limits."""

@@ -1,0 +1,239 @@
+"""The saturation loop: egglog matches, Python builds the right-hand sides, until nothing is new."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from eqsat_fusion.egraph.dialect.decode import snapshot_of
+from eqsat_fusion.egraph.dialect.encode import Encoder, add_graph
+from eqsat_fusion.egraph.dialect.schema import TENSOR
+from eqsat_fusion.egraph.language.clauses import EQUATIONS, FACTS, Clause, Effect, Output
+from eqsat_fusion.egraph.language.rulebook import Rulebook, read_book, rule_files, select
+from eqsat_fusion.egraph.runtime.apply import apply_match
+from eqsat_fusion.egraph.runtime.engine import FEED, Engine, engine_for
+from eqsat_fusion.egraph.runtime.fuse import add_fusion_facts
+from eqsat_fusion.egraph.snapshot import Iteration, Snapshot
+from eqsat_fusion.egraph.store.terms import Refused, Terms
+from eqsat_fusion.errors import Error
+from eqsat_fusion.files import PathLike
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.ops import OPS
+
+FACTS_A_NODE = 200  # rows of all tables that the limit on e-nodes allows for each
+
+# How terms and their unions get in, and how the unions that congruence adds get out.
+_PLUMBING = f"""
+(relation feed-term (i64)) (relation feed-union (i64 i64)) (relation congruent (i64 i64))
+(rule ((feed-term i)) ((set (term-id (term i)) i)) :ruleset {FEED})
+(rule ((feed-union i j)) ((union (term i) (term j))) :ruleset {FEED})
+(ruleset congruence-rules)
+(rule ((= j (term-id (term i))) (!= i j)) ((congruent i j)) :ruleset congruence-rules)
+"""
+_CONGRUENT = Output("congruent", ("i64", "i64"))
+_Match = tuple[Clause, Effect, list]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Saturation stops at the first of these that it reaches, with what it has found."""
+
+    nodes: int | None = None  # e-nodes; by default 2,000 and 20 for each op of the graph
+    iterations: int = 60
+    seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            is_number = isinstance(value, int | float) and not math.isnan(value)
+            if not (is_number and value >= 0) and (name, value) != ("nodes", None):
+                raise Error(f"the limit on {name} is {value!r}; give a number, 0 or more")
+
+
+def saturate_graph(
+    graph: Graph,
+    *,
+    math: str = "reassociate",
+    rules: Iterable[PathLike] = (),
+    without: Iterable[str] = (),
+    limits: Limits = Limits(),
+    fusion: bool = True,
+) -> Snapshot:
+    """Every form of the graph that the rules find and, with `fusion`, what may share a kernel."""
+    files = rule_files(rules)
+    book = read_book(files)
+    if not all(file.is_shipped for file in files):
+        validate(book)
+    deadline = time.monotonic() + limits.seconds
+    return Saturation(select(book, math, without), limits, deadline, fusion).run(graph)
+
+
+def validate(book: Rulebook) -> None:
+    """Have egglog check the user's files, including rules that this graph would never load."""
+    with engine_for(book) as engine:
+        for name in book.declarations:
+            engine.declare(name)
+        for clause in book.clauses:
+            if not clause.is_shipped:
+                engine.load(clause)
+
+
+class Saturation:
+    """One run, over a graph and the bodies in it."""
+
+    def __init__(self, book: Rulebook, limits: Limits, deadline: float, fusion: bool) -> None:
+        self.book, self.limits, self.deadline, self.fusion = book, limits, deadline, fusion
+        self.fired: Counter[Clause] = Counter()
+        self.refusals: dict[Clause, str] = {}
+        self.equalities: list[tuple[Clause, Terms, int, int]] = []  # the old term, and the new
+
+    def run(self, graph: Graph) -> Snapshot:
+        terms = Terms()
+        term_of = add_graph(terms, graph)
+        with engine_for(self.book) as engine:
+            rounds = _Rounds(self, terms, engine)
+            stop_reason = rounds.run()
+        snapshot = Snapshot(graph, [], {}, stop_reason, rounds.iterations, self.book.labels)
+        snapshot_of(terms, term_of, snapshot)
+        for eclass in snapshot.classes:
+            for node in eclass.nodes:
+                if node.source is not None and node.source.bodies:
+                    node.bodies = tuple(map(self.run, node.source.bodies))
+        if self.fusion:
+            self.fired += add_fusion_facts(snapshot, self.book)
+        return snapshot
+
+
+class _Rounds:
+    def __init__(self, saturation: Saturation, terms: Terms, engine: Engine) -> None:
+        self.iterations: list[Iteration] = []
+        self._saturation, self._terms, self._engine = saturation, terms, engine
+        self._encoder = Encoder(terms)
+        self._wanted = {name for clause in engine.book.clauses for name in clause.reads}
+        self._terms_sent, self._unions_sent = 1, 0
+        given = saturation.limits.nodes
+        ops = sum(term.op is not None for term in terms.terms)
+        self._node_limit = 2000 + 20 * ops if given is None else given
+        self._is_settled = False
+        self._unfound: list[_Match] = []
+        engine.run(_PLUMBING)
+
+    def run(self) -> str:
+        self._send()
+        while len(self.iterations) < self._saturation.limits.iterations:
+            self._terms.iteration += 1
+            while (limit := self._limit_reached()) is None and self._engine.step(FACTS):
+                pass
+            if limit is not None:
+                return limit
+            self._engine.step(EQUATIONS)
+            self._apply()
+            changed = self._send() or self._settle()
+            self._record()
+            if not changed:
+                return self._limit_reached() or "saturated"
+        return "iteration_limit"
+
+    def _limit_reached(self) -> str | None:
+        if time.monotonic() >= self._saturation.deadline:
+            return "time_limit"
+        sizes = self._engine.sizes()
+        nodes = sum(size for name, size in sizes.items() if name in OPS)
+        if nodes > self._node_limit or sum(sizes.values()) > self._node_limit * FACTS_A_NODE:
+            return "node_limit"
+        return None
+
+    def _send(self) -> bool:
+        """Tell egglog of the new terms and unions. Whether there were any."""
+        terms, engine = self._terms, self._engine
+        numbers = range(self._terms_sent, len(terms))
+        unions = terms.unions[self._unions_sent :]
+        self._terms_sent, self._unions_sent = len(terms), len(terms.unions)
+        engine.insert("feed-term", [(number,) for number in numbers])
+        engine.insert("feed-union", unions)
+        for name, rows in self._encoder.rows(numbers).items():
+            if name in OPS or name in self._wanted:
+                engine.feed(name, rows)
+        engine.absorb()
+        return bool(numbers or unions)
+
+    def _settle(self) -> bool:
+        """At the first fixed point, start the rules that wait for it. Whether that is now."""
+        terms, engine = self._terms, self._engine
+        if self._is_settled:
+            return False
+        self._is_settled = True
+        leaders = [
+            term
+            for term in range(len(terms))
+            if terms.find(term) == term and terms[term].type.is_regular
+        ]
+        explained = set(map(terms.find, terms.explained))
+        engine.feed("settled", [(term,) for term in leaders])
+        engine.feed("unexplained", [(term,) for term in leaders if term not in explained])
+        engine.absorb()
+        return True
+
+    def _apply(self) -> None:
+        terms, engine, saturation = self._terms, self._engine, self._saturation
+        has_merged = engine.run("(run congruence-rules 1)")[0].report.updated
+        read = engine.reader()
+        pairs = read(_CONGRUENT) if has_merged else []
+        terms.join_congruent(t for a, b in pairs if terms.find(a) != terms.find(b) for t in (a, b))
+        self._unions_sent = len(terms.unions)
+        # A `wherever` comes last, to see this round's unions. If it finds nothing it is kept,
+        # because it looks beyond its premises.
+        unions: list[_Match] = []
+        searches, self._unfound = self._unfound, []
+        for clause in engine.loaded:
+            for effect in (
+                clause.effects if clause.effects and engine.matches.pop(clause, 0) else ()
+            ):
+                (unions if effect.action == "union" else searches).extend(
+                    (clause, effect, self._decoded(row, effect.output))
+                    for row in read(effect.output)
+                )
+        most_terms = len(terms) + self._node_limit
+        done = set()
+        for clause, effect, row in unions + searches:
+            sorts = effect.output.sorts
+            row = [terms.find(c) if s == TENSOR else c for c, s in zip(row, sorts, strict=True)]
+            if (effect.output.table, *row) in done:
+                continue
+            done.add((effect.output.table, *row))
+            started = time.monotonic()
+            if len(terms) > most_terms or started >= saturation.deadline:
+                break
+            try:
+                pairs = apply_match(terms, clause, effect, row)
+            except Refused as refusal:
+                saturation.refusals[clause] = str(refusal)
+                self._unfound += [(clause, effect, row)] * (effect.action == "wherever")
+            else:
+                engine.matches[clause] += 1
+                saturation.equalities += [(clause, terms, *pair) for pair in pairs]
+            engine.seconds[clause] += time.monotonic() - started
+
+    def _decoded(self, row: tuple, output: Output) -> list:
+        dim = self._encoder.codec.dim
+        return [
+            tuple(map(dim, cell)) if sort == "Ints" else cell
+            for cell, sort in zip(row, output.sorts, strict=True)
+        ]
+
+    def _record(self) -> None:
+        engine = self._engine
+        matches: Counter[str] = Counter()
+        seconds: dict[str, float] = defaultdict(float)
+        for clause, count in engine.matches.items():
+            matches[clause.name] += count
+        for clause, spent in engine.seconds.items():
+            seconds[clause.name] += spent
+        self._saturation.fired += engine.matches
+        engine.matches.clear()
+        engine.seconds.clear()
+        sizes = engine.sizes()
+        nodes = sum(size for name, size in sizes.items() if name in OPS)
+        self.iterations.append(
+            Iteration(nodes, sizes["term-id"] - 1, dict(+matches), dict(seconds))
+        )

@@ -1,0 +1,1 @@
+"""The terms that saturation has made, with their types, data and reasons."""

@@ -1,0 +1,11 @@
+"""From ONNX's ops, each with the meaning of its opset, to the op table."""
+
+from eqsat_fusion.frontends.onnx.convert import (  # noqa: F401
+    arithmetic,
+    layout,
+    recurrent,
+    windows,
+)
+from eqsat_fusion.frontends.onnx.convert.registry import CONVERTERS
+
+__all__ = ["CONVERTERS"]

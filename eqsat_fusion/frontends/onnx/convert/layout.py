@@ -1,0 +1,305 @@
+"""Constants, shapes, and the ops that move elements."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.frontends.onnx.convert.registry import converts
+from eqsat_fusion.frontends.onnx.foreign import OnnxOp
+from eqsat_fusion.frontends.onnx.importer.opaque import add_foreign, import_opaque
+from eqsat_fusion.frontends.onnx.importer.scope import (
+    AT_RUN_TIME,
+    NOT_IN_TABLE,
+    SYMBOLIC,
+    Inexpressible,
+    Site,
+)
+from eqsat_fusion.frontends.onnx.limits import MAX_RANK
+from eqsat_fusion.ir.dims import Dim, Symbolic, call, exact_quotient, is_nonnegative, product
+from eqsat_fusion.ir.dims import symbols as symbols_in
+from eqsat_fusion.ir.ops.moves import PAD_MODES
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import TensorType, broadcast_shapes
+
+INT64 = np.dtype("int64")
+_EXPAND_OPSET = 8  # an older model must stay writable at its own opset
+_ENDLESS = (1 << 31) - 1  # exporters write this, or more, for "to the end"
+
+
+@converts("Constant")
+def _constant(site: Site) -> Tensor:
+    if len(site.attrs) != 1:
+        raise Error(f"it needs exactly one value, and has {list(site.attrs)}")
+    ((key, value),) = site.attrs.items()
+    if key == "value":
+        return site.constant(site.run.model.weights.constant(value))
+    if key == "sparse_value":
+        return site.constant(site.run.model.weights.sparse(value, is_node=True))
+    site.require("string" not in key, "it holds strings")
+    return site.constant(np.array(value, np.float32 if "float" in key else INT64))
+
+
+def _target_shape(site: Site, index: int, lowest: int = 0) -> tuple[Dim, ...]:
+    tensor = site.operands[index]
+    if tensor.dtype != INT64 or (tensor.type.is_static and tensor.type.size > MAX_RANK):
+        raise Error(f"the shape is {tensor.type}; it must be at most {MAX_RANK} int64 values")
+    if tensor.constant is None and site.values(tensor) is None and site.op != "Expand":
+        site.require(tensor.ndim == 1 and tensor.type.is_static, AT_RUN_TIME)
+        is_reshape = site.op == "Reshape"
+        dtype = site.x.dtype if is_reshape else _fill(site).dtype
+        raise Inexpressible(
+            AT_RUN_TIME,
+            TensorType(tuple(map(site.run.unknown_size, range(tensor.type.size))), dtype),
+        )
+    shape = site.sizes(index) or ()
+    if any(not isinstance(dim, Symbolic) and dim < lowest for dim in shape):
+        raise Error(f"the shape {list(shape)} has a negative size")
+    return shape
+
+
+def _fill(site: Site) -> np.ndarray:
+    if "value" not in site.attrs:
+        return np.zeros((), np.float32)
+    return site.run.model.weights.constant(site.attrs["value"]).value().reshape(())
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(site: Site) -> Tensor:
+    shape, value = _target_shape(site, 0), site.constant(_fill(site))
+    site.require(value.type.is_regular, f"it fills with {value.dtype}")
+    return site.add("Expand", value, shape=shape)
+
+
+@converts("Shape", "Size", any_type=True)
+def _shape(site: Site) -> Tensor:
+    site.require(site.x.type.known_shape is not None, "its input's rank is unknown")
+    shape = site.x.shape[site.attrs.get("start") : site.attrs.get("end")]
+    values = np.array(shape if site.op == "Shape" else product(shape), object)
+
+    def compute() -> Any:
+        is_of_inputs = symbols_in(shape) <= site.run.input_symbols
+        if site.op == "Size" or not is_of_inputs or site.opset < _EXPAND_OPSET:
+            return import_opaque(site, AT_RUN_TIME, [TensorType(values.shape, INT64)])[0]
+        # The shape of a stand-in, so that x is not computed only to be measured.
+        probe = site.add("Expand", site.constant(np.zeros((), bool)), shape=shape)
+        measure = OnnxOp(helper.make_node("Shape", ["x"], site.proto.output), site.run.model.opsets)
+        measure.reason = SYMBOLIC
+        return add_foreign(site, measure, [probe], [TensorType(values.shape, INT64)])[0]
+
+    return site.known(values, INT64, compute)
+
+
+@converts("Range")
+def _range(site: Site) -> Tensor:
+    site.require(site.x.dtype.kind == "i", NOT_IN_TABLE)
+    (start,), (limit,), step = site.sizes(0) or (), site.sizes(1) or (), site.number(2)
+    if step == 0:
+        raise Error("its delta is zero")
+    raise Inexpressible(NOT_IN_TABLE, TensorType((_count(start, limit, step),), site.x.dtype))
+
+
+@converts("Tile")
+def _tile(site: Site) -> Tensor:
+    repeats = _target_shape(site, 1) if site.values(site.operands[1]) is not None else None
+    if repeats is None or len(repeats) != site.x.ndim:
+        raise Inexpressible(AT_RUN_TIME)
+    shape = tuple(dim * count for dim, count in zip(site.x.shape, repeats, strict=True))
+    if site.opset >= _EXPAND_OPSET and all(
+        1 in pair for pair in zip(site.x.shape, repeats, strict=True)
+    ):
+        return site.x if shape == site.x.shape else site.add("Expand", site.x, shape=shape)
+    raise Inexpressible(
+        "it is no broadcast that its opset can write", TensorType(shape, site.x.dtype)
+    )
+
+
+@converts("Reshape")
+def _reshape(site: Site) -> Tensor:
+    x, given = site.x, _target_shape(site, 1, lowest=-1)
+    shape, copies_zeros = list(given), not site.attrs.get("allowzero")
+    if copies_zeros:
+        if 0 in shape[x.ndim :]:
+            raise Error(f"the shape {shape} copies an axis that {x.type} lacks")
+        shape = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(shape)]
+    if shape.count(-1) == 1:
+        total, rest = product(x.shape), -product(shape)
+        site.require(rest != 0, "its -1 stands beside an empty axis")
+        size = exact_quotient(total, rest)
+        if size is None and (isinstance(total, Symbolic) or isinstance(rest, Symbolic)):
+            size = total // rest
+        shape[shape.index(-1)] = -1 if size is None else size
+    y = site.reshaped(x, shape)
+    if copies_zeros and not symbols_in(given) and y.producer and y.producer.source is site.proto:
+        y.producer.given_shape = given
+    return y
+
+
+@converts("Flatten")
+def _flatten(site: Site) -> Tensor:
+    axis, shape = site.attrs.get("axis", 1), site.x.shape
+    if abs(axis) > len(shape):
+        raise Error(f"the axis {axis} does not fit {site.x.type}")
+    return site.reshaped(site.x, (product(shape[:axis]), product(shape[axis:])))
+
+
+@converts("Squeeze")
+def _squeeze(site: Site) -> Tensor:
+    given, shape = site.numbers(1, "axes"), site.x.shape
+    site.require(given or (given is None and site.x.type.is_static), "it does not name its axes")
+    axes = site.axes(given) if given else [axis for axis, dim in enumerate(shape) if dim == 1]
+    if any(not isinstance(shape[axis], Symbolic) and shape[axis] != 1 for axis in axes):
+        raise Error(f"the axes {list(axes)} of {site.x.type} are not all of size 1")
+    return site.reshaped(site.x, [dim for axis, dim in enumerate(shape) if axis not in axes])
+
+
+@converts("Unsqueeze")
+def _unsqueeze(site: Site) -> Tensor:
+    given, shape = site.numbers(1, "axes") or (), list(site.x.shape)
+    if len(shape) + len(given) > MAX_RANK:
+        raise Error(f"its result has more than {MAX_RANK} axes, which is the limit")
+    for axis in sorted(site.axes(given, len(shape) + len(given))):
+        shape.insert(axis, 1)
+    return site.reshaped(site.x, shape)
+
+
+@converts("Transpose")
+def _transpose(site: Site) -> Tensor:
+    unchanged = tuple(range(site.x.ndim))
+    perm = site.attrs.get("perm", unchanged[::-1])
+    return site.x if perm == unchanged else site.add("Transpose", site.x, perm=perm)
+
+
+@converts("Expand")
+def _expand(site: Site) -> Tensor:
+    shape = broadcast_shapes(site.x.shape, _target_shape(site, 1))
+    return site.x if shape == site.x.shape else site.add("Expand", site.x, shape=shape)
+
+
+@converts("Concat")
+def _concat(site: Site) -> Tensor:
+    (axis,) = site.axes([site.attrs["axis"]])
+    parts = [x for x in site.operands if x.ndim != site.x.ndim or x.shape[axis] != 0] or [site.x]
+    return parts[0] if len(parts) == 1 else site.add("Concat", *parts, axis=axis)
+
+
+def _count(start: Dim, stop: Dim, step: int) -> Dim:
+    span = stop - start if step > 0 else start - stop
+    return call("max", (span + abs(step) - 1) // abs(step), 0)
+
+
+def _position(index: Dim, size: Dim, lowest: int, highest: Dim) -> Dim:
+    """A slice's bound, counted from the front and clamped."""
+    if isinstance(index, Symbolic):
+        if not is_nonnegative(index):
+            raise Inexpressible(SYMBOLIC)
+    elif isinstance(size, Symbolic) and abs(index) >= _ENDLESS:
+        return highest if index > 0 else call("min", lowest, highest)
+    elif index < 0:
+        index = call("max", index + size, lowest)
+        if isinstance(size, Symbolic) and highest == size:
+            return index
+    return call("min", index, highest)
+
+
+def _sliced(site: Site, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
+    """`ranges` holds (start, size, step) for some axes."""
+    whole = [(0, dim, 1) for dim in site.x.shape]
+    chosen = [ranges.get(axis, entry) for axis, entry in enumerate(whole)]
+    chosen = [
+        (start if size != 0 else 0, size, step if size not in (0, 1) else 1)
+        for start, size, step in chosen
+    ]
+    if chosen == whole:
+        return site.x
+    starts, sizes, steps = zip(*chosen, strict=True)
+    # The node as it stands needs no arithmetic on shapes when it is written out again.
+    if any(symbols_in(entry) for entry, full in zip(chosen, whole, strict=True) if entry != full):
+        site.require(site.op == "Slice", SYMBOLIC)
+        raise Inexpressible(SYMBOLIC, TensorType(sizes, site.x.dtype))
+    return site.add("Slice", site.x, starts=starts, sizes=sizes, steps=steps)
+
+
+@converts("Slice")
+def _slice(site: Site) -> Tensor:
+    axes, ranges = site.numbers(3, "axes"), {}
+    count = len(site.attrs["starts"]) if site.opset < 10 else site.operands[1].shape[0]
+    site.require(not isinstance(count, Symbolic), AT_RUN_TIME)
+    axes = site.axes(axes or range(int(count)))  # type: ignore[arg-type]
+    try:
+        steps = site.numbers(4) or (1,) * len(axes)
+        starts, ends = site.sizes(1, "starts") or (), site.sizes(2, "ends") or ()
+        if not len(set(axes)) == len(starts) == len(ends) == len(steps) or 0 in steps:
+            raise Error("it needs one start, end and step (not zero) for each of its axes")
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            size = site.x.shape[axis]
+            last = size if step > 0 else size - 1
+            # Runtimes read the largest end as "to the end" backwards too, against the standard.
+            site.require(
+                step > 0 or isinstance(end, Symbolic) or end < _ENDLESS,
+                "runtimes disagree with the standard on its end",
+            )
+            first = _position(start, size, 0, last)
+            stop = _position(end, size, 0 if step > 0 else -1, last)
+            ranges[axis] = (first, _count(first, stop, step), step)
+    except Inexpressible as kept:
+        shape = (site.run.unknown_size() if a in axes else d for a, d in enumerate(site.x.shape))
+        raise Inexpressible(kept.reason, TensorType(tuple(shape), site.x.dtype)) from None
+    return _sliced(site, ranges)
+
+
+@converts("Split")
+def _split(site: Site) -> Sequence[Tensor]:
+    (axis,) = site.axes([site.attrs.get("axis", 0)])
+    total, count = site.x.shape[axis], len(site.proto.output)
+    if isinstance(total, Symbolic):
+        raise Inexpressible(SYMBOLIC)
+    sizes = site.numbers(1, "split")
+    if not sizes:
+        each = -(-total // count)
+        sizes = (*[each] * (count - 1), total - each * (count - 1))
+    if len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
+        raise Error(f"axis {axis} of {site.x.type} does not split into {count} of {list(sizes)}")
+    starts = itertools.accumulate(sizes, initial=0)
+    return [_sliced(site, {axis: (at, size, 1)}) for at, size in zip(starts, sizes, strict=False)]
+
+
+@converts("Gather")
+def _gather(site: Site) -> Tensor:
+    return site.add("Gather", *site.operands, axis=site.axes([site.attrs.get("axis", 0)])[0])
+
+
+@converts("GatherND")
+def _gather_nd(site: Site) -> Tensor:
+    depth = site.operands[1].shape[-1:]
+    site.require(
+        not site.attrs.get("batch_dims") and not symbols_in(depth) and depth != (0,),
+        "it has batch axes, or indices of no known depth",
+    )
+    return site.add("GatherND", *site.operands)
+
+
+@converts("Pad")
+def _pad(site: Site) -> Tensor:
+    x, mode = site.x, site.attrs.get("mode", "constant")
+    pads, given = site.numbers(1, "pads") or (), site.numbers(3)
+    axes = site.axes(range(x.ndim) if given is None else given)
+    if len(pads) != 2 * len(axes):
+        raise Error(f"the pads {list(pads)} need two entries for each of {len(axes)} axes")
+    if not any(pads):
+        return x
+    site.require(
+        mode in PAD_MODES and (mode == "constant" or (min(pads) >= 0 and 0 not in x.shape)),
+        "it wraps, or crops as it reflects or repeats",
+    )
+    before, after = (
+        tuple(dict(zip(axes, side, strict=True)).get(axis, 0) for axis in range(x.ndim))
+        for side in (pads[: len(axes)], pads[len(axes) :])
+    )
+    value = site.number(2, "value") if mode == "constant" else None
+    return site.add(
+        "Pad", x, before=before, after=after, mode=mode, value=0 if value is None else value
+    )

@@ -1,0 +1,1 @@
+"""A model file as it was given: parsed, checked, and with its weights left on disk."""

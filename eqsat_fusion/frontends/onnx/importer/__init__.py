@@ -1,0 +1,1 @@
+"""What converters work with: scopes, folding, bodies, and the ops that stay opaque."""

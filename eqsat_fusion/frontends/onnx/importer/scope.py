@@ -1,0 +1,222 @@
+"""The state of an import: one scope for each graph, and one site for the node in hand."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TypeProto
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.frontends.onnx.file.model import Model
+from eqsat_fusion.frontends.onnx.importer.folding import (
+    MAX_SIZES,
+    Folder,
+    has_symbols,
+    is_unwieldy,
+    on_sizes,
+)
+from eqsat_fusion.frontends.onnx.protos import attributes
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Dim, Symbolic, symbol, symbols
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import TensorType
+
+# The usual reasons for which a node stays opaque.
+NOT_IN_TABLE = "it is not in the op table"
+AT_RUN_TIME = "a size or a setting is known only when it runs"
+SYMBOLIC = "it depends on a symbolic size"
+DISPUTED = "runtimes disagree on what these attributes mean"
+
+
+class Inexpressible(Exception):
+    """The table cannot say exactly what this node does. Its outputs' types may still be known."""
+
+    def __init__(self, reason: str, *types: TensorType) -> None:
+        self.reason, self.types = reason, types
+
+
+@dataclass(eq=False)
+class Import:
+    """What all scopes of one import share."""
+
+    model: Model
+    sizes: dict[str, int]
+    input_symbols: set[str]
+    folder: Folder = field(default_factory=Folder)
+    folded: dict[Hashable, Constant] = field(default_factory=dict)
+    symbolic_values: dict[Tensor, np.ndarray] = field(default_factory=dict)
+    container_types: dict[Tensor, TypeProto] = field(default_factory=dict)
+    nodes_read: int = 0
+    _counter: itertools.count[int] = field(default_factory=itertools.count)
+
+    def unknown_size(self, *_: Any) -> Symbolic:
+        """A new symbol, for a size that only running the model reveals."""
+        names = (f"unknown:{number}" for number in self._counter)
+        return symbol(next(name for name in names if name not in self.input_symbols))
+
+
+class Scope:
+    """The names of one ONNX graph. A branch that is inlined shares its parent's `graph`."""
+
+    def __init__(self, run: Import, graph: Graph, is_speculative: bool = False) -> None:
+        self.run = run
+        self.graph = graph
+        # A body may never run at these sizes, so shapes that do not fit there are no error.
+        self.is_speculative = is_speculative
+        self.tensors: dict[str, Tensor] = {}
+        self.used: set[str] = set()
+        self.reserved: set[str] = set()  # the file's names, which made-up ones must avoid
+        self.outer_names: set[str] = set()  # of the scopes that share `graph`; never taken here
+        self.declared: dict[str, TypeProto] = {}
+        self.shared: dict[Any, Sequence[Tensor]] = {}  # results that equal nodes can reuse
+        self.nonnegative: set[Dim] = set()  # or a window of this graph would not fit its input
+
+    def fresh(self, stem: str) -> str:
+        names = (f"{stem}#{number}" for number in itertools.count(1))
+        return next(n for n in names if n not in self.reserved and n not in self.graph.tensors)
+
+    def add_constant(self, name: str, constant: Constant) -> None:
+        own = self.fresh(name) if name in self.outer_names else name
+        self.tensors[name] = self.graph.add_constant(own, constant)
+
+    def lookup(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise Error(f"nothing defines {name!r}: it is no input, initializer or node's output")
+        return self.tensors[name]
+
+
+class Site:
+    """One ONNX node while it is converted. Omitted inputs are None."""
+
+    def __init__(self, scope: Scope, proto: NodeProto, name: str) -> None:
+        self.scope = scope
+        self.run = scope.run
+        self.proto = proto
+        self.name = name
+        self.op = proto.op_type
+        self.opset = scope.run.model.opsets.get("", 0)
+        self.inputs = [scope.lookup(name) if name else None for name in proto.input]
+        self.operands = [tensor for tensor in self.inputs if tensor is not None]
+        self.attrs = attributes(proto)
+        self.made: list[Tensor] = []
+        self._stem = next(filter(None, proto.output), name)
+        self._nodes = 0
+
+    @property
+    def x(self) -> Tensor:
+        return self.operands[0]
+
+    def input(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def require(self, condition: object, reason: str) -> None:
+        if not condition:
+            raise Inexpressible(reason)
+
+    def only_first_output_is_used(self) -> bool:
+        return self.scope.used.isdisjoint(self.proto.output[1:])
+
+    def values(self, tensor: Tensor) -> np.ndarray | None:
+        """A short tensor's numbers and symbolic sizes, if they are known."""
+        if tensor.constant is not None and tensor.type.size <= MAX_SIZES:
+            return tensor.constant.value().astype(object)
+        return self.run.symbolic_values.get(tensor)
+
+    def sizes(self, index: int, attribute: str = "") -> tuple[Any, ...] | None:
+        """A list that is an attribute in older opsets and an input in newer; None if omitted."""
+        tensor = self.input(index)
+        if tensor is None:
+            return self.attrs.get(attribute)
+        values = self.values(tensor) if tensor.constant is None else tensor.constant.value()
+        if values is None:
+            raise Inexpressible(AT_RUN_TIME)
+        return tuple(values.ravel().tolist())
+
+    def numbers(self, index: int, attribute: str = "") -> tuple[Any, ...] | None:
+        values = self.sizes(index, attribute)
+        self.require(Symbolic not in map(type, values or ()), SYMBOLIC)
+        return values
+
+    def number(self, index: int, attribute: str = "") -> Any:
+        """One constant number, from an input or an attribute; None if omitted."""
+        if self.input(index) is None:
+            return self.attrs.get(attribute)
+        values = self.numbers(index) or ()
+        self.require(len(values) == 1, "a setting has several values")
+        return values[0]
+
+    def axes(self, axes: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
+        rank = self.x.ndim if rank is None else rank
+        if any(not -rank <= axis < rank for axis in axes):
+            raise Error(f"the axes {list(axes)} do not fit a tensor of rank {rank}")
+        return tuple(axis % rank for axis in axes)
+
+    def tensor_name(self) -> str:
+        return self.scope.fresh(f"{self._stem}#{len(self.made)}" if self.made else self._stem)
+
+    def node_name(self) -> str:
+        self._nodes += 1
+        return self.name if self._nodes == 1 else f"{self.name}#{self._nodes}"
+
+    def constant(self, value: Constant | np.ndarray) -> Tensor:
+        constant = value if isinstance(value, Constant) else Constant.of(value)
+        self.made.append(self.scope.graph.add_constant(self.tensor_name(), constant))
+        return self.made[-1]
+
+    def add(self, op: str, *inputs: Tensor, **attrs: Any) -> Tensor:
+        """An op of the table, folded if its value is known."""
+        complete = OPS[op].attrs(attrs)
+        result = OPS[op].result_type(complete, [tensor.type for tensor in inputs])
+        if not result.is_static:
+            self.require(
+                not any(map(is_unwieldy, result.shape)), "its sizes are too long to follow"
+            )
+            # A size that data decides is known only downstream of the node that revealed it.
+            reachable = self.run.input_symbols | symbols(tuple(t.shape for t in inputs))
+            if not symbols(tuple(complete.values())) <= reachable:
+                raise Inexpressible(AT_RUN_TIME, result)
+        constants = [tensor.constant for tensor in inputs if tensor.constant is not None]
+        if len(constants) == len(inputs) and not symbols(tuple(complete.values())):
+            folded = self.run.folder.table_op(op, complete, constants)
+            if folded is not None:
+                return self.constant(folded)
+
+        def append() -> Tensor:
+            names = {"name": self.node_name(), "output": self.tensor_name()}
+            tensor = self.scope.graph.add(op, inputs, complete, origins=(self.name,), **names)
+            tensor.producer.source = self.proto
+            self.made.append(tensor)
+            return tensor
+
+        if any(tensor in self.run.symbolic_values for tensor in inputs):
+            arrays = [array for array in map(self.values, inputs) if array is not None]
+            if len(arrays) == len(inputs) and not symbols(tuple(complete.values())):
+                values = on_sizes(op, complete, arrays, result, self.scope.nonnegative)
+                if values is not None:
+                    return self.known(values, result.dtype, append)
+        return append()
+
+    def known(self, values: np.ndarray, dtype: np.dtype, compute: Any) -> Tensor:
+        """A tensor of sizes: a constant, an earlier tensor of the same value, or `compute()`."""
+        if not has_symbols(values):
+            if any(abs(value) >= 1 << (dtype.itemsize * 8 - 1) for value in values.flat):
+                return compute()
+            return self.constant(values.astype(dtype))
+        key = (dtype, values.shape, tuple(values.flat))
+        if key not in self.scope.shared:
+            tensor = compute()
+            self.scope.shared[key] = [tensor]
+            self.run.symbolic_values[tensor] = values
+        return self.scope.shared[key][0]
+
+    def cast(self, x: Tensor, dtype: np.dtype) -> Tensor:
+        return x if dtype == x.dtype else self.add("Cast", x, to=dtype.name)
+
+    def reshaped(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        return x if tuple(shape) == x.shape else self.add("Reshape", x, shape=tuple(shape))

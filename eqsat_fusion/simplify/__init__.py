@@ -1,5 +1,0 @@
-"""Extracts the form of a saturated graph that suits an ONNX runtime."""
-
-from eqsat_fusion.simplify.selection import runtime_graph
-
-__all__ = ["runtime_graph"]

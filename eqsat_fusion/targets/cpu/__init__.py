@@ -1,0 +1,36 @@
+"""Compiles a plan to vectorised, threaded machine code, through Halide."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from typing import TYPE_CHECKING
+
+from eqsat_fusion.errors import Error, import_extra
+from eqsat_fusion.fusion.plan import Plan
+
+if TYPE_CHECKING:
+    from eqsat_fusion.targets.cpu.runtime.program import NativeProgram
+
+__all__ = ["compile_plan"]
+MOST_THREADS = 256  # in Halide's pool
+
+
+def checked_threads(threads: int | None) -> int:
+    """None stands for the cores that this process may use."""
+    if threads is None:
+        has_affinity = hasattr(os, "sched_getaffinity")
+        cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+        return min(cores, MOST_THREADS)
+    is_whole = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
+    if not is_whole or not 1 <= threads <= MOST_THREADS:
+        raise Error(f"threads is {threads!r}; expected a whole number from 1 to {MOST_THREADS}")
+    return int(threads)
+
+
+def compile_plan(plan: Plan, threads: int | None = None) -> NativeProgram:
+    threads = checked_threads(threads)
+    import_extra("halide", "cpu")
+    from eqsat_fusion.targets.cpu.runtime.program import NativeProgram
+
+    return NativeProgram(plan, threads)

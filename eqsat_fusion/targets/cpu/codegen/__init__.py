@@ -1,0 +1,1 @@
+"""Scheduled stages as Halide pipelines."""

@@ -1,0 +1,150 @@
+"""The expression for one element of a tensor: a load, a call of another stage, or inlined ops."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import halide as hl
+import numpy as np
+
+from eqsat_fusion.ir.graph import Node
+from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import widened
+from eqsat_fusion.targets.cpu.codegen.arithmetic import INT64
+from eqsat_fusion.targets.cpu.codegen.functions import Math
+from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
+from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
+from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, regions_of
+from eqsat_fusion.targets.cpu.schedule.packing import Packing
+
+Index: TypeAlias = Sequence[Any]  # an expression or a number for each axis
+
+
+class Argument(NamedTuple):
+    """A flat buffer that a pipeline reads: the storage of a tensor, or a packed copy of it."""
+
+    base: Tensor
+    packing: Packing | None = None
+    is_prefetched: bool = False  # the same buffer under a second name
+
+    @property
+    def dtype(self) -> np.dtype:
+        return widened(self.base.dtype) if self.packing else self.base.dtype
+
+
+def position(view: Strided, index: Index) -> Any:
+    steps = zip(index, view.shape, view.strides, strict=True)
+    return sum((at * stride for at, size, stride in steps if size > 1 and stride), view.offset)
+
+
+class Sources:
+    """What the stages of one pipeline can read."""
+
+    def __init__(self, layouts: Layouts, stored: Collection[Tensor]) -> None:
+        self.layouts = layouts
+        self.stored = stored
+        self.buffers: dict[Argument, Any] = {}
+        self.funcs: dict[Tensor, Any] = {}
+        self.zero = hl.Param(hl.UInt(8))
+
+    def load(self, argument: Argument, view: Strided, index: Index) -> Value:
+        if argument not in self.buffers:
+            self.buffers[argument] = hl.ImageParam(halide_type(stored_dtype(argument.dtype)), 1)
+            self.buffers[argument].dim(0).set_min(0)
+        return Value.loaded(self.buffers[argument][hl.i32(position(view, index))], argument.dtype)
+
+    def arguments_of(self, tensor: Tensor, index: Index) -> list[Any]:
+        """A stage's Func has the tensor's long axes, innermost first."""
+        return [index[axis] for axis in reversed(self.layouts.order(tensor))] or [0]
+
+
+class Elements:
+    """Elements whose indices are functions of `variables`."""
+
+    def __init__(self, sources: Sources, variables: Sequence[Any]) -> None:
+        self.sources = sources
+        self.math = Math(variables, sources.zero)
+        self._known: dict[tuple[Tensor, str], Value] = {}
+
+    def assume(self, tensor: Tensor, index: Index, value: Value) -> None:
+        self._known[tensor, repr(list(index))] = value
+
+    def at(self, tensor: Tensor, index: Index) -> Value:
+        key = tensor, repr(list(index))
+        if key not in self._known:
+            self._known[key] = self._new(tensor, index)
+        return self._known[key]
+
+    def _new(self, tensor: Tensor, index: Index) -> Value:
+        base, sources = base_of(tensor), self.sources
+        if base.constant is not None and base.type.size == 1:
+            return Value.of(base.constant.value().reshape(()), base.dtype)
+        if base.producer is None or base in sources.stored:
+            return sources.load(Argument(base), sources.layouts.view(tensor), index)
+        if is_view(tensor):
+            return self.at(base, [position(view, index) for view in coordinates(tensor) or ()])
+        if tensor in sources.funcs:
+            arguments = [hl.i32(at) for at in sources.arguments_of(tensor, index)]
+            return Value.loaded(sources.funcs[tensor][arguments], tensor.dtype)
+        node = tensor.producer
+        if node.op == "Concat":
+            value = self._concatenated(node, index)
+        elif node.op == "Pad":
+            value = self._padded(node, index)
+        elif node.spec.kind is Kind.GATHER:
+            value = self._gathered(node, index)
+        else:
+            operands = [
+                self.at(x, at)
+                for x, at in zip(node.inputs, aligned_indices(node, index), strict=True)
+            ]
+            value = node.spec.formula(self.math, node.attrs, *operands)
+            value = self.math.rounded(value, tensor.dtype)
+        return self.math.bind(value)
+
+    def _padded(self, node: Node, index: Index) -> Value:
+        source = list(index)
+        for axis, size in enumerate(node.inputs[0].type.sizes):
+            if size != node.output.shape[axis]:
+                source[axis] = clamped(index[axis] - node.attrs["before"][axis], size)
+        return self.at(node.inputs[0], source)
+
+    def _concatenated(self, node: Node, index: Index) -> Value:
+        axis, start, result = node.attrs["axis"], 0, None
+        for part in node.inputs:
+            size = part.type.sizes[axis]
+            inside = clamped(index[axis] - start, size)
+            value = self.at(part, [*index[:axis], inside, *index[axis + 1 :]])
+            if result is not None:
+                chosen = hl.select(hl.i32(index[axis]) < start, result.expr, value.expr)
+                value = Value(chosen, value.dtype)
+            start, result = start + size, value
+        assert result is not None
+        return result
+
+    def _gathered(self, node: Node, index: Index) -> Value:
+        data, indices = node.inputs
+        source, chosen = aligned_indices(node, index)
+        for axis in indexed_axes(node):
+            if node.op == "GatherND":
+                chosen[-1] = axis
+            size = data.type.sizes[axis]
+            at = hl.i32(self.math.cast(self.at(indices, chosen), INT64).expr)
+            source[axis] = clamped(hl.select(at < 0, at + size, at), size)
+        return self.at(data, source)
+
+
+def clamped(at: Any, size: int) -> Any:
+    return hl.clamp(hl.i32(at), 0, size - 1) if size > 1 else 0
+
+
+def indexed_axes(gather: Node) -> range:
+    if gather.op == "GatherND":
+        return range(gather.inputs[1].type.sizes[-1])
+    return range(gather.attrs["axis"], gather.attrs["axis"] + 1)
+
+
+def aligned_indices(node: Node, index: Index) -> list[list[Any]]:
+    """Each operand's index, with 0 for the axes that follow none of the output's."""
+    return [[0 if r.axis is None else index[r.axis] for r in axes] for axes in regions_of(node)]

@@ -1,0 +1,127 @@
+"""A stage as a scheduled Halide Func.
+
+The tile's loops are a reduction domain, not splits of the Func's variables. That lets the last
+tile overlap its neighbour while it still knows its number, by which it finds its packed weights.
+"""
+
+from typing import Any
+
+import halide as hl
+
+from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, clamped
+from eqsat_fusion.targets.cpu.codegen.sums import Point, Sum, schedule_tile
+from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
+from eqsat_fusion.targets.cpu.schedule.stages import Stage
+from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, Tile
+from eqsat_fusion.targets.npu.hardware.rates import ceil_div
+
+# A smaller share of a Concat, such as its padding, is written by one thread.
+SMALLEST_SHARED_PART = 1 / 8
+
+
+class Nest:
+    def __init__(
+        self, stage: Stage, tile: Tile, sources: Sources, threads: int, slides: bool
+    ) -> None:
+        self.stage, self.tile, self.sources, self.threads = stage, tile, sources, threads
+        self.slides = slides
+        result, anchor = stage.result, stage.anchor
+        self.axes = {axis: hl.Var() for axis in reversed(sources.layouts.order(result))}
+        self.func = hl.Func()
+        pure = list(self.axes.values()) or [hl.Var()]
+        self.func[pure] = hl.undef(halide_type(stored_dtype(result.dtype)))
+        self.view = Strided.dense([1])
+        if order := sources.layouts.order(result):
+            self.view = sources.layouts.view(result).transpose(order)
+        if order[1:] and self.view.strides[-2] > self.view.shape[-1]:
+            self.func.bound_storage(pure[0], self.view.strides[-2])
+        self._task: Any = None  # the loop over threads
+        self._updates = 0
+        if anchor is not None and anchor.op == "Concat":
+            start = 0
+            for part in anchor.inputs:
+                self._add_update(part, start)
+                start += part.type.sizes[anchor.attrs["axis"]]
+        else:
+            self._add_update(result, 0)
+
+    def loop(self, depth: int) -> Any:
+        """The innermost of the first `depth` loops; for none, all that one thread does."""
+        if depth:
+            return self.axes[self.tile.outer[depth - 1]]
+        return hl.Var.outermost() if self._task is None else self._task
+
+    def allocate_once(self, member: Any) -> None:
+        """For each thread, instead of in the loop where `member` is computed."""
+        if self._task is None:
+            member.hoist_storage_root()
+        else:
+            member.hoist_storage(self.func, self._task)
+
+    def _add_update(self, part: Tensor, start: int) -> None:
+        """Write the elements of `part`: the whole result, or from `start` on a Concat's axis."""
+        tile, result, anchor = self.tile, self.stage.result, self.stage.anchor
+        sizes = part.type.sizes
+        columns, rows = (cut.within(cut.size(sizes)) for cut in (tile.columns, tile.rows))
+        panels, tiles = (cut.pieces(cut.size(sizes)) for cut in (columns, rows))
+        outer = {loop: self.axes[loop] for loop in tile.axes}
+
+        def indices(point: Point) -> tuple[list[Any], list[Any]]:
+            """In the part, and in the result."""
+            along = dict(zip(outer, point.outer, strict=True))
+            index = [along.get(axis, 0) for axis in range(result.ndim)]
+            if columns.axis is not None:
+                first = columns.start(sizes[columns.axis], point.panel, point.vector, hl.min)
+                index[columns.axis] = first + point.lane
+            row = rows.start(rows.size(sizes), point.tile, point.row, hl.min)
+            for axis in reversed(rows.axes):
+                index[axis] = row if axis == rows.axes[0] else row % sizes[axis]
+                row = row / sizes[axis]
+            shifted = list(index)
+            if start and anchor is not None:
+                shifted[anchor.attrs["axis"]] += start
+            return index, shifted
+
+        point = Point(hl.Var(), hl.Var(), hl.Var(), hl.Var(), hl.Var(), tuple(outer.values()))
+        elements, accumulators = Elements(self.sources, point.variables), []
+        # Halide may start a strided window before the first row, and must not read there.
+        safe = tuple(clamped(variable, sizes[axis]) for axis, variable in outer.items())
+        inside, index = indices(point._replace(outer=safe) if self.slides else point)
+        if anchor is not None and part is not result:
+            elements.assume(anchor.output, index, elements.at(part, inside))
+        elif anchor is not None:
+            total = Sum(anchor, tile, self.sources, point, index)
+            elements.assume(anchor.output, index, total.value)
+            accumulators = total.funcs
+        body = hl.Func()
+        body[point.variables] = elements.at(result, index).stored(result.dtype)
+
+        inside_out = list(tile.loops)[::-1]
+        extents = {PANELS: panels, TILES: tiles}
+        tiled = [loop for loop in inside_out if loop < 0]
+        counts = [columns.width, columns.runs, rows.runs, *(extents[loop] for loop in tiled)]
+        domain = hl.RDom([(0, count) for count in counts])
+        loops = outer | {loop: domain[position] for position, loop in enumerate(tiled, 3)}
+        step = Point(domain[0], domain[1], domain[2], loops[TILES], loops[PANELS], point.outer)
+        target = self.sources.arguments_of(result, indices(step)[1])
+        self.func[[hl.i32(at) for at in target]] = body[[hl.i32(v) for v in step.variables]]
+
+        update = self.func.update(self._updates).allow_race_conditions()
+        self._updates += 1
+        update.reorder(*step[:3], *(loops[loop] for loop in inside_out))
+        schedule_tile(update, columns.width, *step[:3])
+        for accumulator in accumulators:
+            accumulator.compute_at(self.func, loops[inside_out[0]])
+        shared = tile.parallel
+        is_large = part.type.size >= SMALLEST_SHARED_PART * result.type.size
+        if shared is not None and self.threads > 1 and is_large:
+            # As many tasks as threads: the pool is Halide's, and may hold more.
+            share = ceil_div(extents[shared] if shared < 0 else sizes[shared], self.threads)
+            self._task = hl.RVar() if shared < 0 else hl.Var()
+            update.split(
+                loops[shared], self._task, loops[shared], share, hl.TailStrategy.GuardWithIf
+            )
+            update.parallel(self._task)
+        update.never_partition_all()

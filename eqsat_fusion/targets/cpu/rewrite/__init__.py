@@ -1,0 +1,1 @@
+"""Graph rewrites that prepare a kernel for native code."""

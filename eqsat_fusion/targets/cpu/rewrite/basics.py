@@ -1,0 +1,271 @@
+"""Rewrites a kernel into the few ops that have code of their own.
+
+Those are the element-wise ops, views, Concat, Pad by the edge, the gathers, ReduceSum, ReduceMax,
+ReduceMin, MatMul of matrices, and Conv, MaxPool and AveragePool without padding.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.ir.evaluate import evaluate_op
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops.moves import resize_taps
+from eqsat_fusion.ir.ops.reductions import extreme
+from eqsat_fusion.ir.passes.primitives import primitives
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import Attrs, widened
+from eqsat_fusion.targets.npu.hardware.rates import ceil_div
+
+MOST_PHASES = 16  # of a ConvTranspose; each is a loop nest to compile
+
+
+class SharingGraph(Graph):
+    """Adding an op again gives the first one's result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[Any, Tensor] = {}
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Tensor],
+        attrs: Mapping[str, Any] | None = None,
+        **names: Any,
+    ) -> Tensor:
+        key = (op, tuple(inputs), OPS[op].attrs(attrs or {}))
+        if key not in self._known:
+            self._known[key] = super().add(op, inputs, attrs, **names)
+        return self._known[key]
+
+
+def rebuild(graph: Graph, result: Graph, visit: Callable[..., Tensor]) -> Graph:
+    """Fill `result` with `visit(node, *operands)` for each node that an output needs."""
+    copies = {tensor: result.add_input(tensor.name, tensor.type) for tensor in graph.inputs}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if tensor.constant is not None and tensor not in copies:
+            copies[tensor] = result.add_constant(None, tensor.constant)
+        return copies[tensor]
+
+    for node in graph.live_nodes():
+        copies[node.output] = visit(node, *map(copy, node.inputs))
+    result.outputs = [(name, copy(tensor)) for name, tensor in graph.outputs]
+    return result
+
+
+def in_basic_ops(graph: Graph) -> Graph:
+    def visit(node: Node, x: Tensor, *others: Tensor) -> Tensor:
+        if node.op in REWRITES:
+            return REWRITES[node.op](node, x, *others).astype(node.output.dtype)
+        return x.apply(node.op, *others, **node.attrs)
+
+    return rebuild(primitives(graph), SharingGraph(), visit)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.astype(widened(x.dtype))
+
+
+def _filled(x: Tensor, value: Any, shape: Sequence[int]) -> Tensor:
+    return x.lift(value).apply("Expand", shape=tuple(shape))
+
+
+def _table(x: Tensor, values: np.ndarray) -> Tensor:
+    return x.graph.constant(f"table {len(x.graph.tensors)}", values)
+
+
+def _mean(x: Tensor, axes: tuple[int, ...], keepdims: bool = True) -> Tensor:
+    count = math.prod(x.type.sizes[axis] for axis in axes)
+    return x.apply("ReduceSum", axes=axes, keepdims=keepdims) / count
+
+
+def _pair(first: Tensor, second: Tensor) -> Tensor:
+    return first[None].apply("Concat", second[None], axis=0)
+
+
+def _moments(node: Node, x: Tensor) -> Tensor:
+    x, axes = _wide(x), node.attrs["axes"]
+    if not node.attrs["centred"]:
+        square = _mean(x * x, axes)
+        return _pair(_filled(x, 0, square.type.sizes), square)
+    mean = _mean(x, axes)
+    return _pair(mean, _mean((x - mean) * (x - mean), axes))
+
+
+def _softmax_statistics(node: Node, x: Tensor) -> Tensor:
+    top = _wide(x).apply("ReduceMax", axes=node.attrs["axes"])
+    return _pair(top, (_wide(x) - top).apply("Exp").apply("ReduceSum", axes=node.attrs["axes"]))
+
+
+class _TensorMath:
+    def __getattr__(self, name: str) -> Callable[[Tensor], Tensor]:
+        return lambda x: x.apply(name.capitalize())
+
+
+def _second_half(node: Node, x: Tensor, pair: Tensor) -> Tensor:
+    """As plain ops, it shares x − mean or exp(x − maximum) with the statistics."""
+    halves = [pair[0], pair[1]]
+    if node.inputs[1].producer and node.inputs[1].producer.op in REWRITES_TO_PAIRS:
+        halves = [half.producer.inputs[0] for half in pair.producer.inputs]
+    assert node.spec.formula is not None
+    return node.spec.formula(_TensorMath(), node.attrs, _wide(x), *halves)
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return parts[0].apply("Concat", *parts[1:], axis=axis) if parts[1:] else parts[0]
+
+
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: Any) -> Tensor:
+    """Pads the last axes."""
+    for axis, (low, high) in enumerate(zip(before, after, strict=True), x.ndim - len(before)):
+        sizes = x.type.sizes
+        length = sizes[axis] + low + high
+        first, last = (min(max(end, 0), length) for end in (low, low + sizes[axis]))
+        parts = [
+            _filled(x, value, (*sizes[:axis], size, *sizes[axis + 1 :]))
+            for size in (first, length - last)
+        ]
+        parts.insert(1, x[(slice(None),) * axis + (slice(first - low, last - low),)])
+        x = _joined([part for part in parts if part.type.size], axis)
+    return x
+
+
+def _pad(node: Node, x: Tensor) -> Tensor:
+    attrs = node.attrs
+    if attrs["mode"] == "constant":
+        return _padded(x, attrs["before"], attrs["after"], attrs["value"])
+    if attrs["mode"] == "edge" and x.ndim:
+        # A clamped index is cheap, but not along a vector.
+        (*before, low), (*after, high) = attrs["before"], attrs["after"]
+        if any(before + after):
+            x = x.apply("Pad", before=(*before, 0), after=(*after, 0), mode="edge")
+        left, right = (
+            [edge.apply("Expand", shape=(count,))] if count else []
+            for edge, count in ((x[..., :1], low), (x[..., -1:], high))
+        )
+        return _joined([*left, x, *right], x.ndim - 1)
+    for axis, pads in enumerate(zip(attrs["before"], attrs["after"], strict=True)):
+        if any(pads):
+            source = np.pad(np.arange(x.type.sizes[axis], dtype="int32"), pads, "reflect")
+            x = x.apply("Gather", _table(x, source), axis=axis)
+    return x
+
+
+def _resize(node: Node, x: Tensor) -> Tensor:
+    for axis, (size, length) in enumerate(zip(x.type.sizes, node.attrs["sizes"], strict=True)):
+        if node.attrs["scales"][axis] == 1 and size == length:
+            continue
+        taps = resize_taps(node.attrs, axis, size)
+        parts = [x.apply("Gather", _table(x, i.astype("int32")), axis=axis) for i, _ in taps]
+        if len(taps) > 1:
+            real = np.result_type(widened(x.dtype), "float32")
+            shape = (length, *[1] * (x.ndim - axis - 1))
+            near, far = (_table(x, weight.reshape(shape).astype(real)) for _, weight in taps)
+            parts = [parts[0].astype(real) * near + parts[1].astype(real) * far]
+        x = parts[0]
+    return x
+
+
+def _unpadded(op: str, attrs: Attrs, x: Tensor, fill: Any, *weights: Tensor) -> Tensor:
+    none = (0,) * (x.ndim - 2)
+    x = _padded(x, attrs["before"], attrs["after"], fill)
+    return x.apply(op, *weights, **attrs.replace(before=none, after=none))
+
+
+def _average_pool(node: Node, x: Tensor) -> Tensor:
+    mean = _unpadded(node.op, node.attrs, _wide(x), 0)
+    if node.attrs["count_include_pad"] or not any(node.attrs["before"] + node.attrs["after"]):
+        return mean
+    ones = np.ones((1, 1, *x.type.sizes[2:]), mean.dtype)
+    return mean / evaluate_op(node.op, node.attrs.replace(count_include_pad=True), [ones])
+
+
+class _Phases:
+    """One axis of a ConvTranspose. Outputs that lie a stride apart use the same taps."""
+
+    def __init__(self, size: int, window: int, stride: int, dilation: int, before: int) -> None:
+        self.stride, self.length = stride, ceil_div(size, stride)
+        common = math.gcd(stride, dilation)
+        self.tap_step, self.dilation = stride // common, dilation // common
+        # For each phase and its taps: output stride·i + phase reads input i + shift.
+        self.shifts: list[dict[int, int]] = [{} for _ in range(stride)]
+        for tap in range(window):
+            shift, phase = divmod(dilation * tap - before, stride)
+            self.shifts[phase][tap] = -shift
+        every = [shift for taps in self.shifts for shift in taps.values()]
+        self.first, self.end = min(every), max(every) + self.length
+
+    def parts(self, taps: Mapping[int, int]) -> tuple[slice, slice]:
+        """Of the padded input and of the window."""
+        start, end = min(taps.values()), max(taps.values()) + self.length
+        return slice(start - self.first, end - self.first), slice(max(taps), None, -self.tap_step)
+
+
+def _conv_transpose(node: Node, x: Tensor, w: Tensor) -> Tensor:
+    """A Conv with the window mirrored for each phase, and then their outputs interleaved."""
+    attrs, sizes, rank = node.attrs, node.output.type.sizes, x.ndim - 2
+    strides, ones, none = attrs["strides"], (1,) * rank, (0,) * rank
+    if math.prod(strides) > MOST_PHASES:
+        x, strides = _with_zeros_between(x, strides), ones
+    w = w.reshape(attrs["groups"], -1, *w.shape[1:]).transpose(0, 2, 1, *range(3, w.ndim + 1))
+    w = w.reshape(-1, *w.shape[2:])
+    axes = [
+        *map(_Phases, sizes[2:], w.type.sizes[2:], strides, attrs["dilations"], attrs["before"])
+    ]
+    after = [axis.end - size for axis, size in zip(axes, x.type.sizes[2:], strict=True)]
+    x = _padded(x, [-axis.first for axis in axes], after, 0)
+    lengths, dilations = [axis.length for axis in axes], tuple(axis.dilation for axis in axes)
+    plain = attrs.replace(before=none, after=none, strides=ones, dilations=dilations)
+
+    def convolved(phase: Sequence[Mapping[int, int]]) -> Tensor:
+        if not all(phase):
+            return _filled(x, 0, (*sizes[:2], *lengths))
+        part, window = zip(*map(_Phases.parts, axes, phase), strict=True)
+        return x[:, :, *part].apply("Conv", w[:, :, *window], **plain)
+
+    phases = itertools.product(*(axis.shifts for axis in axes))
+    y = _joined([convolved(phase)[:, :, None] for phase in phases], 2)
+    y = y.reshape(*sizes[:2], *strides, *lengths)
+    y = y.transpose(0, 1, *(axis + half for axis in range(2, x.ndim) for half in (rank, 0)))
+    y = y.reshape(*sizes[:2], *(axis.length * axis.stride for axis in axes))
+    return y[tuple(map(slice, sizes))]
+
+
+def _with_zeros_between(x: Tensor, strides: Sequence[int]) -> Tensor:
+    gaps = [gap for stride in strides for gap in (0, stride - 1)]
+    spread = _padded(x[:, :, *[slice(None), None] * len(strides)], [0] * len(gaps), gaps, 0)
+    return spread.reshape(*x.shape[:2], *map(operator.mul, x.shape[2:], strides))
+
+
+def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """One column, or one row against a transposed matrix, is vectorised along the sum."""
+    a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    last, columns, view = b.ndim - 1, b.type.sizes[-1], b.producer
+    is_transposed = view is not None and view.op == "Transpose" and view.attrs["perm"][-2] == last
+    is_read_once = node.output.type.size * a.type.sizes[-1] == b.type.size
+    if columns > 1 and not (is_transposed and is_read_once):
+        return (a @ b).reshape(node.output.shape)
+    terms = _wide(a) * _wide(b.transpose(*range(last - 1), last, last - 1))
+    return terms.apply("ReduceSum", axes=(terms.ndim - 1,)).reshape(node.output.shape)
+
+
+REWRITES_TO_PAIRS = {"Moments": _moments, "SoftmaxStatistics": _softmax_statistics}
+REWRITES: dict[str, Callable[..., Tensor]] = REWRITES_TO_PAIRS | {
+    "Normalize": _second_half,
+    "SoftmaxScale": _second_half,
+    "ReduceMean": lambda node, x: _mean(x, **node.attrs),
+    "Pad": _pad,
+    "Resize": _resize,
+    "MatMul": _matmul,
+    "Conv": lambda node, x, w: _unpadded(node.op, node.attrs, x, 0, w),
+    "ConvTranspose": _conv_transpose,
+    "MaxPool": lambda node, x: _unpadded(node.op, node.attrs, x, extreme(x.dtype, largest=False)),
+    "AveragePool": _average_pool,
+}

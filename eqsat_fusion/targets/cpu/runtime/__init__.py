@@ -1,0 +1,1 @@
+"""Links compiled kernels to memory, and calls them."""

@@ -1,0 +1,1 @@
+"""Layouts, stages, register tiles and their placement."""

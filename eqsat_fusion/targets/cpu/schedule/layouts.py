@@ -1,0 +1,142 @@
+"""Chooses the order of each computed tensor's axes in memory. Code vectorises the innermost."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops.spec import Regions
+from eqsat_fusion.ir.strided import Strided, reshape_groups
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.rewrite.basics import rebuild
+from eqsat_fusion.targets.cpu.rewrite.views import base_of, is_computed, is_view
+
+Order: TypeAlias = tuple[int, ...]  # the axes longer than 1, outermost first
+# A Conv with fewer channels in a group vectorises as its input lies.
+CHANNELS_LAST_FROM = 4
+# A column of rows with a multiple of this length falls in few sets of the cache, but for a gap.
+COLLIDING_ROW, ROW_GAP = 128, 16
+
+
+class Port(NamedTuple):
+    """How an input of a kernel lies in its storage."""
+
+    view: Strided
+    is_constant: bool
+
+
+def order_of(view: Strided) -> Order:
+    axes = [axis for axis, size in enumerate(view.shape) if size > 1 and view.strides[axis]]
+    return tuple(sorted(axes, key=lambda axis: -abs(view.strides[axis])))
+
+
+def row_major(tensor: Tensor) -> Order:
+    return order_of(Strided.dense(tensor.type.sizes))
+
+
+def regions_of(node: Node) -> Regions:
+    assert node.spec.regions is not None
+    return node.spec.regions(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
+
+
+def group_size(conv: Node) -> int:
+    return conv.output.type.sizes[1] // conv.attrs["groups"]
+
+
+def _dense(sizes: tuple[int, ...], order: Order, gap: int = 0) -> Strided:
+    """With `gap` unused elements after each row."""
+    lengths = [sizes[axis] + gap * (axis == order[-1]) for axis in order]
+    strides = dict(zip(order, Strided.dense(lengths).strides, strict=True))
+    return Strided(sizes, tuple(strides.get(axis, 0) for axis in range(len(sizes))))
+
+
+class Layouts:
+    """`graph` is the kernel with a copy wherever strides alone will not do."""
+
+    def __init__(self, graph: Graph, ports: Sequence[Port]) -> None:
+        self.graph = Graph()
+        self._ports = ports
+        self._views: dict[Tensor, Strided] = {}
+        self._wanted = _wanted_orders(graph)
+        rebuild(graph, self.graph, self._visit)
+
+    def view(self, tensor: Tensor) -> Strided:
+        """Where the tensor lies in the storage of its base."""
+        if tensor.constant is not None:
+            return Strided.dense(tensor.type.sizes)
+        if tensor.producer is None:
+            return self._ports[self.graph.inputs.index(tensor)].view
+        return self._views[tensor]
+
+    def order(self, tensor: Tensor) -> Order:
+        return order_of(self.view(tensor))
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        base = base_of(tensor)
+        if base.producer is None and base.constant is None:
+            return self._ports[self.graph.inputs.index(base)].is_constant
+        return base.constant is not None
+
+    def _copy(self, tensor: Tensor, order: Order, gap: int = 0) -> Tensor:
+        result = tensor.apply("Cast", to=tensor.dtype.name)
+        self._views[result] = _dense(tensor.type.sizes, order, gap)
+        return result
+
+    def _visit(self, node: Node, *given: Tensor) -> Tensor:
+        operands = list(given)
+        if restride := node.spec.restride:
+            if (view := restride(node.attrs, self.view(operands[0]))) is None:
+                operands[0] = self._copy(operands[0], row_major(operands[0]))
+                view = restride(node.attrs, self.view(operands[0]))
+            assert view is not None
+        else:
+            order = self._natural_order(node, operands)
+            wanted = self._wanted.get(node.output, order)
+            view = _dense(node.output.type.sizes, wanted if wanted[-1:] == order[-1:] else order)
+            if node.op in ("MatMul", "Conv") and order:
+                operands[1] = self._with_columns_innermost(node, operands[1], order[-1])
+        result = self.graph.add(node.op, operands, node.attrs)
+        self._views[result] = view
+        return result
+
+    def _with_columns_innermost(self, node: Node, weights: Tensor, lanes: int) -> Tensor:
+        """Constant weights are packed instead."""
+        columns = [axis for axis, reach in enumerate(regions_of(node)[1]) if reach.axis == lanes]
+        if not columns or self.is_constant(weights) or self.view(weights).strides[columns[0]] == 1:
+            return weights
+        order = (*(axis for axis in row_major(weights) if axis not in columns), *columns)
+        collides = weights.type.sizes[columns[0]] % COLLIDING_ROW == 0
+        return self._copy(weights, order, ROW_GAP * collides)
+
+    def _natural_order(self, node: Node, operands: Sequence[Tensor]) -> Order:
+        plain = row_major(node.output)
+        if node.op == "MatMul":
+            return plain
+        if node.op == "Conv":
+            if group_size(node) >= CHANNELS_LAST_FROM:
+                return (*(axis for axis in plain if axis != 1), 1)
+            operands = operands[:1]
+
+        def weight(position: int) -> tuple[int, bool]:
+            return len(self.order(operands[position])), is_computed(operands[position])
+
+        position = max(range(len(operands)), key=weight)
+        reaches = regions_of(node)[position]
+        followed = [reaches[axis].axis for axis in self.order(operands[position])]
+        known = [axis for axis in followed if axis is not None and axis in plain]
+        if known == sorted(known):
+            return plain
+        return (*(axis for axis in plain if axis not in known), *known)
+
+
+def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
+    """The orders that would spare a copy before a Reshape, or after the kernel."""
+    wanted = {tensor: row_major(tensor) for _, tensor in graph.outputs if is_view(tensor)}
+    for node in reversed(graph.live_nodes()):
+        source = node.inputs[0]
+        if node.op == "Transpose" and node.output in wanted:
+            wanted[source] = tuple(node.attrs["perm"][axis] for axis in wanted[node.output])
+        elif node.op == "Reshape" and is_view(source):
+            groups = reshape_groups(source.type.sizes, node.output.type.sizes)
+            if any(len(merged) > 1 for merged, _ in groups):
+                wanted[source] = row_major(source)
+    return wanted

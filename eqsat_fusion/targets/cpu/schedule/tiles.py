@@ -1,0 +1,240 @@
+"""Chooses each stage's register tile and the order of its loops."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from eqsat_fusion.ir.graph import Node
+from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.types import widened
+from eqsat_fusion.targets.cpu.rewrite.blocking import BLOCK_ROWS, TALL
+from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, group_size, regions_of
+from eqsat_fusion.targets.cpu.schedule.stages import Stage
+from eqsat_fusion.targets.host import Core
+from eqsat_fusion.targets.npu.hardware.rates import ceil_div
+
+# Loops other than these two are named by an axis of the result.
+PANELS, TILES = -1, -2
+# Two FMA units with a latency of four cycles are busy from this many sums on.
+INDEPENDENT_SUMS = 8
+MOST_ROWS = 14
+# Tiles that run on from one line of an image to the next waste no rows, but leave no loop in which
+# another stage could run.
+WORTH_OF_FUSION = 1.06
+TRANSPOSED_ROWS = 8
+INTERLEAVED_VECTORS = 4
+MOST_OVERLAP = 1 / 16  # the share of a row that a wider last vector may compute twice
+# Rows that lie a multiple of this apart compete for the few ways of one set of the first cache.
+CACHE_WAY_BYTES, CACHE_WAYS = 4096, 8
+# Shorter reductions of neighbouring elements do not pay for adding up a vector's lanes.
+SHORTEST_ACROSS_LANES = 8
+# In vector operations: less work than this takes about as long as waking a thread.
+SMALLEST_PARALLEL = 20_000
+
+
+class Cut(NamedTuple):
+    """An axis in pieces of some `runs`, each `width` long. The last ones overlap, so all fit."""
+
+    axis: int | None = None
+    width: int = 1
+    runs: int = 1
+    merged: tuple[int, ...] = ()  # outer axes that count as one with `axis`
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return () if self.axis is None else (*self.merged, self.axis)
+
+    def size(self, sizes: Sequence[int]) -> int:
+        return math.prod(sizes[axis] for axis in self.axes)
+
+    def pieces(self, size: int) -> int:
+        return ceil_div(size, self.width * self.runs)
+
+    def start(self, size: int, piece: Any, run: Any, minimum: Any) -> Any:
+        step = self.width * self.runs
+        if size < step:
+            return minimum(run * self.width, size - self.width)
+        first = minimum(piece * step, size - step) if size % step else piece * step
+        return first + run * self.width
+
+    def within(self, size: int) -> "Cut":
+        width = min(self.width, 1 << size.bit_length() - 1)
+        return self._replace(width=width, runs=min(self.runs, ceil_div(size, width)))
+
+
+@dataclass(frozen=True)
+class Tile:
+    columns: Cut  # into panels of vectors
+    rows: Cut  # into tiles of unrolled rows
+    loops: Mapping[int, int]  # their extents, outermost first
+    parallel: int | None  # the loop that threads share
+    summed_lanes: int  # not 0 where the vectors lie along a reduced axis
+    prefetches: bool  # the next panel of the weights
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The loops that step along one axis."""
+        return tuple(loop for loop in self.loops if loop >= 0)
+
+    @property
+    def outer(self) -> tuple[int, ...]:
+        """Those of them that come first: other stages can run in step with them."""
+        return tuple(itertools.takewhile(lambda loop: loop >= 0, self.loops))
+
+
+def inside_panels(loops: Mapping[int, int]) -> dict[int, int]:
+    """The loops that pass over one panel of the weights."""
+    return dict(list(loops.items())[list(loops).index(PANELS) + 1 :])
+
+
+def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Tile:
+    anchor, sizes = stage.anchor, stage.result.type.sizes
+    order, lanes = layouts.order(stage.result), _lanes(stage, core)
+    across_lanes = anchor is not None and _sums_across_lanes(anchor, layouts)
+    columns = rows = Cut()
+    if order and not across_lanes:
+        columns = Cut(order[-1], lanes).within(sizes[order[-1]])
+        if anchor is not None and anchor.op == "Concat":
+            rows = Cut(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
+        elif anchor is not None:
+            columns, rows = _register_tile(anchor, layouts, order, columns, core)
+        elif (axis := _transposed_axis(stage, layouts)) is not None:
+            rows = Cut(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
+        else:
+            columns = _widened(columns, stage, core)
+    extents = {axis: sizes[axis] for axis in order if axis not in (*columns.axes, *rows.axes)}
+    for loop, cut in ((TILES, rows), (PANELS, columns)):
+        extents[loop] = cut.pieces(cut.size(sizes))
+    loops = list(extents)
+    if anchor is not None and _has_large_weights(anchor, core):
+        # A panel of the weights then stays in the cache while all rows pass it.
+        batch = _kept_outside(anchor)
+        loops.sort(key=lambda loop: (loop not in batch, loop != PANELS))
+    parallel = None
+    if threads > 1 and _work(stage) >= SMALLEST_PARALLEL * lanes:
+        parallel = _best_shared(loops, extents, threads)
+        loops.sort(key=lambda loop: loop != parallel)
+    ordered = {loop: extents[loop] for loop in loops}
+    prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 2
+    prefetches &= anchor is not None and _has_large_weights(anchor, core)
+    return Tile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches)
+
+
+def _lanes(stage: Stage, core: Core) -> int:
+    narrowest = min(widened(node.output.dtype).itemsize for node in stage.inlined)
+    if stage.anchor is not None and stage.anchor.op != "Concat":
+        narrowest = widened(stage.anchor.output.dtype).itemsize
+    return core.vector_bytes // narrowest
+
+
+def _widened(columns: Cut, stage: Stage, core: Core) -> Cut:
+    """Several vectors as one: their chains of dependent instructions are then interleaved."""
+    size = columns.size(stage.result.type.sizes)
+    widest = max(widened(node.output.dtype).itemsize for node in stage.inlined)
+    while columns.width * widest < INTERLEAVED_VECTORS * core.vector_bytes:
+        wider = columns._replace(width=2 * columns.width)
+        if wider.width > size or wider.pieces(size) * wider.width > (1 + MOST_OVERLAP) * size:
+            break
+        columns = wider
+    return columns
+
+
+def _sums_across_lanes(anchor: Node, layouts: Layouts) -> bool:
+    order = layouts.order(anchor.inputs[0])
+    if anchor.spec.kind is not Kind.REDUCTION or not order or order[-1] not in anchor.attrs["axes"]:
+        return False
+    return anchor.inputs[0].type.sizes[order[-1]] >= SHORTEST_ACROSS_LANES
+
+
+def _transposed_axis(stage: Stage, layouts: Layouts) -> int | None:
+    """An operand's innermost axis, if not the result's. A tile along it uses whole cache lines."""
+    order = layouts.order(stage.result)
+    for operand in (x for node in stage.inlined for x in node.inputs):
+        own = layouts.order(operand)
+        if operand.shape == stage.result.shape and order[-1] in own[:-1]:
+            return own[-1]
+    return None
+
+
+def _register_tile(
+    anchor: Node, layouts: Layouts, order: tuple[int, ...], columns: Cut, core: Core
+) -> tuple[Cut, Cut]:
+    """The vectors and rows that take the fewest cycles."""
+    sizes, shared = anchor.output.type.sizes, _kept_outside(anchor)
+    is_product = anchor.op == "MatMul"
+    if anchor.op == "Conv" and columns.axis == 1 and (group := group_size(anchor)) > 1:
+        is_product = anchor.attrs["groups"] == 1
+        if not is_product:  # a vector must not straddle two groups
+            columns = Cut(1, math.gcd(columns.width, group))
+    free = sorted(axis for axis in order[:-1] if axis not in shared)
+    length = sizes[order[-1]]
+    if anchor.op == "Conv" and columns.axis != 1 and columns.pieces(length) >= INDEPENDENT_SUMS:
+        free = []  # a stencil goes line by line, so that others can run in step with it
+    axis = free[-1] if free else None
+    mergers = {(), tuple(free[:-1])} if is_product else {()}
+
+    def fits(across: int, down: int, height: int) -> bool:
+        if is_product:
+            return across * (down + 1) < core.registers
+        return across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4)
+
+    def cost(option: tuple[Cut, Cut]) -> float:
+        across, down = option
+        steps = across.pieces(length) * down.pieces(down.size(sizes)) / down.size(sizes)
+        loads = across.runs + down.runs
+        cycles = steps * (max(across.runs * down.runs, INDEPENDENT_SUMS + 1) + loads / 3)
+        keeps_fusion = not down.merged or _has_large_weights(anchor, core)
+        return cycles if keeps_fusion else cycles * WORTH_OF_FUSION
+
+    options = [
+        (columns._replace(runs=across), rows._replace(runs=down))
+        for rows in (Cut(axis, merged=merged) for merged in sorted(mergers))
+        for across in range(1, min(columns.pieces(length), INDEPENDENT_SUMS) + 1)
+        for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
+        if fits(across, down, rows.size(sizes))
+    ]
+    return min(options, key=cost)
+
+
+def _kept_outside(anchor: Node) -> set[int | None]:
+    """The axes that one panel of the weights does not span: its own, and blocks of many rows."""
+    if anchor.spec.kind is not Kind.CONTRACTION:
+        return set()
+    axes, sizes = {reach.axis for reach in regions_of(anchor)[1]}, anchor.output.type.sizes
+    if anchor.op == "MatMul" and sizes[-2] >= BLOCK_ROWS.start and math.prod(sizes[:-1]) >= TALL:
+        axes.update(range(len(sizes) - 2))
+    return axes
+
+
+def _most_rows(anchor: Node, layouts: Layouts, axis: int | None) -> int:
+    x = anchor.inputs[0]
+    for reach, stride in zip(regions_of(anchor)[0], layouts.view(x).strides, strict=True):
+        if reach.axis == axis and stride * reach.scale * x.dtype.itemsize % CACHE_WAY_BYTES == 0:
+            return CACHE_WAYS
+    return MOST_ROWS
+
+
+def _has_large_weights(anchor: Node, core: Core) -> bool:
+    if anchor.spec.kind is not Kind.CONTRACTION:
+        return False
+    weights = anchor.inputs[1]
+    shared = weights.type.sizes[-2:] if anchor.op == "MatMul" else weights.type.sizes
+    return math.prod(shared) * weights.dtype.itemsize > core.cache_bytes // 4
+
+
+def _work(stage: Stage) -> float:
+    work = sum(node.spec.cycles for node in stage.inlined)
+    if (anchor := stage.anchor) is not None:
+        arguments = (anchor.attrs, *(x.type.sizes for x in (anchor.output, *anchor.inputs)))
+        product = anchor.spec.product(*arguments)
+        work += product.depth / 2 if product else anchor.spec.taps(*arguments)
+    return work * stage.result.type.size
+
+
+def _best_shared(loops: list[int], extents: dict[int, int], threads: int) -> int | None:
+    """The outermost loop that divides among the threads about as evenly as any."""
+    speed = {loop: extent / ceil_div(extent, threads) for loop, extent in extents.items()}
+    best = max(speed.values())
+    return next(loop for loop in loops if speed[loop] >= 0.93 * best) if best > 1 else None

@@ -1,0 +1,1 @@
+"""The simulated accelerator: its hardware, tilings, uOps, schedules and simulator."""

@@ -1,0 +1,1 @@
+"""The accelerator's uOps and programs, and the verifier."""

@@ -1,0 +1,37 @@
+"""Places tensors in a memory, so that two share bytes only if their live ranges do not meet."""
+
+from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.targets.addresses import Arena
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.isa.code import Code, Launch
+
+
+def tensor_bytes(tensor_type: TensorType, hardware: Hardware) -> int:
+    return tensor_type.size * rates.itemsize(hardware, tensor_type.dtype)
+
+
+def moved_through_dram(code: Code) -> set[str]:
+    """The owners of what launches load or store there, constants apart."""
+    owners = code.storage()
+    return {
+        owners[name]
+        for step in code.steps
+        if isinstance(step, Launch)
+        for port, name in enumerate(step.tensors)
+        if port not in step.routine.on_chip
+    } - set(code.constants)
+
+
+def allocate_dram(code: Code, hardware: Hardware) -> dict[str, int]:
+    needed = moved_through_dram(code)
+    arena = Arena()
+    return {
+        name: arena.place(tensor_bytes(code.types[name], hardware), first, last).start
+        for name, (first, last) in code.live_ranges().items()
+        if name in needed
+    }
+
+
+def dram_top(code: Code, hardware: Hardware) -> int:
+    sizes = {name: tensor_bytes(code.types[name], hardware) for name in code.addresses}
+    return max((code.addresses[name] + size for name, size in sizes.items()), default=0)

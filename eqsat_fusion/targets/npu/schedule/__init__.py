@@ -1,0 +1,1 @@
+"""Lowers tiled kernels to uOps, and orders them."""

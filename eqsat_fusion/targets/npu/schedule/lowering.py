@@ -1,0 +1,252 @@
+"""Unrolls a tiled loop nest into addressed uOps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.strided import Box, volume
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
+from eqsat_fusion.targets.npu.isa.uops import Chunk, Operation, Remote, Tile, Uop
+from eqsat_fusion.targets.npu.schedule.overlap import in_parts, overlapped
+from eqsat_fusion.targets.npu.schedule.sequence import sequence
+from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_slots, needed_early
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Span, Split, measure, ranges
+from eqsat_fusion.targets.npu.tiling.loops import LoopTree
+from eqsat_fusion.targets.npu.tiling.nest import Engine, LoopKind, Operand, Step, Weave
+from eqsat_fusion.targets.npu.tiling.search import Tiling
+
+MAX_UOPS = 12_000_000  # of one kernel; about 4 GB
+
+
+def validate_tiling(tiling: Tiling) -> None:
+    """Each loop runs once in the order, and its pieces cover its range with none left empty."""
+    nest = tiling.nest
+    if sorted(tiling.order) != nest.grid or len(tiling.splits) != len(nest.loops):
+        raise Error("bad tiling: it must order each loop of the grid once, and split every loop")
+    for index, (loop, split) in enumerate(zip(nest.loops, tiling.splits, strict=True)):
+        if split.pieces < 1 or split.grain < 1:
+            raise Error(f"bad tiling: loop {index} has {split.pieces} pieces of {split.grain}")
+        if loop.kind in (LoopKind.SLIVER, LoopKind.STRIP):
+            outer = Split() if loop.refines == NO_LOOP else tiling.splits[loop.refines]
+            complete = (split.outer or Split()) == outer
+            complete &= split.pieces * split.grain >= measure(loop.span.sources[0], outer)[1]
+        else:
+            complete = split.pieces <= rates.ceil_div(loop.span.high, split.grain)
+        if not complete:
+            raise Error(f"bad tiling: {split} does not cover loop {index} of {loop.span.high}")
+
+
+def lower_kernel(
+    graph: Graph,
+    tiling: Tiling,
+    hardware: Hardware,
+    reserved: int = 0,
+    on_chip: Mapping[int, int] | None = None,
+) -> Routine:
+    """`on_chip` gives the SRAM address of each port that the tiling takes to be there."""
+    validate_tiling(tiling)
+    steps = tiling.nest.steps
+    tree = LoopTree(tiling.nest, tiling.order, [split.pieces for split in tiling.splits])
+    if (count := sum(tree.count(step.loops.union(step.own_loops)) for step in steps)) > MAX_UOPS:
+        raise Error(
+            f"it takes {count:,} uOps, and at most {MAX_UOPS:,} are lowered for one kernel; "
+            "use a smaller input, a larger SRAM, or the predicted cost"
+        )
+    rows = sequence(tiling)
+    weave = tiling.nest.weave
+    turns = (
+        weave if weave and tree.turns_back(weave, Buffering.OPERANDS in tiling.buffering) else None
+    )
+    numbers = rows[:, -1].astype(np.min_scalar_type(len(steps)))  # narrow ones sort in one pass
+    ends = np.bincount(numbers, minlength=len(steps)).cumsum()
+    places = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
+    runs = [_Runs(tiling, step, rows, own, turns) for step, own in zip(steps, places, strict=True)]
+    buffers = _allocate(tiling, tree, runs, hardware, reserved)
+    on_chip = on_chip or {}
+    for step in steps:
+        if step.is_in_place:
+            buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 0, 1, rows[:0, 0])
+    forms = []
+    early, busiest = needed_early(tiling.nest), max(tree.runs.values())
+    for entry in runs:
+        if not entry.step.is_in_place:
+            form = entry.form(buffers)
+            if not tiling.is_naive and _moves_beside_a_stream(entry.step, tree, buffers, early):
+                form = in_parts(form, busiest // len(entry.places))
+            forms.append(form)
+    ports = tuple(tensor.type for tensor in (*graph.inputs, *(t for _, t in graph.outputs)))
+    outputs = range(len(graph.inputs), len(ports))
+    routine = Routine(UopTable(forms), ports, outputs, on_chip, reserved)
+    return routine if tiling.is_naive else overlapped(routine, hardware)
+
+
+def _moves_beside_a_stream(
+    step: Step, tree: LoopTree, buffers: dict[Step, _Buffer], early: set[Step]
+) -> bool:
+    """Whether it is a transfer outside the innermost loops that need not hold them up."""
+    if step.view is None or tree.is_streamed(step.loops):
+        return False
+    if step.engine is Engine.STORE:
+        return any(buffers[source].copies > 1 for source in step.sources)
+    is_chained = any(other.engine is Engine.MATRIX for other in early)
+    return not step.operands and (buffers[step].copies > 1 or step not in early or is_chained)
+
+
+class _Buffer(NamedTuple):
+    """Where a step's tiles go. With two copies, each new tile of the slot takes the other."""
+
+    value: int
+    address: int
+    size: int
+    itemsize: int
+    copies: int
+    refills: np.ndarray  # the places at which a new tile begins
+
+    def addresses(self, places: np.ndarray) -> Any:
+        if self.copies == 1:
+            return self.address
+        return self.address + (self.refills.searchsorted(places, "right") - 1) % 2 * self.size
+
+
+def _allocate(
+    tiling: Tiling, tree: LoopTree, runs: list[_Runs], hardware: Hardware, reserved: int
+) -> dict[Step, _Buffer]:
+    top = reserved
+    buffers: dict[Step, _Buffer] = {}
+    numbers = {entry.step: number for number, entry in enumerate(runs)}
+    for slot in assign_slots(tiling.nest):
+        first = slot.steps[0]
+        ends = (ranges(span, _split(tiling, span)) for span in first.access)
+        longest = (int((high - low).max()) for low, high in ends)
+        itemsize = rates.itemsize(hardware, first.dtype)
+        size = math.prod(longest) * itemsize
+        level = Buffering.STREAMS if tree.is_streamed(first.loops) else slot.level
+        doubled = bool(level & tiling.buffering) and slot.gains_from_a_copy
+        refills = runs[numbers[first]].refills()
+        copies = 2 if doubled and len(refills) > 1 else 1
+        for step in slot.steps:
+            buffers[step] = _Buffer(numbers[step], top, size, itemsize, copies, refills)
+        top += size * copies
+    if top > (capacity := hardware.sram.bytes):
+        raise Error(f"bad tiling: its buffers take {top:,} bytes of SRAM, of {capacity:,}")
+    return buffers
+
+
+def _split(tiling: Tiling, span: Span) -> Split:
+    return Split() if span.loop == NO_LOOP else tiling.splits[span.loop]
+
+
+class _Runs:
+    """All the runs of one step. Its numbers are columns, with an entry for each."""
+
+    def __init__(
+        self, tiling: Tiling, step: Step, rows: np.ndarray, places: np.ndarray, turns: Weave | None
+    ) -> None:
+        self.tiling = tiling
+        self.turns = turns  # a weave whose chunks turn back
+        self.step = step
+        self.places = places
+        self.iterations = rows[self.places]
+        self._pieces: dict[int, Any] = {NO_LOOP: 0}
+        self._ranges: dict[Span, tuple[Any, Any]] = {}
+
+    def refills(self) -> np.ndarray:
+        """The places at which a tile begins that is neither empty nor the same as the last."""
+        is_new = ~self.iterations[:, self.step.own_loops].any(axis=1)
+        if self.turns and self.step is self.turns.held:
+            is_new &= ~self._is_after_a_turn(1)
+        return self.places[is_new & (volume(self._box(self.step.access)) > 0)]
+
+    def _is_after_a_turn(self, chunks: int) -> np.ndarray:
+        assert self.turns is not None
+        block, chunk = self.iterations[:, [self.turns.columns, self.turns.depth]].T
+        return (block > 0) & (chunk < chunks)
+
+    def form(self, buffers: dict[Step, _Buffer]) -> Form:
+        step, operands = self.step, self.step.operands
+        written = step.access if step.engine is Engine.STORE else step.written
+        box, remote, target, chunk = self._box(written), None, None, self._chunk()
+        if step.engine is not Engine.STORE:
+            target = self._tile(step, written, buffers)
+        if step.view is not None:
+            remote = Remote(step.port, step.view, box)
+            if step.engine is Engine.LOAD and operands:  # a gather
+                remote, operands = remote._replace(box=self._box(operands[0].access)), operands[1:]
+        position = tuple(self._piece(span.loop) for span in written)
+        if step.engine is Engine.MATRIX:
+            position += (chunk.number,)
+        sources = tuple(self._read(operand, buffers) for operand in operands)
+        operation = _operation(step)
+        uop = Uop(step.engine, position, target, sources, remote, operation, chunk, step.product)
+        form = Form(uop, self.places)
+        sizes = form.column(volume(box))
+        if self.turns and step is self.turns.held:
+            sizes = sizes * ~self._is_after_a_turn(2)
+        return form if sizes.all() else form.select(np.flatnonzero(sizes))
+
+    def _iteration(self, loop: int) -> Any:
+        is_split = self.tiling.splits[loop].pieces > 1
+        return self.iterations[:, loop].astype(np.int64) if is_split else 0
+
+    def _piece(self, loop: int) -> Any:
+        """A sliver loop numbers its pieces on through those of the loop that it refines."""
+        if loop not in self._pieces:
+            trips, outer = self.tiling.splits[loop].pieces, self.tiling.nest.loops[loop].refines
+            own = self._iteration(loop)
+            if self.turns and loop == self.turns.depth:
+                own = np.where(self._iteration(self.turns.columns) % 2, trips - 1 - own, own)
+            self._pieces[loop] = self._piece(outer) * trips + own
+        return self._pieces[loop]
+
+    def _box(self, access: Access) -> Box:
+        for span in access:
+            if span not in self._ranges:
+                low, high = ranges(span, _split(self.tiling, span))
+                piece = self._piece(span.loop)
+                ends = low[piece], high[piece]
+                self._ranges[span] = ends if np.ndim(piece) else (int(ends[0]), int(ends[1]))
+        return tuple(self._ranges[span] for span in access)
+
+    def _tile(self, step: Step, access: Access, buffers: dict[Step, _Buffer]) -> Tile:
+        value, address = buffers[step].value, buffers[step].addresses(self.places)
+        held, box = self._box(step.access), self._box(access)
+        if (weave := self.tiling.nest.weave) and step is weave.step:
+            # Each sliver is a tile of its own, which lies after the slivers before it.
+            before = [
+                (low, part[0] if span != whole else high)
+                for (low, high), part, span, whole in zip(
+                    held, box, access, step.access, strict=True
+                )
+            ]
+            address, held = address + volume(tuple(before)) * buffers[step].itemsize, box
+        return Tile(value, step.dtype, address, held, box)
+
+    def _read(self, operand: Operand, buffers: dict[Step, _Buffer]) -> Tile | np.ndarray:
+        if operand.step is not None:
+            return self._tile(operand.step, operand.access, buffers)
+        assert operand.tensor.constant is not None
+        return operand.tensor.constant.value()
+
+    def _chunk(self) -> Chunk:
+        number, of, seen, size = 0, 1, 0, 1
+        for index in self.step.own_loops:
+            loop, trips = self.tiling.nest.loops[index], self.tiling.splits[index].pieces
+            if loop.kind is not LoopKind.SLIVER:
+                ((low, high),) = self._box((loop.span,))
+                number, of = number * trips + self._iteration(index), of * trips
+                seen, size = seen * loop.span.high + size * low, size * (high - low)
+        return Chunk(number, of, size / (seen + size))
+
+
+def _operation(step: Step) -> Operation | None:
+    if step.node is None:
+        return None
+    shapes = tuple(tensor.type.sizes for tensor in (step.node.output, *step.node.inputs))
+    return Operation(step.node.op, step.node.attrs, shapes)

@@ -1,0 +1,59 @@
+"""Lowers a plan to a program, under one of the schedules."""
+
+import dataclasses
+
+from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.isa.allocation import allocate_dram
+from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch, Step
+from eqsat_fusion.targets.npu.isa.table import Routine
+from eqsat_fusion.targets.npu.program import Program
+from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
+from eqsat_fusion.targets.npu.schedule.resident import keep_resident
+from eqsat_fusion.targets.npu.tiling.search import choose_tiling
+
+SCHEDULES = ("best", "naive", "resident")
+
+
+def lower(plan: Plan, hardware: Hardware, schedule: str = "best") -> Program:
+    if schedule not in SCHEDULES:
+        raise unknown("schedule", schedule, SCHEDULES)
+    return Program(_Lowerer(hardware, schedule).code(plan), hardware, schedule)
+
+
+class _Lowerer:
+    def __init__(self, hardware: Hardware, schedule: str) -> None:
+        self.hardware = hardware
+        self.schedule = schedule
+        self.routines: dict[Graph, tuple[Routine, Cost]] = {}
+
+    def code(self, plan: Plan) -> Code:
+        steps = tuple(map(self._step, plan.steps))
+        code = Code(plan.types, plan.inputs, plan.defaults, plan.constants, steps, plan.outputs)
+        if self.schedule == "resident":
+            code = keep_resident(code, plan.steps, self.hardware)
+        return dataclasses.replace(code, addresses=allocate_dram(code, self.hardware))
+
+    def _step(self, kernel: Kernel) -> Step:
+        if kernel.role is Role.ALIAS:
+            return Alias(kernel.inputs[:1], kernel.outputs)
+        ops, origins, inputs, outputs = kernel.ops, kernel.origins, kernel.inputs, kernel.outputs
+        if kernel.node is not None and kernel.role is Role.HOST:
+            bodies = tuple(map(self.code, kernel.bodies))
+            call = HostCall(ops, origins, kernel.cost, kernel.node, inputs, outputs, bodies)
+            inside = (plan.cost * -n for plan, n in zip(kernel.bodies, call.trips, strict=True))
+            return dataclasses.replace(call, assumed=sum(inside, kernel.cost))
+        graph = kernel.graph
+        assert graph is not None
+        if graph not in self.routines:
+            tiling = kernel.tiling
+            if self.schedule == "naive":
+                tiling = choose_tiling(graph, self.hardware, naive=True)
+            try:
+                self.routines[graph] = lower_kernel(graph, tiling, self.hardware), tiling.cost
+            except Error as error:
+                raise Error(f"the kernel that computes {outputs[-1]!r}: {error}") from None
+        routine, cost = self.routines[graph]
+        return Launch(ops, origins, cost, routine, inputs + outputs)

@@ -1,0 +1,118 @@
+"""How long each uOp keeps its engine busy, and what it moves and computes.
+
+The functions work on the columns of a form, so each quantity is an array or one shared number.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.strided import box_shape, volume
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware.rates import ceil_div
+from eqsat_fusion.targets.npu.isa.hazards import engine_numbers
+from eqsat_fusion.targets.npu.isa.table import Form, Routine
+from eqsat_fusion.targets.npu.isa.uops import Tile, Uop
+from eqsat_fusion.targets.npu.sim.issue import CHANNEL
+from eqsat_fusion.targets.npu.tiling.nest import Engine
+
+
+class Work(NamedTuple):
+    cycles: Any
+    sram_bytes: Any
+    dram_bytes: Any = 0
+    macs: Any = 0
+    vector_ops: Any = 0
+
+
+def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndarray, Work]:
+    """By uOp, its cycles and its engine or the DRAM channel; and the sum of all their work."""
+    cycles, on_channel = np.zeros(len(routine.uops), np.int64), np.zeros(len(routine.uops), bool)
+    totals = [0] * len(Work._fields)
+    products = [form for form in routine.uops.forms if form.columns.engine is Engine.MATRIX]
+    array_queue = np.sort(np.concatenate([[], *(form.places for form in products)]))
+    for form in routine.uops.forms:
+        work = _work(form, routine, array_queue, hardware)
+        work = work._replace(cycles=np.ceil(work.cycles - 1e-6))
+        cycles[form.places], on_channel[form.places] = work.cycles, work.dram_bytes
+        totals = [sum_ + int(form.column(v).sum()) for sum_, v in zip(totals, work, strict=True)]
+    return cycles, np.where(on_channel, CHANNEL, engine_numbers(routine.uops)), Work(*totals)
+
+
+def _shape(operand: Any) -> tuple[Any, ...]:
+    return box_shape(operand.box) if isinstance(operand, Tile) else operand.shape
+
+
+def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardware) -> Work:
+    uop = form.columns
+    tiles = [*uop.tiles, *filter(None, [uop.target])]
+    touched = sum(volume(tile.box) * rates.itemsize(hardware, tile.dtype) for tile in tiles)
+    if uop.remote is not None:
+        return _transfer(uop, routine, hardware, touched)
+    if uop.engine is Engine.MATRIX:
+        folds, streaming, macs = _folds(uop, hardware)
+        turns = array_queue.searchsorted(form.places)
+        fills = np.where((folds == 1) & _array_still_holds(form, turns, hardware), 0, folds)
+        cycles = folds * streaming + fills * rates.fill_cycles(hardware)
+        # The first operands enter the array in the cycle that starts it.
+        cycles = cycles - (turns == 0) * hardware.array.fill_and_drain
+        return Work(np.maximum(cycles, 1), touched, macs=macs)
+    assert uop.operation and uop.target
+    op, attrs, _ = uop.operation
+    work = volume(uop.target.box) * OPS[op].taps(attrs, *map(_shape, (uop.target, *uop.sources)))
+    return Work(rates.vector_cycles(hardware, op, work), touched, vector_ops=work)
+
+
+def _array_still_holds(form: Form, turns: np.ndarray, hardware: Hardware) -> np.ndarray:
+    """Whether the array's previous uOp left the same outputs, or the same weights, in it."""
+    tile = form.columns.target if rates.holds_outputs(hardware) else form.columns.sources[1]
+    same = np.diff(turns) == 1
+    for pair in tile.box if isinstance(tile, Tile) else ():
+        for end in pair:
+            same &= np.diff(form.column(end)) == 0
+    return np.concatenate([[False], same])
+
+
+def _folds(uop: Uop, hardware: Hardware) -> tuple[Any, Any, Any]:
+    """How many array tiles a product is cut into, the cycles that each streams, and the MACs."""
+    assert uop.product and uop.operation and uop.target
+    product, array, output = uop.product, hardware.array, box_shape(uop.target.box)
+    # A tile's depth is the whole product's, in proportion to the chunk of the summed axis.
+    spec, (_, attrs, shapes) = OPS[uop.operation.op], uop.operation
+    assert spec.regions is not None
+    depth, reaches = product.depth, spec.regions(attrs, *shapes)[0]
+    for reach, length, size in zip(reaches, _shape(uop.sources[0]), shapes[1], strict=True):
+        if reach.reduced is not None:
+            depth = depth // size * length
+    rows = math.prod(output[axis] for axis in product.rows)
+    columns = 1 if product.columns is None else output[product.columns]
+    group = product.group or columns
+    folds = math.prod(output) // (rows * group) * ceil_div(group, array.cols)
+    macs = math.prod(output) * depth
+    if rates.holds_outputs(hardware):
+        return folds * ceil_div(rows, array.rows), depth, macs
+    return folds * ceil_div(depth, array.rows), rows, macs
+
+
+def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> Work:
+    assert uop.remote is not None
+    port, view, box = uop.remote
+    lengths = list(box_shape(box))
+    if uop.target and uop.operation:
+        # A gather fetches a run for each index, along the axes that it does not index.
+        op, attrs, shapes = uop.operation
+        regions = OPS[op].regions
+        assert regions is not None
+        reaches = regions(attrs, *shapes)[0]
+        lengths = [1 if r.axis is None else n for r, n in zip(reaches, lengths, strict=True)]
+        elements = moved = volume(uop.target.box)
+    else:
+        elements = volume(box)
+        moved = math.prod(n for n, stride in zip(lengths, view.strides, strict=True) if stride)
+    if port in routine.on_chip:
+        return Work(rates.on_chip_cycles(hardware, elements), 2 * touched)
+    size = rates.itemsize(hardware, routine.ports[port].dtype)
+    run = np.maximum(rates.contiguous_run(lengths, view.strides), 1) * size
+    return Work(rates.channel_cycles(hardware, moved * size, run), touched, moved * size)

@@ -1,0 +1,182 @@
+"""What the simulator reports of one kernel, or of several together."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from eqsat_fusion.fusion.plan import Cost
+from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch
+from eqsat_fusion.targets.npu.isa.table import Routine
+from eqsat_fusion.targets.npu.isa.uops import printable
+from eqsat_fusion.targets.npu.sim.timing import Timeline
+
+_SUMMED = ("launches", "cycles", "dram_bytes", "macs", "energy_pj", "roofline_cycles", "uops")
+_LONGEST_LABEL = 44
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    name: str = ""  # the last tensor that the kernel stores
+    ops: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()
+    on_host: bool = False  # if so, only its bodies are simulated, and the rest is assumed
+    start: int = 0
+    cycles: int
+    launches: int
+    dram_bytes: int
+    predicted: Cost
+    uops: int = 0
+    macs: int = 0  # on the array
+    utilization: float = 0.0  # of the array's MACs
+    busy: Mapping[str, int] = field(default_factory=dict)  # cycles, by engine
+    stalls: Mapping[str, int] = field(default_factory=dict)  # of the main engine, by cause
+    peak_sram_bytes: int = 0
+    energy_pj: float = 0.0
+    roofline_cycles: int = 0  # the most that the array, vector unit or DRAM needs at its peak rate
+
+    @property
+    def roofline_distance(self) -> float:
+        """How many times the roofline's cycles it takes."""
+        return self.cycles / self.roofline_cycles if self.roofline_cycles else 1.0
+
+    @property
+    def macs_per_byte(self) -> float:
+        return self.macs / max(1, self.dram_bytes)
+
+    @property
+    def macs_per_cycle(self) -> float:
+        return self.macs / max(1, self.cycles)
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = {"predicted": vars(self.predicted), "roofline_distance": self.roofline_distance}
+        return vars(self) | derived
+
+
+def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Report:
+    totals, energy = timeline.totals, hardware.energy
+    peak = hardware.array.rows * hardware.array.cols
+    roofline = max(
+        totals.macs / peak,
+        timeline.busy.get("vector", 0),
+        totals.dram_bytes / hardware.dram.bytes_per_cycle,
+    )
+    return Report(
+        cycles=timeline.cycles,
+        launches=1,
+        dram_bytes=totals.dram_bytes,
+        predicted=launch.predicted,
+        uops=len(launch.routine.uops),
+        macs=totals.macs,
+        utilization=totals.macs / (peak * max(1, timeline.cycles)),
+        busy=timeline.busy,
+        stalls=timeline.stalls,
+        peak_sram_bytes=timeline.peak_sram_bytes,
+        energy_pj=totals.macs * energy.mac_pj
+        + totals.vector_ops * energy.vector_pj
+        + totals.sram_bytes * energy.sram_byte_pj
+        + totals.dram_bytes * energy.dram_byte_pj,
+        roofline_cycles=math.ceil(roofline),
+    )
+
+
+def step_reports(
+    code: Code, timelines: Mapping[Routine, Timeline], hardware: Hardware
+) -> Iterator[tuple[Launch | HostCall, Report]]:
+    start = 0
+    for step in code.steps:
+        if isinstance(step, Alias):
+            continue
+        if isinstance(step, Launch):
+            report = _launch_report(step, timelines[step.routine], hardware)
+        else:
+            parts = [(_host_report(step, hardware), 1)]
+            for body, trips in zip(step.bodies, step.trips, strict=True):
+                parts += [(inner, trips) for _, inner in step_reports(body, timelines, hardware)]
+            report = replace(total_report(parts, hardware), on_host=True)
+        name = step.outputs[-1] if step.outputs else ""
+        yield step, replace(report, name=name, ops=step.ops, origins=step.origins, start=start)
+        start += report.cycles
+
+
+def _host_report(call: HostCall, hardware: Hardware) -> Report:
+    cost = call.assumed
+    return Report(
+        cycles=cost.cycles,
+        launches=cost.launches,
+        dram_bytes=cost.dram_bytes,
+        predicted=cost,
+        stalls={"host": cost.cycles},
+        energy_pj=cost.dram_bytes * hardware.energy.dram_byte_pj,
+        roofline_cycles=math.ceil(cost.dram_bytes / hardware.dram.bytes_per_cycle),
+    )
+
+
+def total_report(parts: Sequence[tuple[Report, int]], hardware: Hardware) -> Report:
+    """Each part is a report and how often it runs."""
+    sums: dict[str, Any] = {
+        key: sum(getattr(report, key) * times for report, times in parts) for key in _SUMMED
+    }
+    peak = hardware.array.rows * hardware.array.cols
+    return Report(
+        predicted=sum((report.predicted * times for report, times in parts), Cost()),
+        utilization=sums["macs"] / (peak * max(1, sums["cycles"])),
+        busy=_added((report.busy, times) for report, times in parts),
+        stalls=_added((report.stalls, times) for report, times in parts),
+        peak_sram_bytes=max((report.peak_sram_bytes for report, _ in parts), default=0),
+        **sums,
+    )
+
+
+def _added(tables: Iterable[tuple[Mapping[str, int], int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for table, times in tables:
+        total.update({key: cycles * times for key, cycles in table.items()})
+    return dict(total.most_common())
+
+
+def label(report: Report) -> str:
+    text = printable("+".join(report.ops))
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+
+
+def table(reports: Sequence[Report], total: Report) -> str:
+    """One row for each set of equal kernels, costliest first, and the host's ops apart."""
+    header = ("kernel", "launches", "cycles", "DRAM bytes", "peak SRAM", "array", "uJ", "/roofline")
+    rows: list[tuple[str, ...]] = [(*header, "main stall")]
+    for on_host in (False, True):
+        groups: dict[Any, list[Report]] = {}
+        for report in reports:
+            if report.on_host == on_host:
+                groups.setdefault((report.ops, report.cycles, report.dram_bytes), []).append(report)
+        if groups and on_host:
+            rows.append(("on the host, at assumed costs and trips:", *[""] * len(header)))
+        for first, *others in sorted(groups.values(), key=lambda g: -len(g) * g[0].cycles):
+            rows.append(_row(label(first), first, 1 + len(others)))
+    rows.append(_row("total", total, 1))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), stall]).rstrip()
+        for name, *figures, stall in rows
+    ]
+    stalls = ", ".join(f"{cause} {cycles:,}" for cause, cycles in total.stalls.items())
+    return "\n".join([*lines, f"stalled cycles: {stalls or 'none'}"])
+
+
+def _row(name: str, report: Report, times: int) -> tuple[str, ...]:
+    cause = max(report.stalls, key=report.stalls.__getitem__, default=None)
+    return (
+        name,
+        f"{report.launches * times:,}",
+        f"{report.cycles * times:,}",
+        f"{report.dram_bytes * times:,}",
+        f"{report.peak_sram_bytes:,}",
+        f"{report.utilization:.0%}",
+        f"{report.energy_pj * times / 1e6:,.1f}",
+        f"{report.roofline_distance:.2f}",
+        "" if cause is None else f"{cause} {report.stalls[cause] / max(1, report.cycles):.0%}",
+    )

@@ -1,0 +1,1 @@
+"""Chooses a kernel's loop nest and tile sizes, and predicts its cycles."""

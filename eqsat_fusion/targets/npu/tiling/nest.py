@@ -1,0 +1,352 @@
+"""A kernel as a loop nest, before tile sizes are chosen.
+
+Walking back from the output tile through each op's regions gives every step its access: what is
+loaded, what is recomputed (halos, pre-ops) and what must sit in SRAM. A step runs again only when
+a loop that it depends on moves, so a tile that is still resident is never reloaded.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops.spec import Kind, Product, Reach
+from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
+from eqsat_fusion.targets.npu.tiling import intervals as spans
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Span
+
+
+class Unschedulable(Exception):
+    """These ops cannot share a loop nest, whatever the tile sizes."""
+
+
+class Engine(enum.Enum):
+    LOAD = "load"
+    MATRIX = "matrix"
+    VECTOR = "vector"
+    STORE = "store"
+
+    __hash__ = object.__hash__  # Enum's own is slow, and the search hashes these all the time
+
+
+class LoopKind(enum.Enum):
+    GRID = "grid"  # over the output's tiles
+    REDUCTION = "reduction"  # over the chunks of a reduced axis
+    DEPTH = "depth"  # over the chunks of a contraction's summed axis
+    STRIP = "strip"  # over strips of the output's tile, once its products are done
+    SLIVER = "sliver"  # over a product's columns inside its depth loop, or along a held row
+
+
+class Rows(enum.Enum):
+    """How a reduction gets its rows, where the kernel needs their values again."""
+
+    HELD = "held"  # whole, as is all that they are computed from
+    FILLED = "filled"  # whole, but computed a sliver at a time
+    STREAMED = "streamed"  # in chunks, and computed again for each reader: the least to hold
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    kind: LoopKind
+    span: Span
+    owner: Step | None = None  # the step whose own loop this is
+    refines: int = NO_LOOP  # for slivers and strips: the loop whose tiles they cut
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    """What one op reads of another's tile. A one-element constant has no step."""
+
+    tensor: Tensor
+    access: Access
+    step: Step | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One access of one tensor: loaded, computed, or stored."""
+
+    engine: Engine
+    tensor: Tensor
+    access: Access
+    loops: frozenset[int]
+    dtype: np.dtype
+    node: Node | None = None  # what it computes; on a store, the activation
+    operands: list[Operand] = field(default_factory=list)
+    own_loops: list[int] = field(default_factory=list)  # outermost first
+    written: Access = ()  # the part of `access` that one iteration of its own loops updates
+    product: Product | None = None
+    port: int = -1  # a transfer's tensor: the kernel's inputs, then its outputs
+    view: Strided | None = None  # of that tensor's storage
+    store: Step | None = None  # where an inner value is an output too
+    is_in_place: bool = False  # a load of what lies densely in SRAM already, which moves nothing
+
+    @property
+    def sources(self) -> list[Step]:
+        return [operand.step for operand in self.operands if operand.step is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Weave:
+    """The steps and loops of a woven product (see weaving.py)."""
+
+    step: Step
+    held: Step | None  # the load of the left operand, if the array alone reads it
+    columns: int
+    depth: int
+    slivers: int
+    strips: int
+
+
+@dataclass(eq=False)
+class Nest:
+    loops: list[Loop]
+    steps: list[Step]  # in the order in which they first run; the last is the output's store
+    weave: Weave | None = None
+
+    @property
+    def grid(self) -> list[int]:
+        """The loops around the output's store."""
+        return [index for index, loop in enumerate(self.loops) if loop.owner is None]
+
+
+def build_nest(
+    graph: Graph,
+    rows: Rows = Rows.HELD,
+    on_chip: frozenset[int] = frozenset(),
+    strip_axis: int | None = None,
+) -> Nest:
+    """The nest of a graph of primitives.
+
+    The ports `on_chip` are kept in SRAM between kernels. With a `strip_axis`, what follows the
+    products runs in strips along that axis of the output.
+    """
+    return _Builder(graph, rows, on_chip).build(strip_axis)
+
+
+class _Builder:
+    def __init__(self, graph: Graph, rows: Rows, on_chip: frozenset[int]) -> None:
+        self.graph = graph
+        self.frugal = rows is Rows.STREAMED
+        self.fills_rows = rows is Rows.FILLED
+        self.row_axes: dict[Tensor, int] = {}  # of the tensors that are reduced whole
+        self.on_chip = on_chip
+        self.strips = NO_LOOP
+        self.loops: list[Loop] = []
+        self.requests: dict[Tensor, list[Operand]] = defaultdict(list)
+        self.steps: dict[Tensor, list[Step]] = {}
+        # Views of an input become the strides of a load.
+        self.stored = {
+            tensor: (port, Strided.dense(tensor.type.sizes))
+            for port, tensor in enumerate(graph.inputs)
+        }
+        readers = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
+        self.reread = {tensor for tensor, count in readers.items() if count > 1}
+        for node in graph.nodes:
+            if node.spec.restride and node.inputs[0] in self.stored:
+                port, view = self.stored[node.inputs[0]]
+                if restrided := node.spec.restride(node.attrs, view):
+                    self.stored[node.output] = (port, restrided)
+            if not self.reread.isdisjoint(node.inputs):
+                self.reread.add(node.output)
+
+    def build(self, strip_axis: int | None) -> Nest:
+        root = self._root_store(strip_axis)
+        for tensor in [node.output for node in reversed(self.graph.nodes)] + self.graph.inputs:
+            self.steps[tensor] = self._steps_for(tensor, root)
+        for port, (_, tensor) in enumerate(self.graph.outputs[:-1], len(self.graph.inputs)):
+            self._store_inner(tensor, port)
+        order: dict[Step, None] = {}
+        _visit(root, order)
+        return Nest(self.loops, list(order))
+
+    def _root_store(self, strip_axis: int | None) -> Step:
+        """Trailing views become the store's strides, and a cheap activation rides on it."""
+        output = tensor = self.graph.outputs[-1][1]
+        view = Strided.dense(tensor.type.sizes)
+        while tensor not in self.stored and (undone := _undo(tensor.producer, view)):
+            tensor, view = tensor.producer.inputs[0], undone
+        activation = None
+        if tensor.producer and tensor.producer.spec.on_store:
+            activation, tensor = tensor.producer, tensor.producer.inputs[0]
+        # An axis that its op computes whole, such as a pair of statistics, is not looped over.
+        grain = (tensor not in self.stored and _grain(tensor)) or (1,) * len(view.shape)
+        access = tuple(
+            self._loop(LoopKind.GRID, size) if unit < size else spans.fixed(0, size)
+            for size, unit in zip(view.shape, grain, strict=True)
+        )
+        if strip_axis is not None:
+            self.strips = len(self.loops)
+            access = self._sliced(access, strip_axis, LoopKind.STRIP)
+        port = len(self.graph.inputs) + len(self.graph.outputs) - 1
+        step = Step(Engine.STORE, output, access, self._loops_of(access), output.dtype, activation)
+        step.port, step.view, step.operands = port, view, [self._request(tensor, access)]
+        return step
+
+    def _store_inner(self, tensor: Tensor, port: int) -> None:
+        sizes = tensor.type.sizes
+        for step in self.steps.get(tensor, ()):
+            if all(map(spans.covers, step.access, sizes)):
+                step.store = Step(Engine.STORE, tensor, step.access, step.loops, tensor.dtype)
+                step.store.port, step.store.view = port, Strided.dense(sizes)
+                step.store.operands = [Operand(tensor, step.access, step)]
+                return
+        raise Unschedulable(f"the kernel does not compute all of {tensor.name}")
+
+    def _loop(self, kind: LoopKind, size: int, owner: Step | None = None) -> Span:
+        if size == 1:
+            return spans.fixed(0, 1)
+        return self._add_loop(Loop(kind, Span(len(self.loops), 0, size), owner))
+
+    def _add_loop(self, loop: Loop) -> Span:
+        if loop.owner is not None:
+            loop.owner.own_loops.append(len(self.loops))
+        self.loops.append(loop)
+        return loop.span
+
+    def _loops_of(self, access: Access) -> frozenset[int]:
+        direct = {span.loop for span in access} - {NO_LOOP}
+        return frozenset((direct | {self.loops[loop].refines for loop in direct}) - {NO_LOOP})
+
+    def _request(self, tensor: Tensor, access: Access) -> Operand:
+        operand = Operand(tensor, access)
+        if tensor.constant is None:
+            self.requests[tensor].append(operand)
+        return operand
+
+    def _steps_for(self, tensor: Tensor, root: Step) -> list[Step]:
+        """One step for each group of readers that can share a tile."""
+        node = None if tensor in self.stored else tensor.producer
+        sizes = tensor.type.sizes
+        grain = node and _grain(tensor)
+        is_in_place = node is None and self._lies_densely_on_chip(tensor)
+        groups: list[tuple[Access, list[Operand]]] = []
+        for operand in sorted(self.requests[tensor], key=_moving_axes):
+            access = tuple(spans.fixed(0, n) for n in sizes) if is_in_place else operand.access
+            if node and self.strips != NO_LOOP and node.spec.kind is Kind.CONTRACTION:
+                access = self._without_strips(access)
+            if grain:
+                access = tuple(map(spans.widened, access, grain, sizes))
+            for index, (held, readers) in enumerate(groups):
+                shared: Access | None = held
+                if not spans.contains(held, access):
+                    shared = None if self.frugal or grain else spans.joined(held, access)
+                if shared is not None:
+                    groups[index] = (shared, [*readers, operand])
+                    break
+            else:
+                groups.append((access, [operand]))
+        steps = []
+        for access, readers in groups:
+            step = Step(Engine.LOAD, tensor, access, self._loops_of(access), tensor.dtype, node)
+            step.written = access
+            if node is None:
+                (step.port, step.view), step.is_in_place = self.stored[tensor], is_in_place
+            else:
+                self._compute(step, node, is_root=tensor is root.operands[0].tensor)
+            for operand in readers:
+                operand.step = step
+            steps.append(step)
+        return steps
+
+    def _lies_densely_on_chip(self, tensor: Tensor) -> bool:
+        port, view = self.stored[tensor]
+        if port not in self.on_chip or tensor.type.size != self.graph.inputs[port].type.size:
+            return False
+        return view.reshape([tensor.type.size]) == Strided.dense([tensor.type.size])
+
+    def _compute(self, step: Step, node: Node, is_root: bool) -> None:
+        spec, shapes = node.spec, [x.type.sizes for x in (node.output, *node.inputs)]
+        assert spec.regions is not None
+        regions = spec.regions(node.attrs, *shapes)
+        step.product = spec.product(node.attrs, *shapes)
+        step.engine = Engine.MATRIX if step.product else Engine.VECTOR
+        kind = LoopKind.REDUCTION
+        if spec.kind is Kind.CONTRACTION:
+            kind, step.dtype = LoopKind.DEPTH, widened(step.dtype)
+        # A reduction of values that the kernel needs again takes whole rows, to read them once.
+        streams = kind is LoopKind.DEPTH or self.frugal or is_root or node.output not in self.reread
+        chunks: dict[int, Span] = {}
+        for reaches, shape in zip(regions, shapes[1:], strict=True):
+            for axis, (reach, size) in enumerate(zip(reaches, shape, strict=True)):
+                if streams and reach.reduced is not None and reach.reduced not in chunks:
+                    chunks[reach.reduced] = self._loop(kind, size, step)
+                elif self.fills_rows and not streams and reach.reduced is not None:
+                    self.row_axes[node.inputs[0]] = axis
+        if kind is LoopKind.REDUCTION and step.own_loops and step.dtype == FLOAT32:
+            step.dtype = FLOAT64  # a running mean would drift if it were rounded at every chunk
+        if step.product and step.own_loops and step.product.columns is not None:
+            # The right operand streams a few columns at a time past a held left operand.
+            self._cut_into_slivers(step, step.product.columns)
+        row = self.row_axes.get(node.output)
+        if row is not None and spec.kind is Kind.ELEMENTWISE and step.access[row].loop == NO_LOOP:
+            self._cut_into_slivers(step, row)
+
+        def needed(reach: Reach, size: int) -> Span:
+            if reach.axis is not None:
+                return spans.through(step.written[reach.axis], reach, size)
+            return chunks.get(-1 if reach.reduced is None else reach.reduced, spans.fixed(0, size))
+
+        accesses = [tuple(map(needed, *pair)) for pair in zip(regions, shapes[1:], strict=True)]
+        if spec.kind is Kind.GATHER:
+            if node.inputs[0] not in self.stored:
+                raise Unschedulable("a gather reads its data from DRAM")
+            step.engine, (step.port, step.view) = Engine.LOAD, self.stored[node.inputs[0]]
+            step.operands.append(Operand(node.inputs[0], accesses[0]))
+        first = len(step.operands)
+        step.operands += map(self._request, node.inputs[first:], accesses[first:])
+
+    def _cut_into_slivers(self, step: Step, axis: int) -> None:
+        columns = step.access[axis]
+        outer = None if columns.loop == NO_LOOP else self.loops[columns.loop].kind
+        if columns.high - columns.low > 1 and outer not in (LoopKind.DEPTH, LoopKind.SLIVER):
+            step.written = self._sliced(step.access, axis, LoopKind.SLIVER, step)
+
+    def _sliced(
+        self, access: Access, axis: int, kind: LoopKind, owner: Step | None = None
+    ) -> Access:
+        span = spans.slivers(access[axis], len(self.loops))
+        self._add_loop(Loop(kind, span, owner, access[axis].loop))
+        return (*access[:axis], span, *access[axis + 1 :])
+
+    def _without_strips(self, access: Access) -> Access:
+        whole = tuple(filter(None, (spans.unsliced(span, self.strips) for span in access)))
+        if len(whole) < len(access):
+            raise Unschedulable("a stencil cannot read a product in strips")
+        return whole
+
+
+def _grain(tensor: Tensor) -> tuple[int, ...] | None:
+    node = tensor.producer
+    return node and node.spec.grain(node.attrs, *(x.type.sizes for x in (tensor, *node.inputs)))
+
+
+def _moving_axes(operand: Operand) -> tuple[int, int]:
+    """Sorts the larger tiles first, so that the smaller can be found inside them."""
+    moving = sum((span.loop != NO_LOOP) + spans.is_sliver(span) for span in operand.access)
+    return moving, -math.prod(span.high - span.low for span in operand.access)
+
+
+def _undo(node: Node | None, view: Strided) -> Strided | None:
+    """Where the input of a Reshape or Transpose goes, when its output goes to `view`."""
+    if node is not None and node.op == "Reshape":
+        return view.reshape(node.inputs[0].type.sizes)
+    if node is not None and node.op == "Transpose":
+        return view.transpose(np.argsort(node.attrs["perm"]).tolist())
+    return None
+
+
+def _visit(step: Step, order: dict[Step, None]) -> None:
+    if step not in order:
+        for source in step.sources:
+            _visit(source, order)
+        order[step] = None
+        if step.store is not None:
+            order[step.store] = None

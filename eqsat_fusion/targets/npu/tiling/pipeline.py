@@ -1,0 +1,315 @@
+"""Predicts a kernel's cycles for a grid of tilings, from how its engines overlap.
+
+Each loop is a pipeline. Its period is set by the busiest of the channel, the array and the vector
+unit, or by how long a buffer is held. Its first iteration runs through every stage in turn.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import maximum, minimum
+
+from eqsat_fusion.targets.npu.tiling.buffers import Buffering, Slot, needed_early
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
+from eqsat_fusion.targets.npu.tiling.loops import LoopTree
+from eqsat_fusion.targets.npu.tiling.nest import Engine, LoopKind
+from eqsat_fusion.targets.npu.tiling.spreads import (
+    both,
+    either,
+    is_zero,
+    most,
+    negated,
+    settled,
+    total,
+    when,
+)
+from eqsat_fusion.targets.npu.tiling.workload import Work, Workload
+
+Doubled = dict[Buffering, Any]
+
+# A transfer is never interrupted, so a stream's load waits for some of the others on the channel:
+# these shares of a store in its own loop, and of the parts of transfers further out.
+STORE_IN_THE_WAY = 0.75
+PARTS_IN_THE_WAY = 0.25
+MOST_TILINGS = 800  # predicting all of them is slower, and gains only 0.2% of the cycles
+
+
+@dataclass(slots=True)
+class Busy:
+    """The engines' cycles in one loop's own body, over all its iterations."""
+
+    early_load: Any = 0
+    late_load: Any = 0
+    early_vector: Any = 0
+    matrix: Any = 0
+    late_vector: Any = 0
+    store: Any = 0
+    staged_load: Any = 0  # the part of the early work in buffers that the array does not read
+    staged_vector: Any = 0
+    woven_load: Any = 0  # of a weave's left operand
+
+
+PART_OF = {"staged_load": "early_load", "staged_vector": "early_vector", "woven_load": "early_load"}
+
+
+class Timing(NamedTuple):
+    """A loop with those inside it, over all its iterations."""
+
+    steady: Any = 0
+    ramp: Any = 0  # what one cold start adds
+    channel: Any = 0
+    matrix: Any = 0
+    vector: Any = 0
+    refilling: Any = 0  # the cycles that the innermost loops' buffers alone would need
+
+
+IDLE = Timing()
+
+
+@dataclass(frozen=True)
+class Prediction:
+    cycles: Any
+    dram_bytes: Any
+    channel_cycles: Any
+    iterations: Any  # of the busiest loop
+    doubled: Doubled
+
+
+def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
+    """The knob settings that fit. Of too many, those with the fewest tiles."""
+    found = np.flatnonzero(fits)
+    if len(found) > MOST_TILINGS:
+        loops = zip(workload.nest.loops, workload.trips, strict=True)
+        skipped = (LoopKind.SLIVER, LoopKind.STRIP) if workload.nest.weave else (LoopKind.SLIVER,)
+        trips = [count for loop, count in loops if loop.kind not in skipped]
+        tiles = np.broadcast_to(math.prod(trips), fits.shape).take(found)
+        found = found[tiles <= np.partition(tiles, MOST_TILINGS)[MOST_TILINGS]]
+    return np.unravel_index(found, fits.shape)
+
+
+class Pipeline:
+    def __init__(self, workload: Workload, slots: list[Slot], capacity: int) -> None:
+        self.workload = workload
+        self.nest = workload.nest
+        self.capacity = capacity
+        self.latency = workload.hardware.dram.latency_cycles
+        self.early = needed_early(self.nest)
+        sizes = [workload.tile_bytes(slot.steps[0]) for slot in slots]
+        needed = np.array(total(*sizes), ndmin=3)  # with single buffers
+        self.least_sram_bytes = int(needed.min())
+        # From here on, an array has one entry for each tiling that fits: these knob settings.
+        self.settings = _coarsest(np.broadcast_to(needed <= capacity, workload.shape), workload)
+        self._indices: dict[tuple[int, ...], np.ndarray] = {}
+        self.sram_bytes = self._fitting(needed)
+        # The bytes that second copies would take, by the loops and the kind of their buffers.
+        copies: dict[tuple[frozenset[int], Buffering], Any] = defaultdict(int)
+        for slot, size in zip(slots, sizes, strict=True):
+            if slot.gains_from_a_copy and (loops := slot.steps[0].loops):
+                copies[loops, slot.level] = total(copies[loops, slot.level], size)
+        self.copies = {key: self._fitting(size) for key, size in copies.items()}
+        self.trips = list(map(self._fitting, workload.trips))
+        self.has_product = any(step.product for step in self.nest.steps)
+        self.has_chained_products = any(step.product for step in self.early)
+        # Whose buffers are worked on in place until they are stored.
+        self.stored = {slot.steps[0].engine for slot in slots if Engine.STORE in slot.engines}
+        self.staged = {
+            step
+            for slot in slots
+            if self.has_product and Engine.MATRIX not in slot.engines
+            for step in self.early.intersection(slot.steps)
+        }
+
+    def _fitting(self, values: Any) -> Any:
+        if not getattr(values, "ndim", 0):
+            return values
+        if values.shape not in self._indices:
+            self._indices[values.shape] = np.ravel_multi_index(self.settings, values.shape, "clip")
+        return values.take(self._indices[values.shape])
+
+    @functools.cached_property
+    def _work(self) -> dict[tuple[frozenset[int], frozenset[int], str], Work]:
+        """Steps that run equally often, in the same place and part of the pipeline, add up."""
+        groups: dict[tuple[frozenset[int], frozenset[int], str], Work] = {}
+        for step in self.nest.steps:
+            part = step.engine.value
+            if self.nest.weave and step is self.nest.weave.held:
+                part = "woven_load"
+            elif step in self.staged:
+                part = f"staged_{part}"
+            elif step.engine in (Engine.LOAD, Engine.VECTOR):
+                part = f"{'early' if step in self.early else 'late'}_{part}"
+            for loops, work in self.workload.work(step):
+                key = (loops, loops.union(step.own_loops) if loops is step.loops else loops, part)
+                if before := groups.get(key):
+                    work = Work(*map(total, before, work))
+                groups[key] = work
+        return {key: Work(*map(self._fitting, work)) for key, work in groups.items()}
+
+    def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
+        tree, weave = LoopTree(self.nest, order, self.trips), self.nest.weave
+        doubled = self._doubled(tree, -1 if naive else self.capacity)
+        spared = 0  # the share of the woven operand's loads
+        if weave and (turns := tree.turns_back(weave, doubled[Buffering.OPERANDS])) is not False:
+            spared = when(turns, self._fitting(self.workload.share_spared(weave)))
+        busy, dram_bytes = self._busy(tree, spared)
+        timings: dict[int, Timing] = {}
+        for loop in reversed(tree.runs):
+            timings[loop] = inner = self._inside(loop, tree, timings)
+            if loop in busy and loop != NO_LOOP:
+                own = busy[loop]
+                timings[loop] = timing = self._loop(loop, tree, own, inner, doubled)
+                if not is_zero(spared) and not is_zero(own.woven_load):
+                    lighter = replace(own, early_load=own.early_load - own.woven_load)
+                    other = self._loop(loop, tree, lighter, inner, doubled)
+                    mixed = Timing(
+                        *(a + (b - a) * spared for a, b in zip(timing, other, strict=True))
+                    )
+                    timings[loop] = mixed._replace(ramp=timing.ramp)
+        inner, once = timings[NO_LOOP], busy.get(NO_LOOP, Busy())
+        cycles = self._cold(once, inner, 1) + self.workload.hardware.launch_cycles
+        channel = total(inner.channel, once.early_load, once.late_load, once.store)
+        iterations = functools.reduce(maximum, tree.runs.values())
+        return Prediction(cycles, dram_bytes, channel, iterations, doubled)
+
+    def _busy(self, tree: LoopTree, spared: Any) -> tuple[dict[int, Busy], Any]:
+        """By loop, before any load is spared; and the DRAM bytes of all, after that."""
+        parts: dict[int, dict[str, Any]] = defaultdict(dict)
+        dram_bytes = 0
+        for (loops, place, part), work in self._work.items():
+            cycles = tree.count(loops) * work.cycles
+            if part.endswith(("load", "store")):
+                count = (
+                    tree.count(loops) * (1 - spared) if part == "woven_load" else tree.count(loops)
+                )
+                dram_bytes = total(dram_bytes, count * work.dram_bytes)
+            for loop, there in tree.homes(place):
+                for name in {part, PART_OF.get(part, part)}:
+                    parts[loop][name] = total(parts[loop].get(name, 0), when(there, cycles))
+        return {loop: Busy(**cycles) for loop, cycles in parts.items()}, dram_bytes
+
+    def _doubled(self, tree: LoopTree, capacity: int) -> Doubled:
+        extra: dict[Buffering, Any] = defaultdict(int)
+        for (loops, level), size in self.copies.items():
+            streamed = tree.is_streamed(loops)
+            extra[Buffering.STREAMS] = total(extra[Buffering.STREAMS], when(streamed, size))
+            if level and streamed is not True:
+                held = both(tree.count(loops) > 1, negated(streamed))
+                extra[level] = total(extra[level], when(held, size))
+        doubled, spare = {}, capacity - self.sram_bytes
+        for level in Buffering:
+            doubled[level] = settled(extra[level] <= spare)
+            if not is_zero(extra[level]):
+                spare = spare - when(doubled[level], extra[level])
+        return doubled
+
+    def _inside(self, parent: int, tree: LoopTree, timings: dict[int, Timing]) -> Timing:
+        """The loops inside `parent`, which run one after another."""
+        found = [
+            timings[loop] if there is True else Timing(*(when(there, x) for x in timings[loop]))
+            for loop, there in tree.children[parent]
+            if timings[loop] is not IDLE
+        ]
+        if len(found) < 2:
+            return found[0] if found else IDLE
+        steady, ramps, *others = zip(*found, strict=True)
+        steady = total(*steady)
+        if (weave := self.nest.weave) and parent == weave.columns:
+            # Banks drain beside the last chunk and the next block's first, as the channel allows.
+            chunks, draining = timings[weave.depth], timings[weave.strips].steady
+            window = minimum(1, 2 / self.trips[weave.depth]) * (1 - 1 / self.trips[weave.slivers])
+            steady = steady - minimum(draining, (chunks.steady - chunks.channel) * window)
+        return Timing(steady, most(*ramps), *(total(*parts) for parts in others))
+
+    def _loop(
+        self, loop: int, tree: LoopTree, own: Busy, inner: Timing, doubled: Doubled
+    ) -> Timing:
+        runs, nested = tree.runs[loop], tree.has_inner[loop]
+        wait = self.latency * runs
+        transfers = total(own.early_load, own.late_load, own.store)
+        channel, matrix = total(transfers, inner.channel), total(own.matrix, inner.matrix)
+        vector = total(own.early_vector, own.late_vector, inner.vector)
+        held = refilling = 0 if nested is True else self._stream(own, wait, doubled)
+        if nested is not False:
+            delayed = total(inner.refilling, PARTS_IN_THE_WAY * transfers)
+            period = most(inner.steady, delayed)
+            if not is_zero(own.matrix):
+                # While the array reads an operand's only buffer, the channel cannot refill it.
+                refill = (own.early_load + inner.channel) * (own.matrix > 0)
+                period = maximum(period, either(doubled[Buffering.OPERANDS], 0, refill))
+            period = period + self._stalls(own, inner, runs, doubled, tree.has_inner_grid[loop])
+            # Even with two copies, each is filled, used by the inner loops and emptied in turn.
+            turnaround = most(_filling(own, wait), _finishing(own, wait))
+            period = maximum(period, total(turnaround, own.matrix, inner.steady) / 2)
+            held, refilling = either(nested, period, held), either(nested, delayed, refilling)
+        steady = most(channel, held, matrix, vector)
+        ramp = self._cold(own, inner, runs) - steady
+        if self.has_chained_products and not is_zero(own.matrix):
+            # Between its two products, the array starts on the next iteration's first.
+            has_room = either(nested, doubled[Buffering.CHAINS], doubled[Buffering.STREAMS])
+            ramp = ramp - (has_room & (own.matrix > 0)) * minimum(own.early_vector, matrix / 2)
+        return Timing(steady, ramp / runs, channel, matrix, vector, refilling)
+
+    def _cold(self, own: Busy, inner: Timing, runs: Any) -> Any:
+        """All the iterations of a loop, if none overlapped the next."""
+        wait = self.latency * runs
+        starting = 0 if inner is IDLE else inner.ramp * runs
+        # The inner loops' first loads do not wait for this computing, nor it for late loads.
+        path = total(own.early_vector, own.matrix, inner.steady, starting)
+        loading = total(own.early_load, most(path, total(own.late_load, inner.channel)))
+        first_wait = when(inner.channel == 0, when(own.early_load > 0, wait))
+        return total(loading, first_wait, _finishing(own, wait))
+
+    def _stream(self, own: Busy, wait: Any, doubled: Doubled) -> Any:
+        """How long an innermost loop takes, if all that limits it is the refilling of buffers."""
+        copies = 1.0 + doubled[Buffering.STREAMS]
+        if not self.has_product:
+            filling, draining = _awaited(own.early_load, wait), _awaited(own.store, wait)
+            if Engine.LOAD in self.stored:
+                return total(filling, own.early_vector, own.late_vector, draining) / copies
+            contended = minimum(own.early_load, own.store) * (2 - copies)
+            moving = most(filling, draining) + contended
+            return total(own.early_vector, own.late_vector, moving) / copies
+        filling, finishing = _filling(own, wait), _finishing(own, wait)
+        if not is_zero(staging := total(_awaited(own.staged_load, wait), own.early_vector)):
+            filling = maximum(filling, staging - own.matrix)
+        if Engine.MATRIX in self.stored:
+            contended = when(own.store > 0, STORE_IN_THE_WAY * minimum(own.early_load, own.store))
+            return total(own.matrix, most(filling, finishing), contended) / copies
+        if Engine.LOAD in self.stored:
+            finishing = total(finishing, _awaited(own.late_load, wait))
+        return most(total(own.matrix, most(filling, own.late_vector)), finishing) / copies
+
+    def _stalls(
+        self, own: Busy, inner: Timing, runs: Any, doubled: Doubled, feeds_a_grid: Any
+    ) -> Any:
+        """The part of an outer loop's own work that its inner loops must wait for."""
+        stalls, is_prefetched = own.matrix, doubled[Buffering.OPERANDS] | (own.matrix > 0)
+        if not is_zero(own.early_load):
+            reloading = _awaited(own.early_load, inner.ramp * runs)
+            stalls = total(stalls, either(is_prefetched, 0, reloading))
+        if not is_zero(preparing := total(own.early_vector, when(feeds_a_grid, own.late_vector))):
+            is_prepared = is_prefetched & doubled[Buffering.CHAINS] & (inner.vector == 0)
+            stalls = total(stalls, either(is_prepared, 0, preparing))
+        if not is_zero(finishing := _finishing(own, self.latency * runs)):
+            stalls = total(stalls, either(doubled[Buffering.RESULTS] | feeds_a_grid, 0, finishing))
+        return stalls
+
+
+def _filling(own: Busy, wait: Any) -> Any:
+    """Making the array's operands ready in their buffers."""
+    load = own.early_load if is_zero(own.staged_load) else own.early_load - own.staged_load
+    return total(_awaited(load, wait), own.early_vector - own.staged_vector)
+
+
+def _finishing(own: Busy, wait: Any) -> Any:
+    return total(own.late_vector, _awaited(own.store, wait))
+
+
+def _awaited(transfer: Any, wait: Any) -> Any:
+    return total(transfer, when(transfer > 0, wait))

@@ -1,0 +1,156 @@
+"""What each step of a nest holds, moves and computes, for a whole grid of tilings at once.
+
+Every quantity is a number, or an array with one axis for each knob. Bytes are exact.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware.rates import ceil_div
+from eqsat_fusion.targets.npu.tiling.choices import Knob
+from eqsat_fusion.targets.npu.tiling.extents import extents_of
+from eqsat_fusion.targets.npu.tiling.intervals import Access, fixed
+from eqsat_fusion.targets.npu.tiling.nest import Engine, Nest, Step, Weave
+
+
+class Work(NamedTuple):
+    """One run of a step, on average."""
+
+    cycles: Any
+    dram_bytes: Any = 0
+
+
+class Workload:
+    def __init__(
+        self, nest: Nest, knobs: list[Knob], hardware: Hardware, on_chip: frozenset[int]
+    ) -> None:
+        self.nest = nest
+        self.knobs = knobs
+        self.hardware = hardware
+        self.on_chip = on_chip
+        self.extents = extents_of(tuple(knobs), hardware)
+        self.shape, self.trips = self.extents.shape, self.extents.trips
+
+    def tile_bytes(self, step: Step) -> Any:
+        return self.extents.largest(step.access) * rates.itemsize(self.hardware, step.dtype)
+
+    def work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
+        """Its parts, each done once whenever one of some loops moves. Own loops are summed up."""
+        if step.view is not None:
+            return [(step.loops, self._transfer(step))]
+        if step.engine is Engine.MATRIX:
+            return self._array_work(step)
+        node = step.node
+        assert node is not None
+        taps = node.spec.taps(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
+        cycles = rates.vector_cycles(self.hardware, node.op, self.extents.mean(step.access) * taps)
+        return [(step.loops, Work(cycles))]
+
+    def share_spared(self, weave: Weave) -> Any:
+        """Of the left operand's loads, those that are spared when the chunks turn back."""
+        span, blocks = self.nest.loops[weave.depth].span, self.trips[weave.columns]
+        first, last = self.extents.outer_pairs(span)
+        return (blocks // 2 * last + (blocks - 1) // 2 * first) / (blocks * span.high)
+
+    def _transfer(self, step: Step) -> Work:
+        assert step.view is not None
+        if step.is_in_place:
+            return Work(0)
+        if step.port in self.on_chip:
+            return Work(rates.on_chip_cycles(self.hardware, self.extents.mean(step.access)))
+        size = rates.itemsize(self.hardware, step.tensor.dtype)
+        if step.engine is Engine.STORE or step.node is None:
+            return Work(*self.extents.copy(step.access, step.view.strides, size))
+        # A gather fetches a run for each index, along the axes that it does not index.
+        kept = zip(step.operands[0].access, indexed_axes(step), strict=True)
+        run = tuple(fixed(0, 1) if is_indexed else span for span, is_indexed in kept)
+        amount = self.extents.mean(step.access) * size
+        return Work(self.extents.channel_cycles(amount, run, step.view.strides, size), amount)
+
+    def _array_work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
+        product = step.product
+        assert product is not None
+        rows = tuple(step.access[axis] for axis in product.rows)
+        others = [a for a in range(len(step.access)) if a not in (*product.rows, product.columns)]
+        batch = tuple(step.access[axis] for axis in others)
+        folds = self.extents.mean(batch) * self._column_folds(step)
+        chunks = self.trips[step.own_loops[0]] if step.own_loops else 1
+        fill = rates.fill_cycles(self.hardware)
+        # A tile that has the array to itself stays in it from one uOp to the next.
+        is_alone = not any(source.product for source in _upstream(step))
+        if rates.holds_outputs(self.hardware):
+            folds = folds * self._row_folds(rows)
+            if is_alone:
+                chunks = np.where(folds <= 1, 1, chunks)
+            return [(step.loops, Work(folds * (fill * chunks + product.depth)))]
+        folds = folds * self._depth_folds(step)
+        weights = step.operands[1].step
+        if weights is None or sum(bool(other.product) for other in self.nest.steps) > 1:
+            return [(step.loops, Work(folds * (fill + self.extents.mean(rows))))]
+        stays = folds <= math.prod(self.trips[loop] for loop in step.own_loops)
+        streaming = Work(folds * (fill * (1 - stays) + self.extents.mean(rows)))
+        return [(step.loops, streaming), (weights.loops, Work(fill * stays))]
+
+    def _column_folds(self, step: Step) -> Any:
+        assert step.product is not None
+        if step.product.columns is None:
+            return 1
+        span, group = step.written[step.product.columns], step.product.group
+        if group:
+            return self.extents.mean((span,)) / group * ceil_div(group, self.hardware.array.cols)
+        slivers = self.trips[span.loop] if span.loop in step.own_loops else 1
+        return self.extents.mean((span,), self.hardware.array.cols) * slivers
+
+    def _row_folds(self, rows: Access) -> Any:
+        height = self.hardware.array.rows
+        moving = [span for span in rows if span.high - span.low > 1]
+        if len(moving) < 2:
+            return self.extents.mean(tuple(moving), height)
+        # Several axes flatten into the rows. Take each to have the two lengths around its mean.
+        options = []
+        for span in moving:
+            mean = self.extents.mean((span,))
+            options.append([(mean // 1, 1 - mean % 1), (mean // 1 + 1, mean % 1)])
+        return sum(
+            ceil_div(math.prod(length for length, _ in lengths), height)
+            * math.prod(share for _, share in lengths)
+            for lengths in itertools.product(*options)
+        )
+
+    def _depth_folds(self, step: Step) -> Any:
+        assert step.product is not None
+        height = self.hardware.array.rows
+        if not step.own_loops:
+            return ceil_div(step.product.depth, height)
+        span = self.nest.loops[step.own_loops[0]].span
+        taps = step.product.depth // span.high
+        if taps == 1:
+            return self.extents.lengths(span, height).total
+        return (
+            ceil_div(self.extents.mean((span,)) * taps, height) * self.extents.lengths(span).pieces
+        )
+
+
+def indexed_axes(gather: Step) -> list[bool]:
+    node = gather.node
+    assert node is not None and node.spec.regions is not None
+    regions = node.spec.regions(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
+    return [reach.axis is None for reach in regions[0]]
+
+
+def _upstream(step: Step) -> set[Step]:
+    """The steps that run inside its own loops."""
+    found: set[Step] = set()
+    pending = step.sources
+    while pending:
+        source = pending.pop()
+        if source not in found and not source.loops.isdisjoint(step.own_loops):
+            found.add(source)
+            pending += source.sources
+    return found

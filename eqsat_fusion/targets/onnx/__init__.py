@@ -1,0 +1,1 @@
+"""The ONNX target: chooses the forms that suit a runtime, and writes them."""

@@ -1,0 +1,90 @@
+"""Appends new nodes to a graph, named after the input node that they replace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import helper
+
+from eqsat_fusion.frontends.onnx.foreign import OnnxOp
+from eqsat_fusion.frontends.onnx.limits import OLDEST_OPSET
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbols
+from eqsat_fusion.ir.evaluate import fold
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import TensorType
+
+
+@dataclass
+class Builder:
+    graph: Graph
+    stem: str
+    origins: tuple[str, ...]
+
+    def add(self, op: str, *inputs: Tensor, **attrs: Any) -> Tensor:
+        """An op of the table, folded if its inputs are constants."""
+        constants = [tensor.constant for tensor in inputs if tensor.constant is not None]
+        if len(constants) == len(inputs) and not symbols(tuple(attrs.values())):
+            folded = fold(op, OPS[op].attrs(attrs), constants)
+            return self.graph.add_constant(f"{inputs[0].name}/{op}", folded)
+        name = f"{self.stem}/{op}"
+        result = self.graph.add(op, inputs, attrs, name=name, origins=self.origins)
+        result.name = f"{result.producer.name}_output"
+        return result
+
+    def foreign(
+        self,
+        op: str,
+        inputs: Sequence[Tensor | None],
+        results: Sequence[TensorType],
+        opset: int,
+        domain: str = "",
+        **attrs: Any,
+    ) -> tuple[Tensor, ...]:
+        """An op outside the table, as the `opset` of its domain defines it."""
+        names = ["" if tensor is None else f"x{at}" for at, tensor in enumerate(inputs)]
+        outputs = [f"y{at}" for at in range(len(results))]
+        proto = helper.make_node(op, names, outputs, domain=domain or None, **attrs)
+        name = f"{self.stem}/{op}"
+        return self.graph.add_foreign(
+            op,
+            [tensor for tensor in inputs if tensor is not None],
+            [(f"{name}_output", result) for result in results],
+            OnnxOp(proto, {domain: opset}),
+            name=name,
+            origins=self.origins,
+        )
+
+    def reshaped(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        while x.shape != tuple(shape) and is_op(x, "Reshape"):
+            x = x.producer.inputs[0]
+        return x if x.shape == tuple(shape) else self.add("Reshape", x, shape=tuple(shape))
+
+    def transposed(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        return x if list(perm) == sorted(perm) else self.add("Transpose", x, perm=tuple(perm))
+
+    def expanded(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        return x if x.shape == tuple(shape) else self.add("Expand", x, shape=tuple(shape))
+
+    def split(self, x: Tensor, axis: int, sizes: Sequence[int]) -> tuple[Tensor, ...]:
+        types = [TensorType((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes]
+        return self.foreign("Split", [x], types, OLDEST_OPSET, axis=axis, split=sizes)
+
+
+def is_op(x: Tensor, *ops: str) -> bool:
+    """Whether one of these ops of the table computes x."""
+    return x.producer is not None and x.producer.foreign is None and x.producer.op in ops
+
+
+def may_be_equal(one: Shape, other: Shape) -> bool:
+    """Whether they differ in symbols alone. A runtime refuses a fused op if they turn out to."""
+    return len(one) == len(other) and all(
+        a == b or (isinstance(a, Symbolic) and isinstance(b, Symbolic))
+        for a, b in zip(one, other, strict=True)
+    )
+
+
+def scalar(x: Tensor) -> Any:
+    """The value of a constant with one element, else None."""
+    return x.constant.value().item() if x.constant is not None and x.type.size == 1 else None

@@ -1,0 +1,111 @@
+"""ONNX nodes outside the op table that each stand for several nodes of the extracted graph."""
+
+from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN
+from eqsat_fusion.ir.dims import product
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import FLOAT32
+from eqsat_fusion.targets.onnx.export.attention import attention
+from eqsat_fusion.targets.onnx.export.building import is_op
+from eqsat_fusion.targets.onnx.export.rewriter import Rewriter
+from eqsat_fusion.targets.onnx.export.rotary import DTYPES, OPSET, rotary_embedding
+from eqsat_fusion.targets.onnx.write.opsets import Target
+from eqsat_fusion.targets.onnx.write.spellings import window_attributes
+
+# The activations that ONNX Runtime applies inside a product, each with its parameters.
+_ACTIVATIONS = {
+    "Relu": (),
+    "Sigmoid": (),
+    "Tanh": (),
+    "LeakyRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "Clip": ("min", "max"),
+}
+
+
+def apply_patterns(graph: Graph, target: Target, is_exact: bool) -> None:
+    rewriter = Rewriter(graph, target)
+    # Not every runtime has these, and ONNX Runtime's refuse an empty batch or sequence.
+    if target.is_asked_for and target.opset >= OPSET and not is_exact:
+        rewriter.run(rotary_embedding)
+        rewriter.run(attention)
+    if target.dialect == "onnxruntime":
+        rewriter.run(_product_with_activation)
+    rewriter.run(_variadic)
+    rewriter.run(_one_view)
+    rewriter.run(_tied_weight)
+
+
+def _one_view(rewriter: Rewriter, node: Node) -> Tensor | None:
+    """A Reshape of a Reshape, or a Transpose of a Transpose."""
+    if node.op not in ("Reshape", "Transpose") or not is_op(node.inputs[0], node.op):
+        return None
+    first = node.inputs[0].producer
+    build = rewriter.builder([first, node])
+    if node.op == "Reshape":
+        is_safe = rewriter.can_reshape(first.inputs[0].shape, node.output.shape)
+        return build.reshaped(node.inputs[0], node.output.shape) if is_safe else None
+    return build.transposed(first.inputs[0], [first.attrs["perm"][a] for a in node.attrs["perm"]])
+
+
+def _tied_weight(rewriter: Rewriter, node: Node) -> Tensor | None:
+    """A product with the transpose of a weight that is also read as it is stored."""
+    if node.op not in ("MatMul", "Gemm") or node.attrs.get("transB") or rewriter.target.opset < 11:
+        return None
+    x, w, *bias = node.inputs
+    recipe = w.constant and w.constant.recipe
+    if not recipe or recipe.attrs.get("perm") != (1, 0) or x.ndim < 2 or x.dtype not in DTYPES:
+        return None
+    if not rewriter.shared:
+        rewriter.shared = {tensor.constant: tensor for tensor in rewriter.uses}
+    stored = rewriter.shared.get(recipe.inputs[0])
+    if stored is None or 0 in x.shape + w.shape:
+        return None
+    if x.ndim > 2 and not rewriter.can_reshape((), node.output.shape):
+        return None
+    build = rewriter.builder([node])
+    rows = build.reshaped(x, (product(x.shape[:-1]), x.shape[-1]))
+    result = build.add("Gemm", rows, stored, *bias, **{**node.attrs, "transB": True})
+    return build.reshaped(result, node.output.shape)
+
+
+def _variadic(rewriter: Rewriter, node: Node) -> Tensor | None:
+    """A Sum, Min or Max of the input, whose parts no rule has touched."""
+    source = node.source
+    if source is None or source.op_type not in ("Sum", "Min", "Max") or len(source.input) < 3:
+        return None
+    if node.op == "Cast":  # to and from float32, for a Sum in half precision
+        return None
+    if rewriter.last_part.get((id(source), node.op)) is not node:
+        return None
+    first, others = node, [node.inputs[1]]
+    while (inner := rewriter.inner(first.inputs[0], node.op)) and inner.source is source:
+        first = inner
+        others.append(first.inputs[1])
+    if len(others) + 1 != len(source.input):
+        return None
+    build = rewriter.builder([node])
+    operands, opset = [first.inputs[0], *others[::-1]], min(rewriter.target.opset, 8)
+    (result,) = build.foreign(source.op_type, operands, [node.output.type], opset)
+    result.producer.name, result.producer.source = node.origins[0], source
+    return result
+
+
+def _product_with_activation(rewriter: Rewriter, node: Node) -> Tensor | None:
+    if node.op not in _ACTIVATIONS or node.output.dtype != FLOAT32 or 0 in node.output.shape:
+        return None
+    view = rewriter.inner(node.inputs[0], "Reshape")
+    anchor = rewriter.inner((view or node).inputs[0], "Conv", "Gemm")
+    values = [node.attrs[key] for key in _ACTIVATIONS[node.op]]
+    if anchor is None or None in values or (anchor.op, node.op) == ("Gemm", "Clip"):
+        return None
+    values = [float(value) for value in values]
+    if anchor.op == "Conv":
+        attrs = window_attributes(anchor) | {"activation_params": values or None}
+    else:
+        attrs = {key: type(anchor.spec.defaults[key])(v) for key, v in anchor.attrs.items()}
+        attrs |= dict(zip(("activation_alpha", "activation_beta"), values, strict=False))
+    build, types = rewriter.builder([anchor, node]), [anchor.output.type]
+    op = f"Fused{anchor.op}"
+    (result,) = build.foreign(op, anchor.inputs, types, 1, ORT_DOMAIN, activation=node.op, **attrs)
+    return build.reshaped(result, node.output.shape)

@@ -1,0 +1,69 @@
+"""Replaces the nodes of a graph that a pattern matches, in one walk."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from eqsat_fusion.ir.dims import Shape
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.onnx.export.building import Builder, is_op
+from eqsat_fusion.targets.onnx.export.quantised import quantised_tensors
+from eqsat_fusion.targets.onnx.write.opsets import ALLOWZERO_OPSET, Target, may_hold_zero
+
+Pattern: TypeAlias = Callable[["Rewriter", Node], Tensor | None]
+
+
+class Rewriter:
+    """A pattern sees each node of the table, and may give a new tensor for its output."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self.shared: dict[Any, Any] = {}  # what one match made that the next can use
+        self.uses: Counter[Tensor] = Counter()
+        self._place: dict[Node, int] = {}
+        # Of the nodes that one node of the file became, the last with each op.
+        self.last_part: dict[tuple[int, str], Node] = {}
+        self._quantised: set[Tensor] = set()
+
+    def run(self, pattern: Pattern) -> None:
+        graph, replaced = self.graph, dict[Tensor, Tensor]()
+        self._quantised = quantised_tensors(graph)
+        nodes, graph.nodes = graph.live_nodes(), []
+        self.uses = Counter(tensor for node in nodes for tensor in node.inputs)
+        self.uses.update(tensor for _, tensor in graph.outputs)
+        self._place = {node: place for place, node in enumerate(nodes)}
+        self.shared = {}
+        self.last_part = {(id(node.source), node.op): node for node in nodes}
+        for node in nodes:
+            node.inputs = tuple(replaced.get(tensor, tensor) for tensor in node.inputs)
+            graph.nodes.append(node)
+            count = len(graph.nodes)
+            result = None if node.foreign or self._is_quantised(node) else pattern(self, node)
+            if result is None or result is node.output:
+                continue
+            self.uses.update(tensor for new in graph.nodes[count:] for tensor in new.inputs)
+            self.uses[result] += self.uses[node.output]
+            replaced[node.output] = result
+            if result.producer in graph.nodes[count:]:
+                result.name = node.output.name
+        graph.outputs = [(name, replaced.get(tensor, tensor)) for name, tensor in graph.outputs]
+        graph.nodes = graph.live_nodes()
+
+    def inner(self, x: Tensor, *ops: str, uses: int = 1) -> Node | None:
+        """The node that computes x, if it is one of `ops` and nothing else reads it."""
+        is_free = is_op(x, *ops) and self.uses[x] == uses and not self._is_quantised(x.producer)
+        return x.producer if is_free else None
+
+    def _is_quantised(self, node: Node) -> bool:
+        return not self._quantised.isdisjoint((*node.inputs, *node.outputs))
+
+    def can_reshape(self, old: Shape, new: Shape) -> bool:
+        """Whether a new Reshape is right for empty tensors too."""
+        return self.target.opset >= ALLOWZERO_OPSET or not may_hold_zero(old, new)
+
+    def builder(self, nodes: Iterable[Node]) -> Builder:
+        """For what replaces these nodes."""
+        ordered = sorted(nodes, key=lambda node: self._place.get(node, -1))
+        origins = tuple(dict.fromkeys(name for node in ordered for name in node.origins))
+        return Builder(self.graph, origins[-1] if origins else ordered[-1].name, origins)
