@@ -12,7 +12,7 @@ from eqsat_fusion.ir.constants import Constant
 MAX_OPERANDS = 8
 
 
-class Port(NamedTuple):
+class Edge(NamedTuple):
     """An edge from the box `source`. It ends above that column of the item's first line."""
 
     source: int
@@ -22,7 +22,7 @@ class Port(NamedTuple):
 @dataclass(frozen=True)
 class Item:
     lines: tuple[str, ...]
-    ports: tuple[Port, ...] = ()
+    ports: tuple[Edge, ...] = ()
     style: str = ""  # classes of diagram.css
     details: str = ""
     born: int = 0  # the first step that shows it
@@ -91,7 +91,7 @@ def constant_text(constant: Constant, name: str | None) -> str:
     return shortened(name, 14) if name else f"[{'×'.join(map(str, constant.type.shape))}]"
 
 
-def call(op: str, operands: Sequence[int | str]) -> tuple[tuple[str], tuple[Port, ...]]:
+def call(op: str, operands: Sequence[int | str]) -> tuple[tuple[str], tuple[Edge, ...]]:
     """`Mul(•, 0.5)` as an item's lines and ports. An operand is a box's key, or text."""
     shown = list(operands[:MAX_OPERANDS])
     if len(operands) > MAX_OPERANDS:
@@ -100,6 +100,6 @@ def call(op: str, operands: Sequence[int | str]) -> tuple[tuple[str], tuple[Port
     for place, operand in enumerate(shown):
         text += ", " * bool(place)
         if isinstance(operand, int):
-            ports.append(Port(operand, len(text) + 0.5))
+            ports.append(Edge(operand, len(text) + 0.5))
         text += "•" if isinstance(operand, int) else operand
     return (text + ")",), tuple(ports)

@@ -9,8 +9,8 @@ from eqsat_fusion.explore.diagram import (
     MAX_OPERANDS,
     Box,
     Diagram,
+    Edge,
     Item,
-    Port,
     call,
     constant_text,
     shortened,
@@ -142,6 +142,6 @@ def _kernel_item(kernel: Kernel, operands: list[int]) -> Item:
     text = " + ".join(map(shortened, kernel.ops)).center(2 * len(sources))
     lines = textwrap.wrap(text, 36, drop_whitespace=len(text) > 36) or [text]
     width = max(map(len, lines))
-    ports = (Port(source, width * (n + 0.5) / len(sources)) for n, source in enumerate(sources))
+    ports = (Edge(source, width * (n + 0.5) / len(sources)) for n, source in enumerate(sources))
     style = "host" if kernel.role is Role.HOST else _style(kernel.ops)
     return Item(tuple(lines), tuple(ports), style)

@@ -5,14 +5,14 @@ import random
 import statistics
 import time
 
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 
 MOVES_PER_NODE = 400
 MOST_MOVES = 100_000
 HOTTEST = 0.8  # the first temperature, in units of a usual node's cost
 
 
-def annealed(graph: Graph, start: Picks, deadline: float) -> tuple[Picks, bool]:
+def annealed(graph: IndexedProblem, start: Picks, deadline: float) -> tuple[Picks, bool]:
     """The best picks met, and whether time ran out. `start` has an acyclic pick for each class."""
     walk, noise = _Walk(graph, start), random.Random(0)
     rivals = [node for node, eclass in enumerate(graph.owner) if graph.members[eclass][1:]]
@@ -42,7 +42,7 @@ def annealed(graph: Graph, start: Picks, deadline: float) -> tuple[Picks, bool]:
 class _Walk:
     """Acyclic picks, with a count of the reached nodes that need each class."""
 
-    def __init__(self, graph: Graph, picks: Picks) -> None:
+    def __init__(self, graph: IndexedProblem, picks: Picks) -> None:
         self._graph, self.picks = graph, dict(picks)
         self._uses = [0] * graph.class_count
         self._count(graph.roots, 1)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from eqsat_fusion.extract.cones import WINDOW_MASK, Cones
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 from eqsat_fusion.extract.states import States
 
 
 class Beam:
     """Prices what a state owes by `guide`. It follows the sweep down `blocks`, by `pop`."""
 
-    def __init__(self, graph: Graph, guide: Picks, blocks: list[list[int]]) -> None:
+    def __init__(self, graph: IndexedProblem, guide: Picks, blocks: list[list[int]]) -> None:
         self._cones, roots = Cones(graph), set(graph.roots)
         # For each height of the cones, the mask of what the roots up to there need.
         self._certain = [0]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.extract.graph import Cycle, Graph, Picks
+from eqsat_fusion.extract.graph import Cycle, IndexedProblem, Picks
 from eqsat_fusion.extract.problem import Infeasible, Problem
 
 # Above this, a sum of costs could overflow.
@@ -18,7 +18,7 @@ def is_cost(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= MAX_COST  # type: ignore[operator]
 
 
-def indexed(problem: Problem) -> Graph:
+def indexed(problem: Problem) -> IndexedProblem:
     """The problem as a graph with the same class ids and node positions."""
     nodes = problem.nodes
     owner = [node.eclass for node in nodes]
@@ -40,7 +40,7 @@ def indexed(problem: Problem) -> Graph:
             )
     cost = [float(node.cost) for node in nodes]
     roots = tuple(dict.fromkeys(problem.roots))
-    return Graph(class_count, owner, cost, children, roots)
+    return IndexedProblem(class_count, owner, cost, children, roots)
 
 
 def _check_names(field: str, names: Sequence[str] | None, count: int) -> None:
@@ -53,7 +53,7 @@ def _check_names(field: str, names: Sequence[str] | None, count: int) -> None:
         raise Error(f"{field} has {repeated!r} twice; make the names distinct")
 
 
-def require_roots(problem: Problem, graph: Graph, picks: Picks) -> None:
+def require_roots(problem: Problem, graph: IndexedProblem, picks: Picks) -> None:
     """Raise Infeasible unless `picks`, which holds every obtainable class, holds the roots."""
     for root in graph.roots:
         if root in picks:
@@ -72,7 +72,7 @@ def require_roots(problem: Problem, graph: Graph, picks: Picks) -> None:
         )
 
 
-def accepted(problem: Problem, graph: Graph, answer: object) -> Picks:
+def accepted(problem: Problem, graph: IndexedProblem, answer: object) -> Picks:
     """The answer of a user's extractor, if it is a complete choice with no cycle."""
     if not isinstance(answer, Mapping):
         raise Error(

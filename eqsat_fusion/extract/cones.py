@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from eqsat_fusion.extract.graph import Graph
+from eqsat_fusion.extract.graph import IndexedProblem
 
 # Sharing is tracked among this many of the latest classes, which keeps the work linear.
 WINDOW = 4096
@@ -17,7 +17,7 @@ _DENSE = 48
 class Cones:
     """A stack of picked nodes, children first. Bit i of a mask is the i-th node from the top."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: IndexedProblem) -> None:
         self._graph = graph
         self._costs = array("d")
         self._heights = [0] * graph.class_count

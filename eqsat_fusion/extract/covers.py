@@ -5,7 +5,7 @@ class in: its own, and those that skip over it. Any zone with a root in it gives
 the guesses here about what is built on what can only affect how strong the rows are.
 """
 
-from eqsat_fusion.extract.graph import Graph
+from eqsat_fusion.extract.graph import IndexedProblem
 
 # Zones are made for this many classes at a time, and hold all that lies twice as far above.
 BLOCK = 4096
@@ -14,7 +14,7 @@ ENTRIES_PER_NODE = 16
 EVERY_ZONE = -1
 
 
-def covering_landmarks(graph: Graph) -> list[tuple[int, ...]]:
+def covering_landmarks(graph: IndexedProblem) -> list[tuple[int, ...]]:
     bundles = graph.bundles
     supports, order = _supports(graph, bundles)
     rank = {eclass: index for index, eclass in enumerate(order)}
@@ -47,7 +47,7 @@ def covering_landmarks(graph: Graph) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(landmarks))
 
 
-def _supports(graph: Graph, bundles: set[int]) -> tuple[dict[int, list[int]], list[int]]:
+def _supports(graph: IndexedProblem, bundles: set[int]) -> tuple[dict[int, list[int]], list[int]]:
     """What each class is built on, and the classes by their height on those supports.
 
     A bundle needs the inputs of all its results, so it says little about any one of them.
@@ -61,7 +61,7 @@ def _supports(graph: Graph, bundles: set[int]) -> tuple[dict[int, list[int]], li
     return supports, sorted(heights, key=heights.__getitem__)
 
 
-def _landmarks(graph: Graph, zones: list[int], nodes: list[int]) -> list[tuple[int, ...]]:
+def _landmarks(graph: IndexedProblem, zones: list[int], nodes: list[int]) -> list[tuple[int, ...]]:
     rooted = 0
     for root in graph.roots:
         rooted |= zones[root]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from eqsat_fusion.errors import checked_seconds, unknown
 from eqsat_fusion.extract import strategies
 from eqsat_fusion.extract.checks import accepted, indexed, require_roots
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 from eqsat_fusion.extract.greedy import greedy, tree
 from eqsat_fusion.extract.parts import independent_parts
 from eqsat_fusion.extract.problem import Extraction, Problem
@@ -59,7 +59,7 @@ def extract(
 
 
 def _searched(
-    graph: Graph, start: Picks, name: str, deadline: float
+    graph: IndexedProblem, start: Picks, name: str, deadline: float
 ) -> tuple[Picks, float | None, str]:
     """The best picks, a lower bound (infinite if they are optimal), and how they were found."""
     if min(graph.cost, default=0) < 0:

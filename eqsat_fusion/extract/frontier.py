@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 
 from eqsat_fusion.extract.beam import Beam
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 from eqsat_fusion.extract.route import Route
 from eqsat_fusion.extract.states import States, merged, undominated
 
@@ -29,7 +29,7 @@ Option = tuple[int, float, int]
 
 
 @dataclass(frozen=True)
-class Scope:
+class Breadth:
     """How hard a sweep looks."""
 
     width: int
@@ -50,7 +50,7 @@ class Swept:
     bound: float
 
 
-def sweep(graph: Graph, guide: Picks, scope: Scope, deadline: float) -> Swept | None:
+def sweep(graph: IndexedProblem, guide: Picks, scope: Breadth, deadline: float) -> Swept | None:
     """The best choice within `scope`, or None at the deadline.
 
     `guide` is an acyclic pick for every class. It prices what a state owes when the beam must cut.
@@ -62,7 +62,7 @@ def sweep(graph: Graph, guide: Picks, scope: Scope, deadline: float) -> Swept | 
 
 
 class _Sweep:
-    def __init__(self, route: Route, scope: Scope, deadline: float) -> None:
+    def __init__(self, route: Route, scope: Breadth, deadline: float) -> None:
         self.route, self.graph, self.scope, self.deadline = route, route.graph, scope, deadline
         self.height = len(route.blocks)
         self.width, self.widest = scope.width, 1

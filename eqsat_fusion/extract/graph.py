@@ -17,7 +17,7 @@ class Cycle(Exception):
 
 
 @dataclass(frozen=True)
-class Graph:
+class IndexedProblem:
     """Parallel lists by node. No node lists a child twice."""
 
     class_count: int

@@ -4,13 +4,15 @@ import heapq
 from collections.abc import Callable, Iterator
 
 from eqsat_fusion.extract.cones import Cones
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 
 # Tree costs larger than this count as equal, which keeps the memory linear.
 TREE_LIMIT = 1 << 16384
 
 
-def settle(graph: Graph, price: Callable[[int], float]) -> Iterator[tuple[int, int, float]]:
+def settle(
+    graph: IndexedProblem, price: Callable[[int], float]
+) -> Iterator[tuple[int, int, float]]:
     """Yield (class, node, price), cheapest first. A node is priced once its children are out."""
     owner, users = graph.owner, graph.users
     waiting = [len(children) for children in graph.children]
@@ -30,7 +32,7 @@ def settle(graph: Graph, price: Callable[[int], float]) -> Iterator[tuple[int, i
                 heapq.heappush(heap, (price(user), user))
 
 
-def tree(graph: Graph) -> Picks:
+def tree(graph: IndexedProblem) -> Picks:
     """The cheapest choice if a class were paid for at each use."""
     # Such sums double at each residual block. Floats would soon round away the cost of a node.
     ratios = [cost.as_integer_ratio() for cost in graph.cost]
@@ -48,7 +50,7 @@ def tree(graph: Graph) -> Picks:
     return picks
 
 
-def greedy(graph: Graph) -> Picks:
+def greedy(graph: IndexedProblem) -> Picks:
     """Each class takes the node that is cheapest for it alone, shared classes counted once."""
     values = [0.0] * graph.class_count
     cones = Cones(graph)

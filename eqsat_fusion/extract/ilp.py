@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from eqsat_fusion.extract.covers import covering_landmarks
-from eqsat_fusion.extract.graph import Graph
+from eqsat_fusion.extract.graph import IndexedProblem
 from eqsat_fusion.extract.landmarks import Ascent, unmet
-from eqsat_fusion.extract.program import Program
+from eqsat_fusion.extract.program import IntegerProgram
 from eqsat_fusion.extract.search import Search
 from eqsat_fusion.extract.simplify import Reduced
 
@@ -60,7 +60,7 @@ def branch(search: Search, branches: int | None = None) -> None:
         solve(search, program, branches)
 
 
-def solve(search: Search, program: Program, branches: int | None) -> None:
+def solve(search: Search, program: IntegerProgram, branches: int | None) -> None:
     """Branch and bound until the gap is within the target, forbidding each cycle that is met."""
     while is_open(search):
         solution = program.branch(search.picks, search.target, branches, _seconds(search))
@@ -97,17 +97,17 @@ def is_open(search: Search) -> bool:
     return search.is_open(_reserve(search))
 
 
-def _program(search: Search) -> Program | None:
+def _program(search: Search) -> IntegerProgram | None:
     ascent = search.ascend()
     if not is_open(search):
         return None
     search.used_ilp = True
-    program = Program(search.graph, ascent.chains, search.cost)
+    program = IntegerProgram(search.graph, ascent.chains, search.cost)
     program.require(covering_landmarks(search.graph))
     return program
 
 
-def _unpaid(graph: Graph, values: Sequence[float]) -> list[float]:
+def _unpaid(graph: IndexedProblem, values: Sequence[float]) -> list[float]:
     return [cost * max(0.0, 1 - value) for cost, value in zip(graph.cost, values, strict=True)]
 
 
@@ -123,7 +123,7 @@ def _round(search: Search, values: Sequence[float], slacks: Sequence[float] = ()
     search.sweep_core(nodes, assumed, _unpaid(graph, values))
 
 
-def _cycles(graph: Graph, values: Sequence[float]) -> list[list[int]]:
+def _cycles(graph: IndexedProblem, values: Sequence[float]) -> list[list[int]]:
     """The sets of classes that need each other through the nodes in use."""
     used = Reduced.whole(graph).keeping(node for node, value in enumerate(values) if value > USED)
     return [component for component in used.graph.components if len(component) > 1]

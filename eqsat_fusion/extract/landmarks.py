@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from eqsat_fusion.extract.graph import Graph
+from eqsat_fusion.extract.graph import IndexedProblem
 
 # A run of landmarks, each given by the nodes that join and leave the one before it.
 Chain = list[tuple[list[int], list[int]]]
@@ -20,7 +20,7 @@ SHORTFALL = 1e-3
 
 @dataclass
 class Ascent:
-    graph: Graph
+    graph: IndexedProblem
     residual: list[float]
     bound: float = 0.0
     passes: int = 0

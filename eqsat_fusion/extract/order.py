@@ -1,9 +1,9 @@
 """Orders of the classes in which children come before their users, as far as cycles allow."""
 
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 
 
-def sweep_order(graph: Graph, picks: Picks, small_cycle: int) -> list[list[int]]:
+def sweep_order(graph: IndexedProblem, picks: Picks, small_cycle: int) -> list[list[int]]:
     """Blocks of classes, leaves first, in an order that keeps few classes owed at once.
 
     A block is one class, or all of a cycle of at most `small_cycle` classes. A larger cycle is
@@ -22,7 +22,7 @@ def sweep_order(graph: Graph, picks: Picks, small_cycle: int) -> list[list[int]]
     return blocks
 
 
-def class_levels(graph: Graph) -> list[int]:
+def class_levels(graph: IndexedProblem) -> list[int]:
     """Each class's place in a narrow order, children first. The classes of a cycle share one."""
     component_of = graph.component_of
     below: list[list[int]] = []
@@ -71,7 +71,7 @@ def _narrow(below: list[list[int]], roots: list[int]) -> list[int]:
     return sorted(level, key=level.__getitem__)
 
 
-def _unrolled(graph: Graph, picks: Picks, component: list[int]) -> list[int]:
+def _unrolled(graph: IndexedProblem, picks: Picks, component: list[int]) -> list[int]:
     """A depth-first order of a cycle that puts off a class while its pick needs an open one."""
     inside = set(component)
     placed: dict[int, None] = {}

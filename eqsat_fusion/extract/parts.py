@@ -1,6 +1,6 @@
 """Splitting a graph into parts that share no class."""
 
-from eqsat_fusion.extract.graph import Graph
+from eqsat_fusion.extract.graph import IndexedProblem
 from eqsat_fusion.extract.simplify import Reduced
 
 
@@ -25,7 +25,7 @@ def independent_parts(reduced: Reduced) -> list[Reduced]:
                     new_id[neighbour] = len(classes)
                     classes.append(neighbour)
         nodes = [node for eclass in classes for node in graph.members[eclass]]
-        part = Graph(
+        part = IndexedProblem(
             len(classes),
             [new_id[graph.owner[node]] for node in nodes],
             [graph.cost[node] for node in nodes],

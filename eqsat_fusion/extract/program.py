@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 from eqsat_fusion.extract.landmarks import Chain
 from eqsat_fusion.extract.search import ROUNDING
 
@@ -31,11 +31,11 @@ class Solution:
     optimal: bool
 
 
-class Program:
+class IntegerProgram:
     """`floor` is the sum of the negative costs that a choice could collect, or less."""
 
     def __init__(
-        self, graph: Graph, chains: list[Chain], best_cost: float, floor: float = 0.0
+        self, graph: IndexedProblem, chains: list[Chain], best_cost: float, floor: float = 0.0
     ) -> None:
         import highspy
 

@@ -6,7 +6,7 @@ the others. Owing it like any class would hide its cost, and with that which sta
 
 from functools import cached_property
 
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 from eqsat_fusion.extract.order import sweep_order
 
 # A cycle of up to this many classes is searched in every order; a larger one in a single order.
@@ -16,7 +16,7 @@ SMALL_CYCLE = 10
 class Route:
     """`blocks` has the classes, leaves first, and `height` the index of each one's block."""
 
-    def __init__(self, graph: Graph, guide: Picks) -> None:
+    def __init__(self, graph: IndexedProblem, guide: Picks) -> None:
         self.graph, self.guide = graph, guide
         self.blocks = sweep_order(graph, guide, SMALL_CYCLE)
         self.height = {c: index for index, block in enumerate(self.blocks) for c in block}

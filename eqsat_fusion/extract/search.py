@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from eqsat_fusion.extract.frontier import Scope, sweep
+from eqsat_fusion.extract.frontier import Breadth, sweep
 from eqsat_fusion.extract.graph import Picks
 from eqsat_fusion.extract.greedy import greedy
 from eqsat_fusion.extract.landmarks import Ascent
@@ -75,7 +75,7 @@ class Search:
 
     def sweep(self, width: int, fallback: int | None = None) -> bool:
         """Run the frontier with at most `width` states, and say whether it found better."""
-        scope = Scope(width, fallback, ALLOWANCE * self.cost)
+        scope = Breadth(width, fallback, ALLOWANCE * self.cost)
         swept = sweep(self.graph, self.picks, scope, self.deadline)
         if swept is None:
             self.timed_out = True
@@ -114,7 +114,7 @@ class Search:
         roots = [eclass for eclass in assumed if core.graph.members[eclass]]
         core = undominated(without_roots(core, [*core.graph.roots, *roots]))
         guide = greedy(replace(core.graph, cost=[hints[node] for node in core.origin]))
-        swept = sweep(core.graph, guide, Scope(CORE_WIDTH), self.deadline)
+        swept = sweep(core.graph, guide, Breadth(CORE_WIDTH), self.deadline)
         self.timed_out |= swept is None
         picks = swept.picks if swept else guide
         return {eclass: core.origin[node] for eclass, node in picks.items()}

@@ -10,7 +10,7 @@ import time
 from eqsat_fusion.extract import ilp, strategies
 from eqsat_fusion.extract.annealing import annealed
 from eqsat_fusion.extract.graph import Picks
-from eqsat_fusion.extract.program import Program
+from eqsat_fusion.extract.program import IntegerProgram
 from eqsat_fusion.extract.search import Search
 from eqsat_fusion.extract.simplify import Reduced
 
@@ -37,5 +37,5 @@ class SignedSearch(Search):
             self.offer(picks)
         if name != "frontier" and ilp.is_open(self):
             self.used_ilp = True
-            program = Program(self.graph, [], self.cost, self._floor)
+            program = IntegerProgram(self.graph, [], self.cost, self._floor)
             ilp.solve(self, program, 1 + strategies.BRANCH_WORK // size if is_brief else None)

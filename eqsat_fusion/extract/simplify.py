@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from eqsat_fusion.extract.graph import Graph, Picks
+from eqsat_fusion.extract.graph import IndexedProblem, Picks
 from eqsat_fusion.extract.greedy import settle
 from eqsat_fusion.extract.order import class_levels
 
@@ -21,12 +21,12 @@ INLINE_CHILDREN = 8
 class Reduced:
     """`origin` gives each node's index in the problem, and `fixed` the nodes already decided."""
 
-    graph: Graph
+    graph: IndexedProblem
     origin: list[int]
     fixed: list[int]
 
     @staticmethod
-    def whole(graph: Graph) -> "Reduced":
+    def whole(graph: IndexedProblem) -> "Reduced":
         return Reduced(graph, list(range(len(graph.owner))), [])
 
     def keeping(self, nodes: Iterable[int]) -> "Reduced":
@@ -41,7 +41,7 @@ class Reduced:
         )
         return Reduced(graph, [self.origin[node] for node in kept], self.fixed)
 
-    def deciding(self, picks: Picks, graph: Graph) -> "Reduced":
+    def deciding(self, picks: Picks, graph: IndexedProblem) -> "Reduced":
         """Fix `picks` and go on with `graph`, which has the same nodes but needs none of them."""
         fixed = self.fixed + [self.origin[node] for node in picks.values()]
         return Reduced(graph, self.origin, fixed).keeping(
@@ -49,7 +49,7 @@ class Reduced:
         )
 
 
-def simplified(graph: Graph, deadline: float) -> Reduced | None:
+def simplified(graph: IndexedProblem, deadline: float) -> Reduced | None:
     """The graph after every reduction, or None at the deadline."""
     reduced = Reduced.whole(graph)
     reductions = (
@@ -122,7 +122,7 @@ def undominated(reduced: Reduced) -> Reduced:
     return reduced.keeping(kept)
 
 
-def _needs(graph: Graph, classes: list[int]) -> dict[int, int]:
+def _needs(graph: IndexedProblem, classes: list[int]) -> dict[int, int]:
     """For each class, a mask over `classes` of those that every way to obtain it includes."""
     bits = {eclass: 1 << index for index, eclass in enumerate(classes)}
     everything = (1 << len(classes)) - 1

@@ -186,7 +186,7 @@ def with_split(tiling, kind, split):
         (lambda t: {"splits": t.splits[:-1]}, "split every loop"),
         (lambda t: with_split(t, LoopKind.GRID, Split(0, 32)), "0 pieces"),
         (lambda t: with_split(t, LoopKind.GRID, Split(5, 32)), "does not cover"),
-        (lambda t: with_split(t, LoopKind.SLIVER, Split(1, 8, t.splits[1])), "does not cover"),
+        (lambda t: with_split(t, LoopKind.MICRO_PANEL, Split(1, 8, t.splits[1])), "does not cover"),
         (lambda t: with_split(t, LoopKind.DEPTH, Split()), "bytes of SRAM, of 32,768"),
     ],
 )

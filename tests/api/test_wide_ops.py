@@ -12,7 +12,7 @@ import eqsat_fusion as ef
 from eqsat_fusion.fusion import candidates
 from eqsat_fusion.ir.ops.spec import Reach
 from eqsat_fusion.targets.addresses import Arena, first_fit
-from eqsat_fusion.targets.npu.tiling import intervals as spans
+from eqsat_fusion.targets.npu.tiling import intervals as intervals
 from tests.checks import parsed
 
 PACKAGE = str(Path(ef.__file__).parent)
@@ -59,7 +59,7 @@ def lines_run(model):
 def test_no_function_grows_with_the_square(make, monkeypatch):
     # So that few operands are already many:
     monkeypatch.setattr(candidates, "MAX_OPS", 6)
-    monkeypatch.setattr(spans, "SAMPLES", 20)
+    monkeypatch.setattr(intervals, "SAMPLES", 20)
     few, many = lines_run(make(40)), lines_run(make(160))
     steep = [code for code, lines in many.items() if lines > max(10_000, 8 * few[code])]
     assert not steep
@@ -68,13 +68,13 @@ def test_no_function_grows_with_the_square(make, monkeypatch):
 @given(st.integers(-1100, 50), st.integers(1, 200), st.integers(257, 1000), st.integers(1, 3))
 @settings(derandomize=True, database=None, deadline=None)
 def test_a_part_is_measured_over_its_own_pieces(start, size, pieces, unit):
-    part = spans.through(spans.Span(0, 0, 1000), Reach(0, start=start), size)
-    split = spans.Split(pieces, 1 + size % 2)
-    for span in (part, spans.through(part, Reach(0, start=-1, width=3), size)):
-        low, high = spans.ranges(span, split)
+    part = intervals.through(intervals.Interval(0, 0, 1000), Reach(0, start=start), size)
+    split = intervals.Split(pieces, 1 + size % 2)
+    for interval in (part, intervals.through(part, Reach(0, start=-1, width=3), size)):
+        low, high = intervals.ranges(interval, split)
         lengths = -((low - high) // unit)
-        assert spans.measure(span, split, unit) == (lengths.sum(), lengths.max(), pieces)
-        assert len(spans._ranges_of_a_part(span, split)[0]) <= 2 * size + 8
+        assert intervals.measure(interval, split, unit) == (lengths.sum(), lengths.max(), pieces)
+        assert len(intervals._ranges_of_a_part(interval, split)[0]) <= 2 * size + 8
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 1), st.integers(0, 6)), max_size=40))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from eqsat_fusion.egraph.language.sexpr import Expr, Form, calls, head, is_number
+from eqsat_fusion.egraph.language.sexpr import Expr, SExpr, calls, head, is_number
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph
@@ -28,7 +28,7 @@ class Example(NamedTuple):
     where: str
 
 
-def read_examples(form: Form, path: str) -> list[Example]:
+def read_examples(form: SExpr, path: str) -> list[Example]:
     """The example as it is written, then with other values in its weights."""
     where = f"{path}:{form.line}"
     if len(form) < 3 or not isinstance(form[1], str) or not form[1].startswith('"'):

@@ -67,7 +67,7 @@ def at_rank(terms: Terms, x: int, rank: int) -> int:
     return reshaped(terms, x, (*[1] * (rank - len(terms.shape(x))), *terms.shape(x)))
 
 
-class View(NamedTuple):
+class ViewStep(NamedTuple):
     op: str
     argument: tuple  # the shape or the permutation
 
@@ -109,7 +109,7 @@ def _kept_axes(old: Shape, new: Shape, axes: set[int]) -> tuple[int, ...]:
     return tuple(kept)
 
 
-def _for_operand(view: View, result: Shape, operand: Shape) -> View | None:
+def _for_operand(view: ViewStep, result: Shape, operand: Shape) -> ViewStep | None:
     """The view that a broadcast operand needs, for the result to come out in `view`."""
     if result and not operand:
         return None
@@ -120,10 +120,10 @@ def _for_operand(view: View, result: Shape, operand: Shape) -> View | None:
     require(all(operand[a - first] == result[a] for a in varying), "a size may be 1 when it runs")
     kept = _kept_axes(result, view.argument, varying)
     shape = [dim if axis in kept else 1 for axis, dim in enumerate(view.argument)]
-    return View("Reshape", tuple(shape[min(kept, default=len(shape)) :]))
+    return ViewStep("Reshape", tuple(shape[min(kept, default=len(shape)) :]))
 
 
-def _across(terms: Terms, view: View, node: Term) -> tuple[Attrs, list[View | None]]:
+def _across(terms: Terms, view: ViewStep, node: Term) -> tuple[Attrs, list[ViewStep | None]]:
     """The attributes, and the views of the operands, that give the node's result in `view`."""
     result, attrs = node.type.shape, node.attrs
     require(0 not in result, "the tensor is empty")
@@ -152,7 +152,9 @@ def _permuted(node: Term, perm: tuple[int, ...]) -> Attrs:
     return node.attrs.replace(**{key: tuple(node.attrs[key][a] for a in perm) for key in keys})
 
 
-def _across_reduction(view: View, attrs: Attrs, x: Shape) -> tuple[Attrs, list[View | None]]:
+def _across_reduction(
+    view: ViewStep, attrs: Attrs, x: Shape
+) -> tuple[Attrs, list[ViewStep | None]]:
     axes, new = attrs["axes"], view.argument
     if view.op == "Transpose":
         require(attrs["keepdims"], "the axes are gone")
@@ -161,7 +163,7 @@ def _across_reduction(view: View, attrs: Attrs, x: Shape) -> tuple[Attrs, list[V
         return attrs.replace(keepdims=True), [None]
     is_last = bool(axes) and axes == tuple(range(axes[0], len(x)))
     require(is_last and new[-1:] == (1,), "only the last axes can be reshaped around")
-    rows = View("Reshape", (*new[:-1], product(x[axes[0] :])))
+    rows = ViewStep("Reshape", (*new[:-1], product(x[axes[0] :])))
     return Attrs(axes=(len(new) - 1,), keepdims=True), [rows]
 
 
@@ -171,7 +173,7 @@ def view_of_operands(terms: Terms, op: str, y: int, argument: tuple) -> int:
     node = next(terms.nodes(y, *ELEMENTWISE, *ROW_OPS, *REDUCTIONS), None)
     if node is None:
         raise Refused("no view can cross this op")
-    attrs, views = _across(terms, View(op, argument), node)
+    attrs, views = _across(terms, ViewStep(op, argument), node)
     pairs = zip(views, node.children, strict=True)
     return terms.add(node.op or "", attrs, [v.of(terms, x) if v else x for v, x in pairs])
 
@@ -188,13 +190,13 @@ def view_cancelled(terms: Terms, op: str, y: int, argument: tuple) -> int:
 
     further = (*BY_AXIS, *REDUCTIONS) if op == "Transpose" else ()
 
-    def meets(view: View, x: int, must_vanish: bool) -> bool:
+    def meets(view: ViewStep, x: int, must_vanish: bool) -> bool:
         others = terms.nodes(x, view.op)
         if must_vanish:
             return any(node.attrs["perm"] == inverse(terms, view.argument) for node in others)
         return any(others)
 
-    def moved(view: View | None, x: int, must_vanish: bool, is_top: bool = False) -> int:
+    def moved(view: ViewStep | None, x: int, must_vanish: bool, is_top: bool = False) -> int:
         if view is None:
             return x
         if not is_top and (terms.is_constant(x) or meets(view, x, must_vanish)):
@@ -216,7 +218,7 @@ def view_cancelled(terms: Terms, op: str, y: int, argument: tuple) -> int:
                 continue
         raise Refused("the view meets no other")
 
-    return moved(View(op, argument), y, must_vanish=False, is_top=True)
+    return moved(ViewStep(op, argument), y, must_vanish=False, is_top=True)
 
 
 @function("Ints")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from eqsat_fusion.egraph.dialect import schema
 from eqsat_fusion.egraph.language.clauses import Clause, Tables, signature, translate
 from eqsat_fusion.egraph.language.mistakes import ARITIES, check_form
-from eqsat_fusion.egraph.language.sexpr import Expr, Form, calls, head, is_number, parse
+from eqsat_fusion.egraph.language.sexpr import Expr, SExpr, calls, head, is_number, parse
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 
@@ -29,7 +29,7 @@ TESTS = ("example", "near-miss")
 
 
 class Declaration(NamedTuple):
-    form: Form
+    form: SExpr
     where: str
     names: tuple[str, ...]
     needs: tuple[str, ...]  # the words in it, among them any sorts that must come first
@@ -145,7 +145,7 @@ def read_book(files: tuple[RuleFile, ...]) -> Rulebook:
     return Rulebook(declarations, tuple(clauses))
 
 
-def _declare(form: Form, where: str, declarations: dict[str, Declaration]) -> None:
+def _declare(form: SExpr, where: str, declarations: dict[str, Declaration]) -> None:
     if len(form) < 2 or not isinstance(form[1], str):
         raise Error(f"{where}: this {form[0]} has no name; give one")
     variants = [head(item) or "" for item in form[2:]] if form[0] == "datatype" else []
@@ -157,7 +157,7 @@ def _declare(form: Form, where: str, declarations: dict[str, Declaration]) -> No
         declarations[name] = declaration
 
 
-def _clauses(file: RuleFile, form: Form, tables: Tables) -> list[Clause]:
+def _clauses(file: RuleFile, form: SExpr, tables: Tables) -> list[Clause]:
     where = f"{file.path}:{form.line}"
     keys, values = form[3::2], form[4::2]
     legal = (":name", ":ruleset", ":error", *[":when"] * (form[0] != "rule"))

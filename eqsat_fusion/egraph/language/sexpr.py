@@ -13,19 +13,19 @@ _LIKE_A_NUMBER = re.compile(r"[-+\u2212]?\.?\d")
 Expr: TypeAlias = Any  # an atom, as a string, or a list of expressions
 
 
-class Form(list[Expr]):
+class SExpr(list[Expr]):
     """A list as it was read."""
 
     line = 0
 
 
-def parse(text: str, path: str) -> list[Form]:
-    stack, line = [Form()], 1
+def parse(text: str, path: str) -> list[SExpr]:
+    stack, line = [SExpr()], 1
     for token in _TOKEN.findall(text):
         if token == "\n":
             line += 1
         elif token == "(":
-            stack.append(Form())
+            stack.append(SExpr())
             stack[-1].line = line
             if len(stack) > MAX_DEPTH:
                 raise Error(f"{path}:{line}: forms nest over {MAX_DEPTH} deep; split the rule")

@@ -10,7 +10,7 @@ from eqsat_fusion.egraph.functions import FUNCTIONS
 from eqsat_fusion.egraph.functions.rounding import regular
 from eqsat_fusion.egraph.functions.views import ROW_OPS
 from eqsat_fusion.egraph.language.clauses import Clause, Effect, signature
-from eqsat_fusion.egraph.runtime.wherever import Search
+from eqsat_fusion.egraph.runtime.wherever import PatternSearch
 from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.ir.types import FLOATS, TensorType
 
@@ -38,7 +38,7 @@ def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]
 
 def _apply_wherever(terms: Terms, effect: Effect, row: Sequence[Any], like: TensorType) -> Pairs:
     require(like.dtype in FLOATS, "the laws of sums and products are for real numbers")
-    search = Search(terms, effect.templates[0], row)
+    search = PatternSearch(terms, effect.templates[0], row)
     for inner in sorted(terms.recognised.intersection(terms.members(search.atoms[-1]))):
         terms.rely_on(inner)  # a Sigmoid written out
     pairs = []

@@ -23,7 +23,7 @@ _DURATION = re.compile(r"search_and_apply_time: ([\d.]+)([nµm]?)s")
 _UNITS = {"n": 1e-9, "µ": 1e-6, "m": 1e-3, "": 1.0}
 
 
-class Engine:
+class Database:
     def __init__(self, book: Rulebook, folder: Path) -> None:
         self.book = book
         self.loaded: list[Clause] = []
@@ -159,9 +159,9 @@ class Engine:
 
 
 @contextmanager
-def engine_for(book: Rulebook) -> Iterator[Engine]:
+def engine_for(book: Rulebook) -> Iterator[Database]:
     with tempfile.TemporaryDirectory(prefix="eqsat-fusion-") as folder:
-        engine = Engine(book, Path(folder))
+        engine = Database(book, Path(folder))
         try:
             yield engine
         finally:

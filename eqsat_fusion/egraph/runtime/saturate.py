@@ -12,7 +12,7 @@ from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.language.clauses import EQUATIONS, FACTS, Clause, Effect, Output
 from eqsat_fusion.egraph.language.rulebook import Rulebook, read_book, rule_files, select
 from eqsat_fusion.egraph.runtime.apply import apply_match
-from eqsat_fusion.egraph.runtime.engine import FEED, Engine, engine_for
+from eqsat_fusion.egraph.runtime.engine import FEED, Database, engine_for
 from eqsat_fusion.egraph.runtime.fuse import add_fusion_facts
 from eqsat_fusion.egraph.snapshot import Iteration, Snapshot
 from eqsat_fusion.egraph.store.terms import Refused, Terms
@@ -105,7 +105,7 @@ class Saturation:
 
 
 class _Rounds:
-    def __init__(self, saturation: Saturation, terms: Terms, engine: Engine) -> None:
+    def __init__(self, saturation: Saturation, terms: Terms, engine: Database) -> None:
         self.iterations: list[Iteration] = []
         self._saturation, self._terms, self._engine = saturation, terms, engine
         self._encoder = Encoder(terms)

@@ -33,7 +33,7 @@ def _is_guard(term: Constant) -> bool:
     return is_epsilon(term) or (term.type.dtype not in HALVES and is_offset(term))
 
 
-class Search:
+class PatternSearch:
     """One pattern, whose tensors stay whole while the classes around them are multiplied out."""
 
     def __init__(self, terms: Terms, template: Any, row: Sequence[Any]) -> None:

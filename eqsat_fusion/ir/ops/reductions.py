@@ -165,7 +165,7 @@ def _statistics(name: str, cycles: float, defaults: dict[str, Any], **fields: An
         defaults={"axes": REQUIRED, **defaults},
         infer=lambda attrs, x: TensorType((2, *_reduced_type(attrs, x).shape), widened(x.dtype)),
         regions=lambda attrs, _, x: _regions(attrs, x, 1),
-        grain=lambda _, output, x: (2, *[1] * len(x)),
+        alignment=lambda _, output, x: (2, *[1] * len(x)),
         taps=_count,
         cycles=cycles / 2,
         internal=True,

@@ -97,7 +97,7 @@ class OpSpec:
     product: Callable[..., Product | None] = (
         _nothing  # same arguments; None runs on the vector unit
     )
-    grain: Callable[..., Sizes | None] = _nothing  # same; tiles of the output align to these
+    alignment: Callable[..., Sizes | None] = _nothing  # same; tiles of the output align to these
     # (attrs, so_far, chunk, share): joins the results of two chunks of a reduced axis, where
     # `share` is the new chunk's part of all the elements seen.
     merge: Callable[..., Any] | None = None

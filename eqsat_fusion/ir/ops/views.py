@@ -42,13 +42,13 @@ def _reshape_regions(_: Attrs, output: Sizes, x: Sizes) -> Regions:
     return [reach]
 
 
-def _reshape_grain(_: Attrs, output: Sizes, x: Sizes) -> Sizes:
+def _reshape_alignment(_: Attrs, output: Sizes, x: Sizes) -> Sizes:
     """A tile is a box on both sides only if it takes the inner axes of each group whole."""
-    grain = list(output)
+    alignment = list(output)
     for old, new in reshape_groups(x, output):
         inner = _inner_size(x, old)
-        grain[new[0]] = inner // math.gcd(inner, _inner_size(output, new))
-    return tuple(grain)
+        alignment[new[0]] = inner // math.gcd(inner, _inner_size(output, new))
+    return tuple(alignment)
 
 
 define(
@@ -58,7 +58,7 @@ define(
     defaults={"shape": REQUIRED},  # every size written out: no 0 and no -1
     infer=_reshape_type,
     regions=_reshape_regions,
-    grain=_reshape_grain,
+    alignment=_reshape_alignment,
     evaluate=lambda _, frame, x: x.reshape(frame.output_shape),
     restride=lambda attrs, view: view.reshape(attrs["shape"]),
 )

@@ -113,7 +113,7 @@ def _conv_regions(attrs: Attrs, output: Sizes, x: Sizes, w: Sizes) -> Regions:
     ]
 
 
-def _group_grain(attrs: Attrs, output: Sizes, *_: Sizes) -> Sizes | None:
+def _group_alignment(attrs: Attrs, output: Sizes, *_: Sizes) -> Sizes | None:
     if attrs["groups"] == 1:
         return None
     return (1, output[1] // attrs["groups"], *[1] * len(output[2:]))
@@ -153,7 +153,7 @@ define(
     infer=_conv_type,
     expand=lambda *arguments: _without_bias("Conv", *arguments),
     regions=_conv_regions,
-    grain=_group_grain,
+    alignment=_group_alignment,
     evaluate=_conv,
     product=lambda attrs, output, x, w: _pixels_by_channels(attrs, output, x, math.prod(w[1:])),
     taps=lambda _, output, x, w: math.prod(w[1:]),
@@ -222,7 +222,7 @@ define(
     infer=_transposed_type,
     expand=lambda *arguments: _without_bias("ConvTranspose", *arguments),
     regions=_transposed_regions,
-    grain=_group_grain,
+    alignment=_group_alignment,
     evaluate=_conv_transpose,
     product=lambda attrs, output, x, w: _pixels_by_channels(
         attrs, output, x, _transposed_taps(attrs, output, x, w)

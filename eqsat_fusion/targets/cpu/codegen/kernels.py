@@ -12,16 +12,16 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, Sources
-from eqsat_fusion.targets.cpu.codegen.nests import Nest
+from eqsat_fusion.targets.cpu.codegen.nests import StageFunc
 from eqsat_fusion.targets.cpu.rewrite.basics import in_basic_ops
 from eqsat_fusion.targets.cpu.rewrite.blocking import in_row_blocks
 from eqsat_fusion.targets.cpu.rewrite.cropping import cropped
 from eqsat_fusion.targets.cpu.rewrite.narrowing import narrowed
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, with_views_last
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, Port
-from eqsat_fusion.targets.cpu.schedule.placement import Place, place_stages
+from eqsat_fusion.targets.cpu.schedule.placement import Placement, place_stages
 from eqsat_fusion.targets.cpu.schedule.stages import Stage, cut_into_stages
-from eqsat_fusion.targets.cpu.schedule.tiles import Tile, choose_tile
+from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile, choose_tile
 from eqsat_fusion.targets.host import host_core
 
 # Halide's indices have 32 bits.
@@ -77,8 +77,8 @@ def compile_kernel(graph: Graph, ports: Sequence[Port], threads: int) -> Compile
 
 def _pipeline(
     members: Sequence[Stage],
-    tiles: Mapping[Stage, Tile],
-    places: Mapping[Stage, Place],
+    tiles: Mapping[Stage, RegisterTile],
+    places: Mapping[Stage, Placement],
     sources: Sources,
     threads: int,
     target: Any,
@@ -87,7 +87,7 @@ def _pipeline(
     for stage in members:
         place = places.get(stage)
         slides = place is not None and place.window is not None
-        nests[stage] = Nest(stage, tiles[stage], sources, 1 if place else threads, slides)
+        nests[stage] = StageFunc(stage, tiles[stage], sources, 1 if place else threads, slides)
         sources.funcs[stage.result] = nests[stage].func
     root = nests[members[-1]]
     for stage in members[:-1]:

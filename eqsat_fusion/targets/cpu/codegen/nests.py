@@ -11,19 +11,19 @@ import halide as hl
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, clamped
-from eqsat_fusion.targets.cpu.codegen.sums import Point, Sum, schedule_tile
+from eqsat_fusion.targets.cpu.codegen.sums import Sum, TilePosition, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
-from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, Tile
+from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, RegisterTile
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 # A smaller share of a Concat, such as its padding, is written by one thread.
 SMALLEST_SHARED_PART = 1 / 8
 
 
-class Nest:
+class StageFunc:
     def __init__(
-        self, stage: Stage, tile: Tile, sources: Sources, threads: int, slides: bool
+        self, stage: Stage, tile: RegisterTile, sources: Sources, threads: int, slides: bool
     ) -> None:
         self.stage, self.tile, self.sources, self.threads = stage, tile, sources, threads
         self.slides = slides
@@ -68,7 +68,7 @@ class Nest:
         panels, tiles = (cut.pieces(cut.size(sizes)) for cut in (columns, rows))
         outer = {loop: self.axes[loop] for loop in tile.axes}
 
-        def indices(point: Point) -> tuple[list[Any], list[Any]]:
+        def indices(point: TilePosition) -> tuple[list[Any], list[Any]]:
             """In the part, and in the result."""
             along = dict(zip(outer, point.outer, strict=True))
             index = [along.get(axis, 0) for axis in range(result.ndim)]
@@ -84,7 +84,9 @@ class Nest:
                 shifted[anchor.attrs["axis"]] += start
             return index, shifted
 
-        point = Point(hl.Var(), hl.Var(), hl.Var(), hl.Var(), hl.Var(), tuple(outer.values()))
+        point = TilePosition(
+            hl.Var(), hl.Var(), hl.Var(), hl.Var(), hl.Var(), tuple(outer.values())
+        )
         elements, accumulators = Elements(self.sources, point.variables), []
         # Halide may start a strided window before the first row, and must not read there.
         safe = tuple(clamped(variable, sizes[axis]) for axis, variable in outer.items())
@@ -104,7 +106,9 @@ class Nest:
         counts = [columns.width, columns.runs, rows.runs, *(extents[loop] for loop in tiled)]
         domain = hl.RDom([(0, count) for count in counts])
         loops = outer | {loop: domain[position] for position, loop in enumerate(tiled, 3)}
-        step = Point(domain[0], domain[1], domain[2], loops[TILES], loops[PANELS], point.outer)
+        step = TilePosition(
+            domain[0], domain[1], domain[2], loops[TILES], loops[PANELS], point.outer
+        )
         target = self.sources.arguments_of(result, indices(step)[1])
         self.func[[hl.i32(at) for at in target]] = body[[hl.i32(v) for v in step.variables]]
 

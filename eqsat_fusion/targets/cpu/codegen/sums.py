@@ -25,7 +25,7 @@ from eqsat_fusion.targets.cpu.codegen.values import Value
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.cpu.schedule.layouts import group_size, regions_of
 from eqsat_fusion.targets.cpu.schedule.packing import Packing
-from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, Tile, inside_panels
+from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, RegisterTile, inside_panels
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 # Of all a tile's sums together. With more, their shared operands spill out of the registers.
@@ -37,7 +37,7 @@ LONGEST_FLOAT32_PRODUCT = 1 << 15  # far past real layers, since float64 halves 
 EXTREMES = {"ReduceMax": True, "MaxPool": True, "ReduceMin": False}  # whether it is the largest
 
 
-class Point(NamedTuple):
+class TilePosition(NamedTuple):
     """One element of a stage, by its place in the loops."""
 
     lane: Any
@@ -56,7 +56,7 @@ class Sum:
     """An anchor's element at `index`, as `value`. `funcs` are to be computed for each tile."""
 
     def __init__(
-        self, node: Node, tile: Tile, sources: Sources, point: Point, index: Index
+        self, node: Node, tile: RegisterTile, sources: Sources, point: TilePosition, index: Index
     ) -> None:
         self.node, self.tile, self.sources = node, tile, sources
         self.point, self.index = point, index

@@ -18,7 +18,12 @@ from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, indexed_axes
 from eqsat_fusion.targets.cpu.codegen.kernels import CompiledKernel, compile_kernel
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
-from eqsat_fusion.targets.cpu.runtime.memory import Storage, Stored, allocate_apart, allocate_shared
+from eqsat_fusion.targets.cpu.runtime.memory import (
+    Storage,
+    StorageView,
+    allocate_apart,
+    allocate_shared,
+)
 from eqsat_fusion.targets.cpu.schedule.layouts import Port
 from eqsat_fusion.targets.cpu.schedule.packing import Packing
 
@@ -49,34 +54,34 @@ class Linker:
         self.scratch: list[Storage] = []  # written by the calls
         self._constants: dict[Constant, Storage] = {}
         self._packed: dict[tuple[Storage, Packing], Storage] = {}
-        self._checked: set[tuple[Stored, tuple[int, ...]]] = set()
+        self._checked: set[tuple[StorageView, tuple[int, ...]]] = set()
 
-    def constant(self, constant: Constant) -> Stored:
+    def constant(self, constant: Constant) -> StorageView:
         storage = Storage(constant.type.dtype, constant.type.size, constant.value)
         storage = self._constants.setdefault(constant, storage)
-        return Stored(storage, Strided.dense(constant.type.sizes))
+        return StorageView(storage, Strided.dense(constant.type.sizes))
 
     def use(self, storage: Storage) -> None:
         """Keep the storage for the next call."""
         storage.use_in(len(self.calls))
 
-    def reshape(self, source: Stored, shape: tuple[int, ...]) -> Stored:
+    def reshape(self, source: StorageView, shape: tuple[int, ...]) -> StorageView:
         if view := source.view.reshape(shape):
-            return Stored(source.storage, view)
+            return StorageView(source.storage, view)
         graph = self.compiler.reshape(TensorType(source.view.shape, source.storage.dtype), shape)
         return self.launch(graph, [source], ())[0]
 
     def launch(
-        self, graph: Graph, inputs: Sequence[Stored], origins: Sequence[str]
-    ) -> list[Stored]:
+        self, graph: Graph, inputs: Sequence[StorageView], origins: Sequence[str]
+    ) -> list[StorageView]:
         ports = tuple(Port(view, storage.load is not None) for storage, view in inputs)
         layouts, pipelines = self.compiler.kernel(graph, ports)
         storages = {x: given.storage for x, given in zip(layouts.graph.inputs, inputs, strict=True)}
 
-        def stored(tensor: Tensor) -> Stored:
+        def stored(tensor: Tensor) -> StorageView:
             base = base_of(tensor)
             storage = self.constant(base.constant).storage if base.constant else storages[base]
-            return Stored(storage, layouts.view(tensor))
+            return StorageView(storage, layouts.view(tensor))
 
         for function, arguments, result, view, gathers in pipelines:
             for gather in gathers:
@@ -92,7 +97,7 @@ class Linker:
             self.calls.append((function, values))
         return [stored(tensor) for _, tensor in layouts.graph.outputs]
 
-    def _check(self, gather: Node, indices: Stored, origins: Sequence[str]) -> None:
+    def _check(self, gather: Node, indices: StorageView, origins: Sequence[str]) -> None:
         """Each set of indices is checked once a call, or only now if it is constant and right."""
         sizes = tuple(gather.inputs[0].type.sizes[axis] for axis in indexed_axes(gather))
         if (indices, sizes) in self._checked:

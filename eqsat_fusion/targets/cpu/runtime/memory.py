@@ -49,7 +49,7 @@ class Storage:
             arguments[position] = None
 
 
-class Stored(NamedTuple):
+class StorageView(NamedTuple):
     storage: Storage
     view: Strided
 

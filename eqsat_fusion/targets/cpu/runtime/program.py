@@ -13,7 +13,7 @@ from eqsat_fusion.ir.evaluate import bind_sizes, evaluate_node, ordered_inputs
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.cpu.runtime.linking import Compiler, Linker
-from eqsat_fusion.targets.cpu.runtime.memory import OutputPool, Storage, Stored
+from eqsat_fusion.targets.cpu.runtime.memory import OutputPool, Storage, StorageView
 
 
 class NativeProgram:
@@ -56,7 +56,7 @@ class _Routine:
     def __init__(self, plan: Plan, compiler: Compiler) -> None:
         self._plan = plan
         self._linker = linker = Linker(compiler)
-        self._stored: dict[str, Stored] = {}
+        self._stored: dict[str, StorageView] = {}
         # What the caller or the reference makes goes by name, and is attached as it comes.
         self._values: dict[str, Any] = {}
         self._attached: dict[str, Storage] = {}
@@ -93,14 +93,14 @@ class _Routine:
             for storage in (*self._attached.values(), *(pool.storage for pool in self._pools)):
                 storage.detach()
 
-    def _locate(self, name: str) -> Stored:
+    def _locate(self, name: str) -> StorageView:
         if name in self._stored:
             return self._stored[name]
         if name in self._plan.constants:
             return self._linker.constant(self._plan.constants[name])
         tensor_type = self._plan.types[name]
         storage = self._attached.setdefault(name, Storage(tensor_type.dtype, tensor_type.size))
-        return Stored(storage, Strided.dense(tensor_type.sizes))
+        return StorageView(storage, Strided.dense(tensor_type.sizes))
 
     def _provide(self, name: str, value: Any) -> None:
         expected = self._plan.types[name]

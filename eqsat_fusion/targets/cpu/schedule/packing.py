@@ -7,14 +7,14 @@ import numpy as np
 
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import widened
-from eqsat_fusion.targets.cpu.schedule.tiles import Cut
+from eqsat_fusion.targets.cpu.schedule.tiles import AxisSplit
 
 
 class Packing(NamedTuple):
     """One panel after another. In each, the axes `others` and then the panel's columns."""
 
     source: Strided
-    columns: Cut  # of an axis of the source
+    columns: AxisSplit  # of an axis of the source
     others: tuple[int, ...]
 
     @property

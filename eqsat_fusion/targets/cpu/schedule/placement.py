@@ -12,7 +12,7 @@ from eqsat_fusion.ir.ops.spec import Reach
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.schedule.layouts import regions_of
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
-from eqsat_fusion.targets.cpu.schedule.tiles import CACHE_WAYS, Tile
+from eqsat_fusion.targets.cpu.schedule.tiles import CACHE_WAYS, RegisterTile
 from eqsat_fusion.targets.host import Core
 
 
@@ -52,7 +52,7 @@ class Window(NamedTuple):
     size: int
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Inside the first loops of `host`, one for each of the stage's `axes` that moves with it."""
 
     host: Stage
@@ -61,10 +61,10 @@ class Place(NamedTuple):
 
 
 def place_stages(
-    stages: Sequence[Stage], nodes: Sequence[Node], tiles: Mapping[Stage, Tile], core: Core
-) -> dict[Stage, Place]:
+    stages: Sequence[Stage], nodes: Sequence[Node], tiles: Mapping[Stage, RegisterTile], core: Core
+) -> dict[Stage, Placement]:
     """The places of the stages that are not stored."""
-    places: dict[Stage, Place] = {}
+    places: dict[Stage, Placement] = {}
 
     def enclosing(stage: Stage) -> dict[Stage, int]:
         """The stages that it runs in, innermost first, and how many of their loops it is in."""
@@ -95,7 +95,7 @@ def place_stages(
             if host not in places or (
                 not window and places[host].axes <= {*loops[: len(followed)]}
             ):
-                places[stage] = Place(host, frozenset(link.axis for link in followed), window)
+                places[stage] = Placement(host, frozenset(link.axis for link in followed), window)
                 break
     return places
 
@@ -112,7 +112,7 @@ def _is_better_whole(stage: Stage, window: Window, core: Core) -> bool:
     return window.size > CACHE_WAYS and stage.bytes <= 4 * core.cache_bytes
 
 
-def _in_step(links: Sequence[_Link | None], tile: Tile) -> list[_Link]:
+def _in_step(links: Sequence[_Link | None], tile: RegisterTile) -> list[_Link]:
     """The host's loops that the stage can follow without computing anything twice."""
     followed = []
     for link in itertools.takewhile(lambda link: link and link.axis in tile.outer, links):

@@ -34,7 +34,7 @@ SHORTEST_ACROSS_LANES = 8
 SMALLEST_PARALLEL = 20_000
 
 
-class Cut(NamedTuple):
+class AxisSplit(NamedTuple):
     """An axis in pieces of some `runs`, each `width` long. The last ones overlap, so all fit."""
 
     axis: int | None = None
@@ -59,15 +59,15 @@ class Cut(NamedTuple):
         first = minimum(piece * step, size - step) if size % step else piece * step
         return first + run * self.width
 
-    def within(self, size: int) -> "Cut":
+    def within(self, size: int) -> "AxisSplit":
         width = min(self.width, 1 << size.bit_length() - 1)
         return self._replace(width=width, runs=min(self.runs, ceil_div(size, width)))
 
 
 @dataclass(frozen=True)
-class Tile:
-    columns: Cut  # into panels of vectors
-    rows: Cut  # into tiles of unrolled rows
+class RegisterTile:
+    columns: AxisSplit  # into panels of vectors
+    rows: AxisSplit  # into tiles of unrolled rows
     loops: Mapping[int, int]  # their extents, outermost first
     parallel: int | None  # the loop that threads share
     summed_lanes: int  # not 0 where the vectors lie along a reduced axis
@@ -89,19 +89,19 @@ def inside_panels(loops: Mapping[int, int]) -> dict[int, int]:
     return dict(list(loops.items())[list(loops).index(PANELS) + 1 :])
 
 
-def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Tile:
+def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> RegisterTile:
     anchor, sizes = stage.anchor, stage.result.type.sizes
     order, lanes = layouts.order(stage.result), _lanes(stage, core)
     across_lanes = anchor is not None and _sums_across_lanes(anchor, layouts)
-    columns = rows = Cut()
+    columns = rows = AxisSplit()
     if order and not across_lanes:
-        columns = Cut(order[-1], lanes).within(sizes[order[-1]])
+        columns = AxisSplit(order[-1], lanes).within(sizes[order[-1]])
         if anchor is not None and anchor.op == "Concat":
-            rows = Cut(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
+            rows = AxisSplit(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
         elif anchor is not None:
             columns, rows = _register_tile(anchor, layouts, order, columns, core)
         elif (axis := _transposed_axis(stage, layouts)) is not None:
-            rows = Cut(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
+            rows = AxisSplit(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
         else:
             columns = _widened(columns, stage, core)
     extents = {axis: sizes[axis] for axis in order if axis not in (*columns.axes, *rows.axes)}
@@ -119,7 +119,7 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Til
     ordered = {loop: extents[loop] for loop in loops}
     prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 2
     prefetches &= anchor is not None and _has_large_weights(anchor, core)
-    return Tile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches)
+    return RegisterTile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches)
 
 
 def _lanes(stage: Stage, core: Core) -> int:
@@ -129,7 +129,7 @@ def _lanes(stage: Stage, core: Core) -> int:
     return core.vector_bytes // narrowest
 
 
-def _widened(columns: Cut, stage: Stage, core: Core) -> Cut:
+def _widened(columns: AxisSplit, stage: Stage, core: Core) -> AxisSplit:
     """Several vectors as one: their chains of dependent instructions are then interleaved."""
     size = columns.size(stage.result.type.sizes)
     widest = max(widened(node.output.dtype).itemsize for node in stage.inlined)
@@ -159,15 +159,15 @@ def _transposed_axis(stage: Stage, layouts: Layouts) -> int | None:
 
 
 def _register_tile(
-    anchor: Node, layouts: Layouts, order: tuple[int, ...], columns: Cut, core: Core
-) -> tuple[Cut, Cut]:
+    anchor: Node, layouts: Layouts, order: tuple[int, ...], columns: AxisSplit, core: Core
+) -> tuple[AxisSplit, AxisSplit]:
     """The vectors and rows that take the fewest cycles."""
     sizes, shared = anchor.output.type.sizes, _kept_outside(anchor)
     is_product = anchor.op == "MatMul"
     if anchor.op == "Conv" and columns.axis == 1 and (group := group_size(anchor)) > 1:
         is_product = anchor.attrs["groups"] == 1
         if not is_product:  # a vector must not straddle two groups
-            columns = Cut(1, math.gcd(columns.width, group))
+            columns = AxisSplit(1, math.gcd(columns.width, group))
     free = sorted(axis for axis in order[:-1] if axis not in shared)
     length = sizes[order[-1]]
     if anchor.op == "Conv" and columns.axis != 1 and columns.pieces(length) >= INDEPENDENT_SUMS:
@@ -180,7 +180,7 @@ def _register_tile(
             return across * (down + 1) < core.registers
         return across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4)
 
-    def cost(option: tuple[Cut, Cut]) -> float:
+    def cost(option: tuple[AxisSplit, AxisSplit]) -> float:
         across, down = option
         steps = across.pieces(length) * down.pieces(down.size(sizes)) / down.size(sizes)
         loads = across.runs + down.runs
@@ -190,7 +190,7 @@ def _register_tile(
 
     options = [
         (columns._replace(runs=across), rows._replace(runs=down))
-        for rows in (Cut(axis, merged=merged) for merged in sorted(mergers))
+        for rows in (AxisSplit(axis, merged=merged) for merged in sorted(mergers))
         for across in range(1, min(columns.pieces(length), INDEPENDENT_SUMS) + 1)
         for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
         if fits(across, down, rows.size(sizes))

@@ -16,10 +16,17 @@ from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Chunk, Operation, Remote, Tile, Uop
 from eqsat_fusion.targets.npu.schedule.overlap import in_parts, overlapped
 from eqsat_fusion.targets.npu.schedule.sequence import sequence
-from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_slots, needed_early
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Span, Split, measure, ranges
+from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_buffers, needed_early
+from eqsat_fusion.targets.npu.tiling.intervals import (
+    NO_LOOP,
+    Access,
+    Interval,
+    Split,
+    measure,
+    ranges,
+)
 from eqsat_fusion.targets.npu.tiling.loops import LoopTree
-from eqsat_fusion.targets.npu.tiling.nest import Engine, LoopKind, Operand, Step, Weave
+from eqsat_fusion.targets.npu.tiling.nest import Banking, Engine, LoopKind, Operand, Step
 from eqsat_fusion.targets.npu.tiling.search import Tiling
 
 MAX_UOPS = 12_000_000  # of one kernel; about 4 GB
@@ -31,16 +38,18 @@ def validate_tiling(tiling: Tiling) -> None:
     if sorted(tiling.order) != nest.grid or len(tiling.splits) != len(nest.loops):
         raise Error("bad tiling: it must order each loop of the grid once, and split every loop")
     for index, (loop, split) in enumerate(zip(nest.loops, tiling.splits, strict=True)):
-        if split.pieces < 1 or split.grain < 1:
-            raise Error(f"bad tiling: loop {index} has {split.pieces} pieces of {split.grain}")
-        if loop.kind in (LoopKind.SLIVER, LoopKind.STRIP):
+        if split.pieces < 1 or split.alignment < 1:
+            raise Error(f"bad tiling: loop {index} has {split.pieces} pieces of {split.alignment}")
+        if loop.kind in (LoopKind.MICRO_PANEL, LoopKind.STRIP):
             outer = Split() if loop.refines == NO_LOOP else tiling.splits[loop.refines]
             complete = (split.outer or Split()) == outer
-            complete &= split.pieces * split.grain >= measure(loop.span.sources[0], outer)[1]
+            complete &= (
+                split.pieces * split.alignment >= measure(loop.interval.sources[0], outer)[1]
+            )
         else:
-            complete = split.pieces <= rates.ceil_div(loop.span.high, split.grain)
+            complete = split.pieces <= rates.ceil_div(loop.interval.high, split.alignment)
         if not complete:
-            raise Error(f"bad tiling: {split} does not cover loop {index} of {loop.span.high}")
+            raise Error(f"bad tiling: {split} does not cover loop {index} of {loop.interval.high}")
 
 
 def lower_kernel(
@@ -60,9 +69,11 @@ def lower_kernel(
             "use a smaller input, a larger SRAM, or the predicted cost"
         )
     rows = sequence(tiling)
-    weave = tiling.nest.weave
+    banking = tiling.nest.banking
     turns = (
-        weave if weave and tree.turns_back(weave, Buffering.OPERANDS in tiling.buffering) else None
+        banking
+        if banking and tree.turns_back(banking, Buffering.OPERANDS in tiling.buffering)
+        else None
     )
     numbers = rows[:, -1].astype(np.min_scalar_type(len(steps)))  # narrow ones sort in one pass
     ends = np.bincount(numbers, minlength=len(steps)).cumsum()
@@ -100,7 +111,7 @@ def _moves_beside_a_stream(
 
 
 class _Buffer(NamedTuple):
-    """Where a step's tiles go. With two copies, each new tile of the slot takes the other."""
+    """Where a step's tiles go. With two copies, each new tile of the buffer takes the other."""
 
     value: int
     address: int
@@ -121,17 +132,17 @@ def _allocate(
     top = reserved
     buffers: dict[Step, _Buffer] = {}
     numbers = {entry.step: number for number, entry in enumerate(runs)}
-    for slot in assign_slots(tiling.nest):
-        first = slot.steps[0]
-        ends = (ranges(span, _split(tiling, span)) for span in first.access)
+    for buffer in assign_buffers(tiling.nest):
+        first = buffer.steps[0]
+        ends = (ranges(interval, _split(tiling, interval)) for interval in first.access)
         longest = (int((high - low).max()) for low, high in ends)
         itemsize = rates.itemsize(hardware, first.dtype)
         size = math.prod(longest) * itemsize
-        level = Buffering.STREAMS if tree.is_streamed(first.loops) else slot.level
-        doubled = bool(level & tiling.buffering) and slot.gains_from_a_copy
+        level = Buffering.STREAMS if tree.is_streamed(first.loops) else buffer.level
+        doubled = bool(level & tiling.buffering) and buffer.gains_from_a_copy
         refills = runs[numbers[first]].refills()
         copies = 2 if doubled and len(refills) > 1 else 1
-        for step in slot.steps:
+        for step in buffer.steps:
             buffers[step] = _Buffer(numbers[step], top, size, itemsize, copies, refills)
         top += size * copies
     if top > (capacity := hardware.sram.bytes):
@@ -139,23 +150,28 @@ def _allocate(
     return buffers
 
 
-def _split(tiling: Tiling, span: Span) -> Split:
-    return Split() if span.loop == NO_LOOP else tiling.splits[span.loop]
+def _split(tiling: Tiling, interval: Interval) -> Split:
+    return Split() if interval.loop == NO_LOOP else tiling.splits[interval.loop]
 
 
 class _Runs:
     """All the runs of one step. Its numbers are columns, with an entry for each."""
 
     def __init__(
-        self, tiling: Tiling, step: Step, rows: np.ndarray, places: np.ndarray, turns: Weave | None
+        self,
+        tiling: Tiling,
+        step: Step,
+        rows: np.ndarray,
+        places: np.ndarray,
+        turns: Banking | None,
     ) -> None:
         self.tiling = tiling
-        self.turns = turns  # a weave whose chunks turn back
+        self.turns = turns  # a banking whose chunks turn back
         self.step = step
         self.places = places
         self.iterations = rows[self.places]
         self._pieces: dict[int, Any] = {NO_LOOP: 0}
-        self._ranges: dict[Span, tuple[Any, Any]] = {}
+        self._ranges: dict[Interval, tuple[Any, Any]] = {}
 
     def refills(self) -> np.ndarray:
         """The places at which a tile begins that is neither empty nor the same as the last."""
@@ -179,7 +195,7 @@ class _Runs:
             remote = Remote(step.port, step.view, box)
             if step.engine is Engine.LOAD and operands:  # a gather
                 remote, operands = remote._replace(box=self._box(operands[0].access)), operands[1:]
-        position = tuple(self._piece(span.loop) for span in written)
+        position = tuple(self._piece(interval.loop) for interval in written)
         if step.engine is Engine.MATRIX:
             position += (chunk.number,)
         sources = tuple(self._read(operand, buffers) for operand in operands)
@@ -196,7 +212,7 @@ class _Runs:
         return self.iterations[:, loop].astype(np.int64) if is_split else 0
 
     def _piece(self, loop: int) -> Any:
-        """A sliver loop numbers its pieces on through those of the loop that it refines."""
+        """A micro-panel loop numbers its pieces on through those of the loop that it refines."""
         if loop not in self._pieces:
             trips, outer = self.tiling.splits[loop].pieces, self.tiling.nest.loops[loop].refines
             own = self._iteration(loop)
@@ -206,22 +222,22 @@ class _Runs:
         return self._pieces[loop]
 
     def _box(self, access: Access) -> Box:
-        for span in access:
-            if span not in self._ranges:
-                low, high = ranges(span, _split(self.tiling, span))
-                piece = self._piece(span.loop)
+        for interval in access:
+            if interval not in self._ranges:
+                low, high = ranges(interval, _split(self.tiling, interval))
+                piece = self._piece(interval.loop)
                 ends = low[piece], high[piece]
-                self._ranges[span] = ends if np.ndim(piece) else (int(ends[0]), int(ends[1]))
-        return tuple(self._ranges[span] for span in access)
+                self._ranges[interval] = ends if np.ndim(piece) else (int(ends[0]), int(ends[1]))
+        return tuple(self._ranges[interval] for interval in access)
 
     def _tile(self, step: Step, access: Access, buffers: dict[Step, _Buffer]) -> Tile:
         value, address = buffers[step].value, buffers[step].addresses(self.places)
         held, box = self._box(step.access), self._box(access)
-        if (weave := self.tiling.nest.weave) and step is weave.step:
-            # Each sliver is a tile of its own, which lies after the slivers before it.
+        if (banking := self.tiling.nest.banking) and step is banking.step:
+            # Each micro-panel is a tile of its own, which lies after the micro-panels before it.
             before = [
-                (low, part[0] if span != whole else high)
-                for (low, high), part, span, whole in zip(
+                (low, part[0] if interval != whole else high)
+                for (low, high), part, interval, whole in zip(
                     held, box, access, step.access, strict=True
                 )
             ]
@@ -238,10 +254,10 @@ class _Runs:
         number, of, seen, size = 0, 1, 0, 1
         for index in self.step.own_loops:
             loop, trips = self.tiling.nest.loops[index], self.tiling.splits[index].pieces
-            if loop.kind is not LoopKind.SLIVER:
-                ((low, high),) = self._box((loop.span,))
+            if loop.kind is not LoopKind.MICRO_PANEL:
+                ((low, high),) = self._box((loop.interval,))
                 number, of = number * trips + self._iteration(index), of * trips
-                seen, size = seen * loop.span.high + size * low, size * (high - low)
+                seen, size = seen * loop.interval.high + size * low, size * (high - low)
         return Chunk(number, of, size / (seen + size))
 
 

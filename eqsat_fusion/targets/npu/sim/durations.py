@@ -19,7 +19,7 @@ from eqsat_fusion.targets.npu.sim.issue import CHANNEL
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 
 
-class Work(NamedTuple):
+class UopWork(NamedTuple):
     cycles: Any
     sram_bytes: Any
     dram_bytes: Any = 0
@@ -27,10 +27,10 @@ class Work(NamedTuple):
     vector_ops: Any = 0
 
 
-def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndarray, Work]:
+def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndarray, UopWork]:
     """By uOp, its cycles and its engine or the DRAM channel; and the sum of all their work."""
     cycles, on_channel = np.zeros(len(routine.uops), np.int64), np.zeros(len(routine.uops), bool)
-    totals = [0] * len(Work._fields)
+    totals = [0] * len(UopWork._fields)
     products = [form for form in routine.uops.forms if form.columns.engine is Engine.MATRIX]
     array_queue = np.sort(np.concatenate([[], *(form.places for form in products)]))
     for form in routine.uops.forms:
@@ -38,14 +38,14 @@ def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndar
         work = work._replace(cycles=np.ceil(work.cycles - 1e-6))
         cycles[form.places], on_channel[form.places] = work.cycles, work.dram_bytes
         totals = [sum_ + int(form.column(v).sum()) for sum_, v in zip(totals, work, strict=True)]
-    return cycles, np.where(on_channel, CHANNEL, engine_numbers(routine.uops)), Work(*totals)
+    return cycles, np.where(on_channel, CHANNEL, engine_numbers(routine.uops)), UopWork(*totals)
 
 
 def _shape(operand: Any) -> tuple[Any, ...]:
     return box_shape(operand.box) if isinstance(operand, Tile) else operand.shape
 
 
-def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardware) -> Work:
+def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardware) -> UopWork:
     uop = form.columns
     tiles = [*uop.tiles, *filter(None, [uop.target])]
     touched = sum(volume(tile.box) * rates.itemsize(hardware, tile.dtype) for tile in tiles)
@@ -58,11 +58,11 @@ def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardw
         cycles = folds * streaming + fills * rates.fill_cycles(hardware)
         # The first operands enter the array in the cycle that starts it.
         cycles = cycles - (turns == 0) * hardware.array.fill_and_drain
-        return Work(np.maximum(cycles, 1), touched, macs=macs)
+        return UopWork(np.maximum(cycles, 1), touched, macs=macs)
     assert uop.operation and uop.target
     op, attrs, _ = uop.operation
     work = volume(uop.target.box) * OPS[op].taps(attrs, *map(_shape, (uop.target, *uop.sources)))
-    return Work(rates.vector_cycles(hardware, op, work), touched, vector_ops=work)
+    return UopWork(rates.vector_cycles(hardware, op, work), touched, vector_ops=work)
 
 
 def _array_still_holds(form: Form, turns: np.ndarray, hardware: Hardware) -> np.ndarray:
@@ -96,7 +96,7 @@ def _folds(uop: Uop, hardware: Hardware) -> tuple[Any, Any, Any]:
     return folds * ceil_div(depth, array.rows), rows, macs
 
 
-def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> Work:
+def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> UopWork:
     assert uop.remote is not None
     port, view, box = uop.remote
     lengths = list(box_shape(box))
@@ -112,7 +112,7 @@ def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> W
         elements = volume(box)
         moved = math.prod(n for n, stride in zip(lengths, view.strides, strict=True) if stride)
     if port in routine.on_chip:
-        return Work(rates.on_chip_cycles(hardware, elements), 2 * touched)
+        return UopWork(rates.on_chip_cycles(hardware, elements), 2 * touched)
     size = rates.itemsize(hardware, routine.ports[port].dtype)
     run = np.maximum(rates.contiguous_run(lengths, view.strides), 1) * size
-    return Work(rates.channel_cycles(hardware, moved * size, run), touched, moved * size)
+    return UopWork(rates.channel_cycles(hardware, moved * size, run), touched, moved * size)

@@ -10,7 +10,7 @@ import numpy as np
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.hazards import ENGINES, Hazards, engine_numbers, hazards, in_order
 from eqsat_fusion.targets.npu.isa.table import Routine
-from eqsat_fusion.targets.npu.sim.durations import Work, durations
+from eqsat_fusion.targets.npu.sim.durations import UopWork, durations
 from eqsat_fusion.targets.npu.sim.issue import CHANNEL, issue
 
 LOAD, MATRIX, VECTOR, STORE = range(4)
@@ -26,7 +26,7 @@ class Timeline:
     cycles: int
     busy: dict[str, int]  # by engine
     stalls: dict[str, int]  # the cycles in which the main engine was idle, by cause
-    totals: Work
+    totals: UopWork
     peak_sram_bytes: int
 
 

@@ -21,7 +21,7 @@ class Buffering(enum.IntFlag):
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Buffer:
     """A buffer as large as the tile of its first step."""
 
     steps: list[Step] = field(default_factory=list)
@@ -54,35 +54,35 @@ def readers_of(nest: Nest) -> dict[Step, list[Step]]:
     return readers
 
 
-def assign_slots(nest: Nest) -> list[Slot]:
+def assign_buffers(nest: Nest) -> list[Buffer]:
     readers = readers_of(nest)
-    slots: list[Slot] = []
-    slot_of: dict[Step, Slot] = {}
-    free: list[Slot] = []
+    buffers: list[Buffer] = []
+    buffer_of: dict[Step, Buffer] = {}
+    free: list[Buffer] = []
     for step in nest.steps:
         if step.engine is Engine.STORE or step.is_in_place:
             continue
         engines = {step.engine, *(reader.engine for reader in readers[step])}
         dying = [s for s in dict.fromkeys(step.sources) if _dies_at(s, step, readers[s])]
-        slot = next((slot_of[source] for source in dying if _overwrites(step, source)), None)
-        if slot is None and engines == {Engine.VECTOR}:
-            slot = next((spare for spare in free if _same_tile(spare.steps[0], step)), None)
-            free = [spare for spare in free if spare is not slot]
-        if slot is None:
-            slots.append(slot := Slot())
-        slot.steps.append(step)
-        slot.engines |= engines
-        slot_of[step] = slot
-        released = (slot_of[source] for source in dying)
-        free += [spare for spare in released if spare is not slot and not spare.gains_from_a_copy]
+        buffer = next((buffer_of[source] for source in dying if _overwrites(step, source)), None)
+        if buffer is None and engines == {Engine.VECTOR}:
+            buffer = next((spare for spare in free if _same_tile(spare.steps[0], step)), None)
+            free = [spare for spare in free if spare is not buffer]
+        if buffer is None:
+            buffers.append(buffer := Buffer())
+        buffer.steps.append(step)
+        buffer.engines |= engines
+        buffer_of[step] = buffer
+        released = (buffer_of[source] for source in dying)
+        free += [spare for spare in released if spare is not buffer and not spare.gains_from_a_copy]
     early = needed_early(nest)
-    for slot in slots:
-        first = slot.steps[0]
+    for buffer in buffers:
+        first = buffer.steps[0]
         if first in early:
-            slot.level = Buffering.OPERANDS if first.engine is Engine.LOAD else Buffering.CHAINS
-        elif Engine.STORE in slot.engines or first.engine is Engine.MATRIX:
-            slot.level = Buffering.RESULTS
-    return slots
+            buffer.level = Buffering.OPERANDS if first.engine is Engine.LOAD else Buffering.CHAINS
+        elif Engine.STORE in buffer.engines or first.engine is Engine.MATRIX:
+            buffer.level = Buffering.RESULTS
+    return buffers
 
 
 def _dies_at(source: Step, step: Step, readers: list[Step]) -> bool:

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div, holds_outputs
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Span, Split, measure
-from eqsat_fusion.targets.npu.tiling.nest import Loop, LoopKind, Nest
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Interval, Split, measure
+from eqsat_fusion.targets.npu.tiling.nest import LoopKind, Nest, TileLoop
 
 ROWS, COLUMNS, DEPTH = range(3)
 WHOLE = 1 << 60
 STRIPS = 8
 SHORT_AXIS = 16
-DEPTH_GRAIN = 16  # keeps the chunks of a row a whole number of bursts
+DEPTH_ALIGNMENT = 16  # keeps the chunks of a row a whole number of bursts
 
 
 class Effort(enum.Enum):
@@ -44,27 +44,27 @@ class Choices:
 
 def choices_for(nest: Nest, hardware: Hardware, effort: Effort) -> Choices:
     column = _column_loop(nest)
-    grains = _grains(nest, hardware)
+    alignments = _alignments(nest, hardware)
     chunked = _chunked_loops(nest, column)
-    knobs = _depth_knobs(nest, hardware, effort, chunked, grains)
-    knobs |= _row_knobs(nest, hardware, effort, {column, *chunked}, grains)
-    knobs |= _column_knobs(nest, hardware, effort, column, grains)
+    knobs = _depth_knobs(nest, hardware, effort, chunked, alignments)
+    knobs |= _row_knobs(nest, hardware, effort, {column, *chunked}, alignments)
+    knobs |= _column_knobs(nest, hardware, effort, column, alignments)
     for index, loop in enumerate(nest.loops):
-        if index not in knobs and loop.kind is LoopKind.SLIVER:
+        if index not in knobs and loop.kind is LoopKind.MICRO_PANEL:
             # Its columns are a later product's rows or a reduction's chunks, and small enough.
             axis, outer = knobs[loop.refines]
-            knobs[index] = Knob(axis, tuple(Split(1, loop.span.high, split) for split in outer))
+            knobs[index] = Knob(axis, tuple(Split(1, loop.interval.high, split) for split in outer))
         elif loop.kind is LoopKind.STRIP:
             axis, outer = knobs[loop.refines]
             knobs[index] = Knob(axis, tuple(_strips(loop, split) for split in outer))
     orders = _orders(nest, effort, column)
-    if nest.weave:
-        knobs[nest.weave.strips], orders = knobs[nest.weave.slivers], orders[:1]
+    if nest.banking:
+        knobs[nest.banking.strips], orders = knobs[nest.banking.micro_panels], orders[:1]
     return Choices([knobs[loop] for loop in range(len(nest.loops))], orders)
 
 
-def _strips(loop: Loop, outer: Split) -> Split:
-    longest = measure(loop.span.sources[0], outer)[1]
+def _strips(loop: TileLoop, outer: Split) -> Split:
+    longest = measure(loop.interval.sources[0], outer)[1]
     width = ceil_div(longest, STRIPS)
     return Split(ceil_div(longest, width), width, outer)
 
@@ -108,22 +108,25 @@ def _orders(nest: Nest, effort: Effort, column: int) -> list[tuple[int, ...]]:
     return orders[: 2 if inner and effort is not Effort.NAIVE else 1]
 
 
-def _grains(nest: Nest, hardware: Hardware) -> list[int]:
+def _alignments(nest: Nest, hardware: Hardware) -> list[int]:
     """For each loop, the multiple in which its tiles waste nothing of the array or of a group."""
-    grains = [1] * len(nest.loops)
+    alignments = [1] * len(nest.loops)
 
-    def align(span: Span, unit: int) -> None:
-        if span.loop != NO_LOOP:
-            if span.slope >= 1:
-                unit //= math.gcd(unit, int(span.slope))
+    def align(interval: Interval, unit: int) -> None:
+        if interval.loop != NO_LOOP:
+            if interval.slope >= 1:
+                unit //= math.gcd(unit, int(interval.slope))
             else:
-                unit = round(unit / span.slope)
-            grains[span.loop] = max(grains[span.loop], unit)
+                unit = round(unit / interval.slope)
+            alignments[interval.loop] = max(alignments[interval.loop], unit)
 
     for step in nest.steps:
-        for span in step.access:
-            if span.reach is not None and span.reach.width == span.reach.scale > span.slope == 1:
-                align(span, span.reach.scale)
+        for interval in step.access:
+            if (
+                interval.reach is not None
+                and interval.reach.width == interval.reach.scale > interval.slope == 1
+            ):
+                align(interval, interval.reach.scale)
         if step.product is None:
             continue
         if step.product.columns is not None:
@@ -133,26 +136,26 @@ def _grains(nest: Nest, hardware: Hardware) -> list[int]:
             align(rows[0], hardware.array.rows)
         for loop in step.own_loops:
             if nest.loops[loop].kind is LoopKind.DEPTH:
-                unit = DEPTH_GRAIN if holds_outputs(hardware) else hardware.array.rows
-                align(nest.loops[loop].span, unit)
-    return grains
+                unit = DEPTH_ALIGNMENT if holds_outputs(hardware) else hardware.array.rows
+                align(nest.loops[loop].interval, unit)
+    return alignments
 
 
-def _split(extent: int, grain: int, tile: int) -> Split:
+def _split(extent: int, alignment: int, tile: int) -> Split:
     """The fewest pieces of at most `tile`."""
     if tile >= extent:
         return Split()
-    if tile < grain:
-        grain = 1
-    return Split(ceil_div(ceil_div(extent, grain), tile // grain), grain)
+    if tile < alignment:
+        alignment = 1
+    return Split(ceil_div(ceil_div(extent, alignment), tile // alignment), alignment)
 
 
-def _tile_sizes(extent: int, grain: int, smallest: int, ratio: float) -> list[int]:
+def _tile_sizes(extent: int, alignment: int, smallest: int, ratio: float) -> list[int]:
     """From the whole extent downward: the first few equal shares, then a geometric series."""
-    units = ceil_div(extent, grain)
-    sizes = [ceil_div(units, pieces) * grain for pieces in range(1, 9)]
-    while sizes[-1] > grain:
-        sizes.append(max(1, int(sizes[-1] // grain / ratio)) * grain)
+    units = ceil_div(extent, alignment)
+    sizes = [ceil_div(units, pieces) * alignment for pieces in range(1, 9)]
+    while sizes[-1] > alignment:
+        sizes.append(max(1, int(sizes[-1] // alignment / ratio)) * alignment)
     while sizes[-1] > 1:
         sizes.append(sizes[-1] // 2)
     return [size for size in dict.fromkeys(sizes) if size >= min(smallest, extent)]
@@ -164,7 +167,7 @@ def _smallest_tile(extent: int, hardware: Hardware) -> int:
 
 
 def _row_knobs(
-    nest: Nest, hardware: Hardware, effort: Effort, taken: set[int], grains: list[int]
+    nest: Nest, hardware: Hardware, effort: Effort, taken: set[int], alignments: list[int]
 ) -> dict[int, Knob]:
     loops = [
         index
@@ -172,17 +175,17 @@ def _row_knobs(
         if loop.kind in (LoopKind.GRID, LoopKind.REDUCTION) and index not in taken
     ]
     families = dict.fromkeys(
-        tuple(loops.index(span.loop) for span in step.access if span.loop in loops)
+        tuple(loops.index(interval.loop) for interval in step.access if interval.loop in loops)
         for step in nest.steps
     )
     has_product = any(step.product for step in nest.steps)
     largest = WHOLE
     if effort is Effort.NAIVE:
         largest = hardware.array.rows * (1 if has_product else hardware.array.cols)
-    extents = tuple(nest.loops[loop].span.high for loop in loops)
+    extents = tuple(nest.loops[loop].interval.high for loop in loops)
     by_loop = _row_splits(
         extents,
-        tuple(grains[loop] for loop in loops),
+        tuple(alignments[loop] for loop in loops),
         tuple(sorted(families)),
         _smallest_tile(max(extents, default=1), hardware),
         largest,
@@ -194,7 +197,7 @@ def _row_knobs(
 def _wants_square_tiles(nest: Nest, loops: list[int]) -> bool:
     """Long thin tiles waste a halo, and the bursts of a transposed transfer."""
     for step in nest.steps:
-        moving = [axis for axis, span in enumerate(step.access) if span.loop in loops]
+        moving = [axis for axis, interval in enumerate(step.access) if interval.loop in loops]
         if len(moving) > 1:
             if step.access[moving[-2]].sources:
                 return True
@@ -208,7 +211,7 @@ def _wants_square_tiles(nest: Nest, loops: list[int]) -> bool:
 @functools.lru_cache(1 << 12)
 def _row_splits(
     extents: tuple[int, ...],
-    grains: tuple[int, ...],
+    alignments: tuple[int, ...],
     families: tuple[tuple[int, ...], ...],
     smallest: int,
     largest: int,
@@ -217,8 +220,8 @@ def _row_splits(
     """Each choice is a budget of elements, which every tile fills from its innermost axis."""
     widest = max(families, key=lambda family: math.prod(extents[loop] for loop in family))
     total = math.prod(extents[loop] for loop in widest)
-    grain = grains[widest[-1]] if widest else 1
-    budgets = _tile_sizes(total, grain, min(smallest, largest), 1.3)
+    alignment = alignments[widest[-1]] if widest else 1
+    budgets = _tile_sizes(total, alignment, min(smallest, largest), 1.3)
     # Whole numbers of the inner axes, which the series may step over.
     budgets += [math.prod(extents[loop] for loop in widest[first:]) for first in range(len(widest))]
     # An image's few channels may be innermost at the other end of a transposed transfer.
@@ -229,20 +232,20 @@ def _row_splits(
     found: dict[tuple[Split, ...], None] = {}
     for budget in sorted({min(budget, largest) for budget in budgets}, reverse=True):
         for innermost in (WHOLE, 1 << math.isqrt(budget).bit_length())[: 1 + square]:
-            found[_filled(extents, grains, families, budget, innermost)] = None
+            found[_filled(extents, alignments, families, budget, innermost)] = None
         if square and short_first != families:
-            found[_filled(extents, grains, short_first, budget, WHOLE)] = None
-        if any(grains[loop] > 1 for loop in widest[:-1]) and budget < largest:
+            found[_filled(extents, alignments, short_first, budget, WHOLE)] = None
+        if any(alignments[loop] > 1 for loop in widest[:-1]) and budget < largest:
             # Whole groups of an outer axis, lest each of a group's tiles compute what they share.
-            splits = _filled(extents, grains, families, budget, WHOLE)
-            whole_groups = map(_whole_groups, extents, grains, splits)
+            splits = _filled(extents, alignments, families, budget, WHOLE)
+            whole_groups = map(_whole_groups, extents, alignments, splits)
             found[tuple(whole_groups)] = None
     return list(zip(*found, strict=True))
 
 
 def _filled(
     extents: tuple[int, ...],
-    grains: tuple[int, ...],
+    alignments: tuple[int, ...],
     families: tuple[tuple[int, ...], ...],
     budget: int,
     innermost: int,
@@ -255,62 +258,68 @@ def _filled(
             tile = min(left, extents[loop], limit)
             tiles[loop] = min(tiles[loop], tile)
             left //= tile
-    return tuple(map(_split, extents, grains, tiles))
+    return tuple(map(_split, extents, alignments, tiles))
 
 
-def _whole_groups(extent: int, grain: int, split: Split) -> Split:
-    return _split(extent, grain, grain) if split.pieces > 1 and split.grain < grain else split
+def _whole_groups(extent: int, alignment: int, split: Split) -> Split:
+    return (
+        _split(extent, alignment, alignment)
+        if split.pieces > 1 and split.alignment < alignment
+        else split
+    )
 
 
 def _column_knobs(
-    nest: Nest, hardware: Hardware, effort: Effort, column: int, grains: list[int]
+    nest: Nest, hardware: Hardware, effort: Effort, column: int, alignments: list[int]
 ) -> dict[int, Knob]:
     cols = hardware.array.cols
-    slivers = {
+    micro_panels = {
         index: loop
         for index, loop in enumerate(nest.loops)
-        if loop.kind is LoopKind.SLIVER and loop.refines in (column, NO_LOOP)
+        if loop.kind is LoopKind.MICRO_PANEL and loop.refines in (column, NO_LOOP)
     }
-    extent, grain = (1, 1) if column == NO_LOOP else (nest.loops[column].span.high, grains[column])
-    smallest = grain if effort is Effort.COARSE else _smallest_tile(extent, hardware)
-    tiles = _tile_sizes(extent, grain, smallest, 1.3)
+    extent, alignment = (
+        (1, 1) if column == NO_LOOP else (nest.loops[column].interval.high, alignments[column])
+    )
+    smallest = alignment if effort is Effort.COARSE else _smallest_tile(extent, hardware)
+    tiles = _tile_sizes(extent, alignment, smallest, 1.3)
     if effort is Effort.NAIVE:
-        tiles = [min(tile, grain) for tile in tiles]
-    has_wide_product = any(loop.refines == NO_LOOP for loop in slivers.values())
+        tiles = [min(tile, alignment) for tile in tiles]
+    has_wide_product = any(loop.refines == NO_LOOP for loop in micro_panels.values())
     settings: dict[tuple[Split, int], None] = {}
     for tile in tiles:
-        widths = [WHOLE, cols] if slivers and 3 * cols <= tile <= 64 * cols else [WHOLE]
+        widths = [WHOLE, cols] if micro_panels and 3 * cols <= tile <= 64 * cols else [WHOLE]
         if has_wide_product:
             widths = [WHOLE, 4 * cols, cols] + [ceil_div(cols, 4), 1] * (
                 effort is not Effort.COARSE
             )
         for width in widths:
             limit = cols if effort is Effort.NAIVE else WHOLE
-            settings[_split(extent, grain, tile), min(width, limit)] = None
+            settings[_split(extent, alignment, tile), min(width, limit)] = None
     knobs = {column: Knob(COLUMNS, tuple(split for split, _ in settings))}
-    for index, loop in slivers.items():
-        knobs[index] = Knob(COLUMNS, tuple(_sliver_splits(loop, column, settings)))
+    for index, loop in micro_panels.items():
+        knobs[index] = Knob(COLUMNS, tuple(_micro_panel_splits(loop, column, settings)))
     return knobs
 
 
-def _sliver_splits(
-    loop: Loop, column: int, settings: Iterable[tuple[Split, int]]
+def _micro_panel_splits(
+    loop: TileLoop, column: int, settings: Iterable[tuple[Split, int]]
 ) -> Iterator[Split]:
     for split, width in settings:
         outer = split if loop.refines == column else Split()
-        longest = max(1, measure(loop.span.sources[0], outer)[1])
+        longest = max(1, measure(loop.interval.sources[0], outer)[1])
         yield Split(ceil_div(longest, width), min(width, longest), outer)
 
 
 def _depth_knobs(
-    nest: Nest, hardware: Hardware, effort: Effort, loops: list[int], grains: list[int]
+    nest: Nest, hardware: Hardware, effort: Effort, loops: list[int], alignments: list[int]
 ) -> dict[int, Knob]:
     if not loops:
         return {}
-    extents = [nest.loops[loop].span.high for loop in loops]
-    longest, grain = max(extents), grains[loops[0]]
-    smallest = grain if effort is Effort.COARSE else _smallest_tile(longest, hardware)
-    chunks = _tile_sizes(longest, grain, smallest, 1.2 if len(loops) == 1 else 1.5)
+    extents = [nest.loops[loop].interval.high for loop in loops]
+    longest, alignment = max(extents), alignments[loops[0]]
+    smallest = alignment if effort is Effort.COARSE else _smallest_tile(longest, hardware)
+    chunks = _tile_sizes(longest, alignment, smallest, 1.2 if len(loops) == 1 else 1.5)
     # (the last product's chunk, the others'): one may be held whole while the other streams.
     settings = [(chunk, chunk) for chunk in chunks]
     if effort is Effort.NAIVE:
@@ -320,7 +329,7 @@ def _depth_knobs(
     like_last = {loops[0], *(loop for loop in loops if nest.loops[loop].kind is not LoopKind.DEPTH)}
     found = dict.fromkeys(
         tuple(
-            _split(extent, grains[loop], last if loop in like_last else others)
+            _split(extent, alignments[loop], last if loop in like_last else others)
             for loop, extent in zip(loops, extents, strict=True)
         )
         for last, others in settings

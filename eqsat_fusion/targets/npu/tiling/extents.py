@@ -14,7 +14,7 @@ import numpy as np
 
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.tiling.choices import Knob
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Span, cut, measure
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval, cut, measure
 
 T = TypeVar("T")
 
@@ -34,8 +34,8 @@ def _along(knob: Knob, values: Any) -> Any:
 
 
 @functools.lru_cache(1 << 14)
-def _lengths(span: Span, knob: Knob, unit: int) -> Lengths:
-    measured = zip(*(measure(span, split, unit) for split in knob.splits), strict=True)
+def _lengths(interval: Interval, knob: Knob, unit: int) -> Lengths:
+    measured = zip(*(measure(interval, split, unit) for split in knob.splits), strict=True)
     total, longest, pieces = (_along(knob, values) for values in measured)
     return Lengths(total, longest, pieces, total / pieces)
 
@@ -69,26 +69,27 @@ class Extents:
         self.known: dict[tuple[Any, ...], Any] = {}
 
     @_remembered
-    def lengths(self, span: Span, unit: int = 1) -> Lengths:
-        if span.loop == NO_LOOP:
-            length = rates.ceil_div(span.high - span.low, unit)
+    def lengths(self, interval: Interval, unit: int = 1) -> Lengths:
+        if interval.loop == NO_LOOP:
+            length = rates.ceil_div(interval.high - interval.low, unit)
             return Lengths(length, length, 1, length)
-        return _lengths(span, self.knobs[span.loop], unit)
+        return _lengths(interval, self.knobs[interval.loop], unit)
 
     @_remembered
     def mean(self, access: Access, unit: int = 1) -> Any:
-        return _product([self.lengths(span, unit).mean for span in access])
+        return _product([self.lengths(interval, unit).mean for interval in access])
 
     @_remembered
     def largest(self, access: Access) -> Any:
-        return _product([self.lengths(span).longest for span in access])
+        return _product([self.lengths(interval).longest for interval in access])
 
-    def outer_pairs(self, span: Span) -> tuple[Any, Any]:
-        """The length of the first two pieces of a loop's own span, and that of the last two."""
-        knob = self.knobs[span.loop]
-        first = [cut(span.high, split, 2) for split in knob.splits]
+    def outer_pairs(self, interval: Interval) -> tuple[Any, Any]:
+        """The length of the first two pieces of a loop's own interval, and that of the last two."""
+        knob = self.knobs[interval.loop]
+        first = [cut(interval.high, split, 2) for split in knob.splits]
         last = [
-            span.high - cut(span.high, split, max(0, split.pieces - 2)) for split in knob.splits
+            interval.high - cut(interval.high, split, max(0, split.pieces - 2))
+            for split in knob.splits
         ]
         return _along(knob, first), _along(knob, last)
 
@@ -96,16 +97,18 @@ class Extents:
     def copy(self, access: Access, strides: tuple[int, ...], itemsize: int) -> tuple[Any, Any]:
         """The channel's cycles and the bytes, for an average tile."""
         axes = list(zip(access, strides, strict=True))
-        amount = self.mean(tuple(span for span, stride in axes if stride)) * itemsize
+        amount = self.mean(tuple(interval for interval, stride in axes if stride)) * itemsize
         if not all(strides):
             # A broadcast axis adds no bytes, but a tile that is empty along it is not loaded.
-            amount = amount * self.mean(tuple(span for span, stride in axes if not stride), 1 << 60)
+            amount = amount * self.mean(
+                tuple(interval for interval, stride in axes if not stride), 1 << 60
+            )
         return self.channel_cycles(amount, access, strides, itemsize), amount
 
     def channel_cycles(
         self, amount: Any, access: Access, strides: tuple[int, ...], itemsize: int
     ) -> Any:
-        longest = [self.lengths(span).longest for span in access]
+        longest = [self.lengths(interval).longest for interval in access]
         run = np.maximum(rates.contiguous_run(longest, strides), 1)
         return rates.channel_cycles(self.hardware, amount, run * itemsize)
 

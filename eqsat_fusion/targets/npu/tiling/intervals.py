@@ -1,4 +1,4 @@
-"""Spans: which range of a tensor's axis each iteration of a loop needs."""
+"""Intervals: which range of a tensor's axis each iteration of a loop needs."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ SAMPLES = 256
 
 
 class Split(NamedTuple):
-    """A loop's range in `pieces` nearly equal parts, each a multiple of `grain` but the last.
+    """A loop's range in `pieces` nearly equal parts, each a multiple of `alignment` but the last.
 
-    A sliver loop instead cuts each part of `outer` into `pieces` parts of `grain`.
+    A micro-panel loop instead cuts each part of `outer` into `pieces` parts of `alignment`.
     """
 
     pieces: int = 1
-    grain: int = 1
+    alignment: int = 1
     outer: Split | None = None
 
     @property
@@ -31,23 +31,23 @@ class Split(NamedTuple):
         return self.pieces * (self.outer.all_pieces if self.outer else 1)
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """A fixed range, a loop's own range, or a range derived from `sources`.
 
     With a `reach` it is what an op needs for its source. Without one, it is the hull of several
-    sources, or the slivers of one.
+    sources, or the micro-panels of one.
     """
 
     loop: int
     low: int  # over all iterations
     high: int
     slope: float = 1  # how far it moves when the loop's range moves by one
-    sources: tuple[Span, ...] = ()
+    sources: tuple[Interval, ...] = ()
     reach: Reach | None = None
     size: int = 0  # of the axis that a reach is cut to
 
 
-class _HullParts(tuple[Span, ...]):
+class _HullParts(tuple[Interval, ...]):
     """Hashed once. A stencil's taps share their source, and a chain of them would take tapsⁿ."""
 
     @functools.cached_property
@@ -58,11 +58,11 @@ class _HullParts(tuple[Span, ...]):
         return self._hash
 
 
-Access: TypeAlias = tuple[Span, ...]
+Access: TypeAlias = tuple[Interval, ...]
 
 
-def fixed(low: int, high: int) -> Span:
-    return Span(NO_LOOP, low, high)
+def fixed(low: int, high: int) -> Interval:
+    return Interval(NO_LOOP, low, high)
 
 
 def _reached(low: Any, high: Any, reach: Reach, size: int) -> tuple[Any, Any]:
@@ -80,44 +80,44 @@ def needed_range(output: tuple[int, int], reach: Reach, size: int) -> tuple[int,
 
 
 @functools.lru_cache(1 << 14)
-def through(span: Span, reach: Reach, size: int) -> Span:
-    """What `reach` needs of an axis of `size`, when its output axis has `span`."""
+def through(interval: Interval, reach: Reach, size: int) -> Interval:
+    """What `reach` needs of an axis of `size`, when its output axis has `interval`."""
     reach = reach._replace(axis=0)
-    if reach == Reach(0, clamp=reach.clamp) and span.high <= size:
-        return span
-    low, high = needed_range((span.low, span.high), reach, size)
-    if span.loop == NO_LOOP:
+    if reach == Reach(0, clamp=reach.clamp) and interval.high <= size:
+        return interval
+    low, high = needed_range((interval.low, interval.high), reach, size)
+    if interval.loop == NO_LOOP:
         return fixed(low, high)
-    slope = span.slope * reach.scale / reach.divisor
-    return Span(span.loop, low, high, slope, (span,), reach, size)
+    slope = interval.slope * reach.scale / reach.divisor
+    return Interval(interval.loop, low, high, slope, (interval,), reach, size)
 
 
-def widened(span: Span, grain: int, size: int) -> Span:
-    """`span` rounded outward to multiples of `grain`."""
-    if grain >= size:
+def widened(interval: Interval, alignment: int, size: int) -> Interval:
+    """`interval` rounded outward to multiples of `alignment`."""
+    if alignment >= size:
         return fixed(0, size)
-    if grain == 1:
-        return span
-    blocks = through(span, Reach(divisor=grain), ceil_div(size, grain))
-    return through(blocks, Reach(scale=grain, width=grain), size)
+    if alignment == 1:
+        return interval
+    blocks = through(interval, Reach(divisor=alignment), ceil_div(size, alignment))
+    return through(blocks, Reach(scale=alignment, width=alignment), size)
 
 
-def slivers(span: Span, loop: int) -> Span:
-    return Span(loop, span.low, span.high, 1, (span,))
+def micro_panels(interval: Interval, loop: int) -> Interval:
+    return Interval(loop, interval.low, interval.high, 1, (interval,))
 
 
-def is_sliver(span: Span) -> bool:
-    return len(span.sources) == 1 and span.reach is None
+def is_micro_panel(interval: Interval) -> bool:
+    return len(interval.sources) == 1 and interval.reach is None
 
 
-def unsliced(span: Span, loop: int) -> Span | None:
-    """The span for all the slivers of `loop` together. A hull of slivers has none."""
-    if span.loop != loop:
-        return span
-    if span.reach is None:
-        return span.sources[0] if is_sliver(span) else None
-    source = unsliced(span.sources[0], loop)
-    return source and through(source, span.reach, span.size)
+def unsliced(interval: Interval, loop: int) -> Interval | None:
+    """The interval for all the micro-panels of `loop` together. A hull of micro-panels has none."""
+    if interval.loop != loop:
+        return interval
+    if interval.reach is None:
+        return interval.sources[0] if is_micro_panel(interval) else None
+    source = unsliced(interval.sources[0], loop)
+    return source and through(source, interval.reach, interval.size)
 
 
 def contains(outer: Access, inner: Access) -> bool:
@@ -125,7 +125,7 @@ def contains(outer: Access, inner: Access) -> bool:
     return all(
         a == b
         or (a.loop == NO_LOOP and a.low <= b.low and b.high <= a.high)
-        or (is_sliver(b) and b.sources[0] == a)
+        or (is_micro_panel(b) and b.sources[0] == a)
         for a, b in zip(outer, inner, strict=True)
     )
 
@@ -144,12 +144,12 @@ def joined(first: Access, second: Access) -> Access | None:
             result.append(fixed(low, high))
         else:
             parts = dict.fromkeys([*_hull_parts(a), *_hull_parts(b)])
-            result.append(Span(a.loop, low, high, a.slope, _HullParts(parts)))
+            result.append(Interval(a.loop, low, high, a.slope, _HullParts(parts)))
     return tuple(result)
 
 
-def _hull_parts(span: Span) -> tuple[Span, ...]:
-    return span.sources if len(span.sources) > 1 else (span,)
+def _hull_parts(interval: Interval) -> tuple[Interval, ...]:
+    return interval.sources if len(interval.sources) > 1 else (interval,)
 
 
 def cut(extent: int, split: Split, number: int) -> int:
@@ -158,7 +158,7 @@ def cut(extent: int, split: Split, number: int) -> int:
 
 
 def _cut(extent: int, split: Split, number: Any) -> Any:
-    return ceil_div(number * ceil_div(extent, split.grain), split.pieces) * split.grain
+    return ceil_div(number * ceil_div(extent, split.alignment), split.pieces) * split.alignment
 
 
 def _numbers(pieces: int, is_sample: bool) -> np.ndarray:
@@ -168,70 +168,76 @@ def _numbers(pieces: int, is_sample: bool) -> np.ndarray:
 
 
 @functools.lru_cache(1 << 12)
-def ranges(span: Span, split: Split, is_sample: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The low and the high end in each iteration of the span's loop, or in some evenly spaced."""
-    if span.loop == NO_LOOP:
-        return np.array([span.low]), np.array([span.high])
-    if span.reach is not None:
-        return _reached(*ranges(span.sources[0], split, is_sample), span.reach, span.size)
-    if len(span.sources) > 1:
-        lows, highs = zip(*(ranges(part, split, is_sample) for part in span.sources), strict=True)
+def ranges(
+    interval: Interval, split: Split, is_sample: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both ends in each iteration of the interval's loop, or in some evenly spaced ones."""
+    if interval.loop == NO_LOOP:
+        return np.array([interval.low]), np.array([interval.high])
+    if interval.reach is not None:
+        return _reached(
+            *ranges(interval.sources[0], split, is_sample), interval.reach, interval.size
+        )
+    if len(interval.sources) > 1:
+        lows, highs = zip(
+            *(ranges(part, split, is_sample) for part in interval.sources), strict=True
+        )
         return np.min(lows, axis=0), np.max(highs, axis=0)
     numbers = _numbers(split.pieces, is_sample)
-    if span.sources:
-        low, high = ranges(span.sources[0], split.outer or Split(), is_sample)
-        starts = low[:, None] + numbers.astype(np.int64) * split.grain
-        ends = np.minimum([starts, starts + split.grain], high[:, None])
+    if interval.sources:
+        low, high = ranges(interval.sources[0], split.outer or Split(), is_sample)
+        starts = low[:, None] + numbers.astype(np.int64) * split.alignment
+        ends = np.minimum([starts, starts + split.alignment], high[:, None])
         return ends[0].ravel(), ends[1].ravel()
-    ends = np.minimum(_cut(span.high, split, np.array([numbers, numbers + 1])), span.high)
+    ends = np.minimum(_cut(interval.high, split, np.array([numbers, numbers + 1])), interval.high)
     ends = ends.astype(np.int64)
     return ends[0], ends[1]
 
 
 @functools.lru_cache(1 << 16)
-def measure(span: Span, split: Split, unit: int = 1) -> tuple[int, int, int]:
+def measure(interval: Interval, split: Split, unit: int = 1) -> tuple[int, int, int]:
     """The lengths of its ranges, in whole `unit`s: their sum, the longest, and how many."""
-    count = 1 if span.loop == NO_LOOP else split.all_pieces
-    if not span.sources and unit == 1 and span.loop != NO_LOOP:
-        return span.high, cut(span.high, split, 1), count
-    some = _ranges_of_a_part(span, split) if count > SAMPLES else None
-    low, high = some or ranges(span, split, count > MOST_MEASURED)
+    count = 1 if interval.loop == NO_LOOP else split.all_pieces
+    if not interval.sources and unit == 1 and interval.loop != NO_LOOP:
+        return interval.high, cut(interval.high, split, 1), count
+    some = _ranges_of_a_part(interval, split) if count > SAMPLES else None
+    low, high = some or ranges(interval, split, count > MOST_MEASURED)
     lengths = high - low if unit == 1 else ceil_div(high - low, unit)
     total = int(lengths.sum()) if some else int(lengths.sum()) * count // len(lengths)
     return total, int(lengths.max(initial=0)), count
 
 
-def _ranges_of_a_part(span: Span, split: Split) -> tuple[np.ndarray, np.ndarray] | None:
+def _ranges_of_a_part(interval: Interval, split: Split) -> tuple[np.ndarray, np.ndarray] | None:
     """`ranges` without the empty ones, if it comes from one part of a Concat along the loop.
 
     Else each of a wide Concat's parts would be measured over the pieces of all the others.
     """
-    if span.reach is None:
+    if interval.reach is None:
         return None
-    source, start = span.sources[0], span.reach.start
+    source, start = interval.sources[0], interval.reach.start
     if source.sources:
         inner = _ranges_of_a_part(source, split)
-        return inner and _reached(*inner, span.reach, span.size)
-    if span.reach != Reach(0, start=start) or split.outer is not None:
+        return inner and _reached(*inner, interval.reach, interval.size)
+    if interval.reach != Reach(0, start=start) or split.outer is not None:
         return None
-    grains = ceil_div(source.high, split.grain)
+    alignments = ceil_div(source.high, split.alignment)
     first, last = (
-        max(0, min(end // split.grain * split.pieces // grains + beyond, split.pieces))
-        for end, beyond in ((-start, 0), (span.size - start, 1))
+        max(0, min(end // split.alignment * split.pieces // alignments + beyond, split.pieces))
+        for end, beyond in ((-start, 0), (interval.size - start, 1))
     )
-    if last - first > SAMPLES or grains * split.pieces >= 1 << 62:
+    if last - first > SAMPLES or alignments * split.pieces >= 1 << 62:
         return None
     ends = np.minimum(_cut(source.high, split, np.arange(first, last + 1)), source.high)
-    return _reached(ends[:-1], ends[1:], span.reach, span.size)
+    return _reached(ends[:-1], ends[1:], interval.reach, interval.size)
 
 
-def covers(span: Span, size: int) -> bool:
+def covers(interval: Interval, size: int) -> bool:
     """Whether its ranges cover an axis of `size` without a gap, however the loop is split."""
-    return (span.low, span.high) == (0, size) and _is_gapless(span)
+    return (interval.low, interval.high) == (0, size) and _is_gapless(interval)
 
 
 @functools.lru_cache(1 << 12)
-def _is_gapless(span: Span) -> bool:
-    if span.reach is not None and span.reach.width < span.reach.scale:
+def _is_gapless(interval: Interval) -> bool:
+    if interval.reach is not None and interval.reach.width < interval.reach.scale:
         return False
-    return all(map(_is_gapless, span.sources))
+    return all(map(_is_gapless, interval.sources))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
-from eqsat_fusion.targets.npu.tiling.nest import Nest, Weave
+from eqsat_fusion.targets.npu.tiling.nest import Banking, Nest
 from eqsat_fusion.targets.npu.tiling.spreads import any_of, both, either, negated, settled
 
 
@@ -27,8 +27,8 @@ class LoopTree:
         self._trips = trips
         self._chain(order, frozenset(), [(NO_LOOP, True)])
         for step in reversed(nest.steps):
-            if nest.weave and step is nest.weave.step:  # always beside the strips that drain it
-                self._chain(step.own_loops, step.loops, [(nest.weave.columns, True)])
+            if nest.banking and step is nest.banking.step:  # always beside the strips that drain it
+                self._chain(step.own_loops, step.loops, [(nest.banking.columns, True)])
             elif step.own_loops:
                 self._chain(step.own_loops, step.loops, self.homes(step.loops))
         self.has_inner: dict[int, Any] = {}
@@ -75,10 +75,10 @@ class LoopTree:
                     unplaced = both(unplaced, negated(active))
         return self._homes[loops]
 
-    def turns_back(self, weave: Weave, has_two_copies: Any) -> Any:
+    def turns_back(self, banking: Banking, has_two_copies: Any) -> Any:
         """Whether every other block of columns takes the chunks backward."""
-        loops = (weave.columns, weave.depth, weave.slivers)
-        result = both(weave.held is not None, has_two_copies)
+        loops = (banking.columns, banking.depth, banking.micro_panels)
+        result = both(banking.held is not None, has_two_copies)
         return functools.reduce(both, (self.active[loop] for loop in loops), result)
 
     def is_streamed(self, loops: frozenset[int]) -> Any:

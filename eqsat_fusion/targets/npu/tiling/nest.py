@@ -19,8 +19,8 @@ from eqsat_fusion.ir.ops.spec import Kind, Product, Reach
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
-from eqsat_fusion.targets.npu.tiling import intervals as spans
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Span
+from eqsat_fusion.targets.npu.tiling import intervals as intervals
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval
 
 
 class Unschedulable(Exception):
@@ -41,23 +41,25 @@ class LoopKind(enum.Enum):
     REDUCTION = "reduction"  # over the chunks of a reduced axis
     DEPTH = "depth"  # over the chunks of a contraction's summed axis
     STRIP = "strip"  # over strips of the output's tile, once its products are done
-    SLIVER = "sliver"  # over a product's columns inside its depth loop, or along a held row
+    MICRO_PANEL = (
+        "micro_panel"  # over a product's columns inside its depth loop, or along a held row
+    )
 
 
 class Rows(enum.Enum):
     """How a reduction gets its rows, where the kernel needs their values again."""
 
     HELD = "held"  # whole, as is all that they are computed from
-    FILLED = "filled"  # whole, but computed a sliver at a time
+    FILLED = "filled"  # whole, but computed a micro-panel at a time
     STREAMED = "streamed"  # in chunks, and computed again for each reader: the least to hold
 
 
 @dataclass(eq=False, slots=True)
-class Loop:
+class TileLoop:
     kind: LoopKind
-    span: Span
+    interval: Interval
     owner: Step | None = None  # the step whose own loop this is
-    refines: int = NO_LOOP  # for slivers and strips: the loop whose tiles they cut
+    refines: int = NO_LOOP  # for micro-panels and strips: the loop whose tiles they cut
 
 
 @dataclass(eq=False, slots=True)
@@ -94,22 +96,22 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Weave:
-    """The steps and loops of a woven product (see weaving.py)."""
+class Banking:
+    """The steps and loops of a banked product (see banking.py)."""
 
     step: Step
     held: Step | None  # the load of the left operand, if the array alone reads it
     columns: int
     depth: int
-    slivers: int
+    micro_panels: int
     strips: int
 
 
 @dataclass(eq=False)
 class Nest:
-    loops: list[Loop]
+    loops: list[TileLoop]
     steps: list[Step]  # in the order in which they first run; the last is the output's store
-    weave: Weave | None = None
+    banking: Banking | None = None
 
     @property
     def grid(self) -> list[int]:
@@ -139,7 +141,7 @@ class _Builder:
         self.row_axes: dict[Tensor, int] = {}  # of the tensors that are reduced whole
         self.on_chip = on_chip
         self.strips = NO_LOOP
-        self.loops: list[Loop] = []
+        self.loops: list[TileLoop] = []
         self.requests: dict[Tensor, list[Operand]] = defaultdict(list)
         self.steps: dict[Tensor, list[Step]] = {}
         # Views of an input become the strides of a load.
@@ -177,10 +179,10 @@ class _Builder:
         if tensor.producer and tensor.producer.spec.on_store:
             activation, tensor = tensor.producer, tensor.producer.inputs[0]
         # An axis that its op computes whole, such as a pair of statistics, is not looped over.
-        grain = (tensor not in self.stored and _grain(tensor)) or (1,) * len(view.shape)
+        alignment = (tensor not in self.stored and _alignment(tensor)) or (1,) * len(view.shape)
         access = tuple(
-            self._loop(LoopKind.GRID, size) if unit < size else spans.fixed(0, size)
-            for size, unit in zip(view.shape, grain, strict=True)
+            self._loop(LoopKind.GRID, size) if unit < size else intervals.fixed(0, size)
+            for size, unit in zip(view.shape, alignment, strict=True)
         )
         if strip_axis is not None:
             self.strips = len(self.loops)
@@ -193,26 +195,26 @@ class _Builder:
     def _store_inner(self, tensor: Tensor, port: int) -> None:
         sizes = tensor.type.sizes
         for step in self.steps.get(tensor, ()):
-            if all(map(spans.covers, step.access, sizes)):
+            if all(map(intervals.covers, step.access, sizes)):
                 step.store = Step(Engine.STORE, tensor, step.access, step.loops, tensor.dtype)
                 step.store.port, step.store.view = port, Strided.dense(sizes)
                 step.store.operands = [Operand(tensor, step.access, step)]
                 return
         raise Unschedulable(f"the kernel does not compute all of {tensor.name}")
 
-    def _loop(self, kind: LoopKind, size: int, owner: Step | None = None) -> Span:
+    def _loop(self, kind: LoopKind, size: int, owner: Step | None = None) -> Interval:
         if size == 1:
-            return spans.fixed(0, 1)
-        return self._add_loop(Loop(kind, Span(len(self.loops), 0, size), owner))
+            return intervals.fixed(0, 1)
+        return self._add_loop(TileLoop(kind, Interval(len(self.loops), 0, size), owner))
 
-    def _add_loop(self, loop: Loop) -> Span:
+    def _add_loop(self, loop: TileLoop) -> Interval:
         if loop.owner is not None:
             loop.owner.own_loops.append(len(self.loops))
         self.loops.append(loop)
-        return loop.span
+        return loop.interval
 
     def _loops_of(self, access: Access) -> frozenset[int]:
-        direct = {span.loop for span in access} - {NO_LOOP}
+        direct = {interval.loop for interval in access} - {NO_LOOP}
         return frozenset((direct | {self.loops[loop].refines for loop in direct}) - {NO_LOOP})
 
     def _request(self, tensor: Tensor, access: Access) -> Operand:
@@ -225,19 +227,19 @@ class _Builder:
         """One step for each group of readers that can share a tile."""
         node = None if tensor in self.stored else tensor.producer
         sizes = tensor.type.sizes
-        grain = node and _grain(tensor)
+        alignment = node and _alignment(tensor)
         is_in_place = node is None and self._lies_densely_on_chip(tensor)
         groups: list[tuple[Access, list[Operand]]] = []
         for operand in sorted(self.requests[tensor], key=_moving_axes):
-            access = tuple(spans.fixed(0, n) for n in sizes) if is_in_place else operand.access
+            access = tuple(intervals.fixed(0, n) for n in sizes) if is_in_place else operand.access
             if node and self.strips != NO_LOOP and node.spec.kind is Kind.CONTRACTION:
                 access = self._without_strips(access)
-            if grain:
-                access = tuple(map(spans.widened, access, grain, sizes))
+            if alignment:
+                access = tuple(map(intervals.widened, access, alignment, sizes))
             for index, (held, readers) in enumerate(groups):
                 shared: Access | None = held
-                if not spans.contains(held, access):
-                    shared = None if self.frugal or grain else spans.joined(held, access)
+                if not intervals.contains(held, access):
+                    shared = None if self.frugal or alignment else intervals.joined(held, access)
                 if shared is not None:
                     groups[index] = (shared, [*readers, operand])
                     break
@@ -273,7 +275,7 @@ class _Builder:
             kind, step.dtype = LoopKind.DEPTH, widened(step.dtype)
         # A reduction of values that the kernel needs again takes whole rows, to read them once.
         streams = kind is LoopKind.DEPTH or self.frugal or is_root or node.output not in self.reread
-        chunks: dict[int, Span] = {}
+        chunks: dict[int, Interval] = {}
         for reaches, shape in zip(regions, shapes[1:], strict=True):
             for axis, (reach, size) in enumerate(zip(reaches, shape, strict=True)):
                 if streams and reach.reduced is not None and reach.reduced not in chunks:
@@ -284,15 +286,17 @@ class _Builder:
             step.dtype = FLOAT64  # a running mean would drift if it were rounded at every chunk
         if step.product and step.own_loops and step.product.columns is not None:
             # The right operand streams a few columns at a time past a held left operand.
-            self._cut_into_slivers(step, step.product.columns)
+            self._cut_into_micro_panels(step, step.product.columns)
         row = self.row_axes.get(node.output)
         if row is not None and spec.kind is Kind.ELEMENTWISE and step.access[row].loop == NO_LOOP:
-            self._cut_into_slivers(step, row)
+            self._cut_into_micro_panels(step, row)
 
-        def needed(reach: Reach, size: int) -> Span:
+        def needed(reach: Reach, size: int) -> Interval:
             if reach.axis is not None:
-                return spans.through(step.written[reach.axis], reach, size)
-            return chunks.get(-1 if reach.reduced is None else reach.reduced, spans.fixed(0, size))
+                return intervals.through(step.written[reach.axis], reach, size)
+            return chunks.get(
+                -1 if reach.reduced is None else reach.reduced, intervals.fixed(0, size)
+            )
 
         accesses = [tuple(map(needed, *pair)) for pair in zip(regions, shapes[1:], strict=True)]
         if spec.kind is Kind.GATHER:
@@ -303,35 +307,40 @@ class _Builder:
         first = len(step.operands)
         step.operands += map(self._request, node.inputs[first:], accesses[first:])
 
-    def _cut_into_slivers(self, step: Step, axis: int) -> None:
+    def _cut_into_micro_panels(self, step: Step, axis: int) -> None:
         columns = step.access[axis]
         outer = None if columns.loop == NO_LOOP else self.loops[columns.loop].kind
-        if columns.high - columns.low > 1 and outer not in (LoopKind.DEPTH, LoopKind.SLIVER):
-            step.written = self._sliced(step.access, axis, LoopKind.SLIVER, step)
+        if columns.high - columns.low > 1 and outer not in (LoopKind.DEPTH, LoopKind.MICRO_PANEL):
+            step.written = self._sliced(step.access, axis, LoopKind.MICRO_PANEL, step)
 
     def _sliced(
         self, access: Access, axis: int, kind: LoopKind, owner: Step | None = None
     ) -> Access:
-        span = spans.slivers(access[axis], len(self.loops))
-        self._add_loop(Loop(kind, span, owner, access[axis].loop))
-        return (*access[:axis], span, *access[axis + 1 :])
+        interval = intervals.micro_panels(access[axis], len(self.loops))
+        self._add_loop(TileLoop(kind, interval, owner, access[axis].loop))
+        return (*access[:axis], interval, *access[axis + 1 :])
 
     def _without_strips(self, access: Access) -> Access:
-        whole = tuple(filter(None, (spans.unsliced(span, self.strips) for span in access)))
+        whole = tuple(
+            filter(None, (intervals.unsliced(interval, self.strips) for interval in access))
+        )
         if len(whole) < len(access):
             raise Unschedulable("a stencil cannot read a product in strips")
         return whole
 
 
-def _grain(tensor: Tensor) -> tuple[int, ...] | None:
+def _alignment(tensor: Tensor) -> tuple[int, ...] | None:
     node = tensor.producer
-    return node and node.spec.grain(node.attrs, *(x.type.sizes for x in (tensor, *node.inputs)))
+    return node and node.spec.alignment(node.attrs, *(x.type.sizes for x in (tensor, *node.inputs)))
 
 
 def _moving_axes(operand: Operand) -> tuple[int, int]:
     """Sorts the larger tiles first, so that the smaller can be found inside them."""
-    moving = sum((span.loop != NO_LOOP) + spans.is_sliver(span) for span in operand.access)
-    return moving, -math.prod(span.high - span.low for span in operand.access)
+    moving = sum(
+        (interval.loop != NO_LOOP) + intervals.is_micro_panel(interval)
+        for interval in operand.access
+    )
+    return moving, -math.prod(interval.high - interval.low for interval in operand.access)
 
 
 def _undo(node: Node | None, view: Strided) -> Strided | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import maximum, minimum
 
-from eqsat_fusion.targets.npu.tiling.buffers import Buffering, Slot, needed_early
+from eqsat_fusion.targets.npu.tiling.buffers import Buffer, Buffering, needed_early
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
 from eqsat_fusion.targets.npu.tiling.loops import LoopTree
 from eqsat_fusion.targets.npu.tiling.nest import Engine, LoopKind
@@ -52,13 +52,17 @@ class Busy:
     store: Any = 0
     staged_load: Any = 0  # the part of the early work in buffers that the array does not read
     staged_vector: Any = 0
-    woven_load: Any = 0  # of a weave's left operand
+    banked_load: Any = 0  # of a banked product's left operand
 
 
-PART_OF = {"staged_load": "early_load", "staged_vector": "early_vector", "woven_load": "early_load"}
+PART_OF = {
+    "staged_load": "early_load",
+    "staged_vector": "early_vector",
+    "banked_load": "early_load",
+}
 
 
-class Timing(NamedTuple):
+class LoopTiming(NamedTuple):
     """A loop with those inside it, over all its iterations."""
 
     steady: Any = 0
@@ -69,7 +73,7 @@ class Timing(NamedTuple):
     refilling: Any = 0  # the cycles that the innermost loops' buffers alone would need
 
 
-IDLE = Timing()
+IDLE = LoopTiming()
 
 
 @dataclass(frozen=True)
@@ -86,21 +90,25 @@ def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
     found = np.flatnonzero(fits)
     if len(found) > MOST_TILINGS:
         loops = zip(workload.nest.loops, workload.trips, strict=True)
-        skipped = (LoopKind.SLIVER, LoopKind.STRIP) if workload.nest.weave else (LoopKind.SLIVER,)
+        skipped = (
+            (LoopKind.MICRO_PANEL, LoopKind.STRIP)
+            if workload.nest.banking
+            else (LoopKind.MICRO_PANEL,)
+        )
         trips = [count for loop, count in loops if loop.kind not in skipped]
         tiles = np.broadcast_to(math.prod(trips), fits.shape).take(found)
         found = found[tiles <= np.partition(tiles, MOST_TILINGS)[MOST_TILINGS]]
     return np.unravel_index(found, fits.shape)
 
 
-class Pipeline:
-    def __init__(self, workload: Workload, slots: list[Slot], capacity: int) -> None:
+class Predictor:
+    def __init__(self, workload: Workload, buffers: list[Buffer], capacity: int) -> None:
         self.workload = workload
         self.nest = workload.nest
         self.capacity = capacity
         self.latency = workload.hardware.dram.latency_cycles
         self.early = needed_early(self.nest)
-        sizes = [workload.tile_bytes(slot.steps[0]) for slot in slots]
+        sizes = [workload.tile_bytes(buffer.steps[0]) for buffer in buffers]
         needed = np.array(total(*sizes), ndmin=3)  # with single buffers
         self.least_sram_bytes = int(needed.min())
         # From here on, an array has one entry for each tiling that fits: these knob settings.
@@ -109,20 +117,22 @@ class Pipeline:
         self.sram_bytes = self._fitting(needed)
         # The bytes that second copies would take, by the loops and the kind of their buffers.
         copies: dict[tuple[frozenset[int], Buffering], Any] = defaultdict(int)
-        for slot, size in zip(slots, sizes, strict=True):
-            if slot.gains_from_a_copy and (loops := slot.steps[0].loops):
-                copies[loops, slot.level] = total(copies[loops, slot.level], size)
+        for buffer, size in zip(buffers, sizes, strict=True):
+            if buffer.gains_from_a_copy and (loops := buffer.steps[0].loops):
+                copies[loops, buffer.level] = total(copies[loops, buffer.level], size)
         self.copies = {key: self._fitting(size) for key, size in copies.items()}
         self.trips = list(map(self._fitting, workload.trips))
         self.has_product = any(step.product for step in self.nest.steps)
         self.has_chained_products = any(step.product for step in self.early)
         # Whose buffers are worked on in place until they are stored.
-        self.stored = {slot.steps[0].engine for slot in slots if Engine.STORE in slot.engines}
+        self.stored = {
+            buffer.steps[0].engine for buffer in buffers if Engine.STORE in buffer.engines
+        }
         self.staged = {
             step
-            for slot in slots
-            if self.has_product and Engine.MATRIX not in slot.engines
-            for step in self.early.intersection(slot.steps)
+            for buffer in buffers
+            if self.has_product and Engine.MATRIX not in buffer.engines
+            for step in self.early.intersection(buffer.steps)
         }
 
     def _fitting(self, values: Any) -> Any:
@@ -138,8 +148,8 @@ class Pipeline:
         groups: dict[tuple[frozenset[int], frozenset[int], str], Work] = {}
         for step in self.nest.steps:
             part = step.engine.value
-            if self.nest.weave and step is self.nest.weave.held:
-                part = "woven_load"
+            if self.nest.banking and step is self.nest.banking.held:
+                part = "banked_load"
             elif step in self.staged:
                 part = f"staged_{part}"
             elif step.engine in (Engine.LOAD, Engine.VECTOR):
@@ -152,22 +162,25 @@ class Pipeline:
         return {key: Work(*map(self._fitting, work)) for key, work in groups.items()}
 
     def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
-        tree, weave = LoopTree(self.nest, order, self.trips), self.nest.weave
+        tree, banking = LoopTree(self.nest, order, self.trips), self.nest.banking
         doubled = self._doubled(tree, -1 if naive else self.capacity)
-        spared = 0  # the share of the woven operand's loads
-        if weave and (turns := tree.turns_back(weave, doubled[Buffering.OPERANDS])) is not False:
-            spared = when(turns, self._fitting(self.workload.share_spared(weave)))
+        spared = 0  # the share of the banked operand's loads
+        if (
+            banking
+            and (turns := tree.turns_back(banking, doubled[Buffering.OPERANDS])) is not False
+        ):
+            spared = when(turns, self._fitting(self.workload.share_spared(banking)))
         busy, dram_bytes = self._busy(tree, spared)
-        timings: dict[int, Timing] = {}
+        timings: dict[int, LoopTiming] = {}
         for loop in reversed(tree.runs):
             timings[loop] = inner = self._inside(loop, tree, timings)
             if loop in busy and loop != NO_LOOP:
                 own = busy[loop]
                 timings[loop] = timing = self._loop(loop, tree, own, inner, doubled)
-                if not is_zero(spared) and not is_zero(own.woven_load):
-                    lighter = replace(own, early_load=own.early_load - own.woven_load)
+                if not is_zero(spared) and not is_zero(own.banked_load):
+                    lighter = replace(own, early_load=own.early_load - own.banked_load)
                     other = self._loop(loop, tree, lighter, inner, doubled)
-                    mixed = Timing(
+                    mixed = LoopTiming(
                         *(a + (b - a) * spared for a, b in zip(timing, other, strict=True))
                     )
                     timings[loop] = mixed._replace(ramp=timing.ramp)
@@ -185,7 +198,7 @@ class Pipeline:
             cycles = tree.count(loops) * work.cycles
             if part.endswith(("load", "store")):
                 count = (
-                    tree.count(loops) * (1 - spared) if part == "woven_load" else tree.count(loops)
+                    tree.count(loops) * (1 - spared) if part == "banked_load" else tree.count(loops)
                 )
                 dram_bytes = total(dram_bytes, count * work.dram_bytes)
             for loop, there in tree.homes(place):
@@ -208,10 +221,10 @@ class Pipeline:
                 spare = spare - when(doubled[level], extra[level])
         return doubled
 
-    def _inside(self, parent: int, tree: LoopTree, timings: dict[int, Timing]) -> Timing:
+    def _inside(self, parent: int, tree: LoopTree, timings: dict[int, LoopTiming]) -> LoopTiming:
         """The loops inside `parent`, which run one after another."""
         found = [
-            timings[loop] if there is True else Timing(*(when(there, x) for x in timings[loop]))
+            timings[loop] if there is True else LoopTiming(*(when(there, x) for x in timings[loop]))
             for loop, there in tree.children[parent]
             if timings[loop] is not IDLE
         ]
@@ -219,16 +232,18 @@ class Pipeline:
             return found[0] if found else IDLE
         steady, ramps, *others = zip(*found, strict=True)
         steady = total(*steady)
-        if (weave := self.nest.weave) and parent == weave.columns:
+        if (banking := self.nest.banking) and parent == banking.columns:
             # Banks drain beside the last chunk and the next block's first, as the channel allows.
-            chunks, draining = timings[weave.depth], timings[weave.strips].steady
-            window = minimum(1, 2 / self.trips[weave.depth]) * (1 - 1 / self.trips[weave.slivers])
+            chunks, draining = timings[banking.depth], timings[banking.strips].steady
+            window = minimum(1, 2 / self.trips[banking.depth]) * (
+                1 - 1 / self.trips[banking.micro_panels]
+            )
             steady = steady - minimum(draining, (chunks.steady - chunks.channel) * window)
-        return Timing(steady, most(*ramps), *(total(*parts) for parts in others))
+        return LoopTiming(steady, most(*ramps), *(total(*parts) for parts in others))
 
     def _loop(
-        self, loop: int, tree: LoopTree, own: Busy, inner: Timing, doubled: Doubled
-    ) -> Timing:
+        self, loop: int, tree: LoopTree, own: Busy, inner: LoopTiming, doubled: Doubled
+    ) -> LoopTiming:
         runs, nested = tree.runs[loop], tree.has_inner[loop]
         wait = self.latency * runs
         transfers = total(own.early_load, own.late_load, own.store)
@@ -253,9 +268,9 @@ class Pipeline:
             # Between its two products, the array starts on the next iteration's first.
             has_room = either(nested, doubled[Buffering.CHAINS], doubled[Buffering.STREAMS])
             ramp = ramp - (has_room & (own.matrix > 0)) * minimum(own.early_vector, matrix / 2)
-        return Timing(steady, ramp / runs, channel, matrix, vector, refilling)
+        return LoopTiming(steady, ramp / runs, channel, matrix, vector, refilling)
 
-    def _cold(self, own: Busy, inner: Timing, runs: Any) -> Any:
+    def _cold(self, own: Busy, inner: LoopTiming, runs: Any) -> Any:
         """All the iterations of a loop, if none overlapped the next."""
         wait = self.latency * runs
         starting = 0 if inner is IDLE else inner.ramp * runs
@@ -286,7 +301,7 @@ class Pipeline:
         return most(total(own.matrix, most(filling, own.late_vector)), finishing) / copies
 
     def _stalls(
-        self, own: Busy, inner: Timing, runs: Any, doubled: Doubled, feeds_a_grid: Any
+        self, own: Busy, inner: LoopTiming, runs: Any, doubled: Doubled, feeds_a_grid: Any
     ) -> Any:
         """The part of an outer loop's own work that its inner loops must wait for."""
         stalls, is_prefetched = own.matrix, doubled[Buffering.OPERANDS] | (own.matrix > 0)

@@ -13,13 +13,13 @@ from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.tiling.banking import weaving_axis, woven
-from eqsat_fusion.targets.npu.tiling.buffers import Buffering, Slot, assign_slots, needed_early
+from eqsat_fusion.targets.npu.tiling.banking import banked, banking_axis
+from eqsat_fusion.targets.npu.tiling.buffers import Buffer, Buffering, assign_buffers, needed_early
 from eqsat_fusion.targets.npu.tiling.choices import ROWS, STRIPS, Choices, Effort, choices_for
 from eqsat_fusion.targets.npu.tiling.groups import with_groups_as_batches
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Split, measure
 from eqsat_fusion.targets.npu.tiling.nest import Nest, Rows, Unschedulable, build_nest
-from eqsat_fusion.targets.npu.tiling.pipeline import Pipeline
+from eqsat_fusion.targets.npu.tiling.pipeline import Predictor
 from eqsat_fusion.targets.npu.tiling.roofline import least_work
 from eqsat_fusion.targets.npu.tiling.workload import Workload
 
@@ -30,10 +30,10 @@ ITERATION_POWER = 0.004  # twice the iterations must save 0.3%
 # Re-reading operands can save cycles, at a cost in energy and in bandwidth for others. A MatMul's
 # tiling that moves more than this multiple of the I/O bound must be faster by `dram.thrift`.
 THRIFTY_TRAFFIC = 1.5
-# Only a kernel that is this far above its floor, or that reads a tensor twice, is searched further.
+# A kernel is searched further if it is this far above its roofline bound, or reads a tensor twice.
 WORTH_ANOTHER_ORDER = 1.04
 WORTH_STRIPS = 1.1
-WORTH_WEAVING = 1.15  # of its bytes
+WORTH_BANKING = 1.15  # of its bytes
 # With room for this many array tiles, smaller blocks are tried only if nothing else fits.
 ROOMY_TILES = 64
 
@@ -108,18 +108,18 @@ class _Search:
         self.naive = naive
         self.least = least_work(graph, hardware)
         self.needed = math.inf  # by the smallest tiles so far
-        self.slots: dict[Nest, list[Slot]] = {}
+        self.buffers: dict[Nest, list[Buffer]] = {}
         self.efforts = [Effort.NAIVE if naive else Effort.FINE]
         tile_bytes = hardware.array.rows * hardware.array.cols * (hardware.element_bytes or 4)
         if not naive and capacity >= ROOMY_TILES * tile_bytes:
             self.efforts.insert(0, Effort.COARSE)
 
     def best(self, nest: Nest) -> _Scored | None:
-        slots = self.slots[nest] = assign_slots(nest)
+        buffers = self.buffers[nest] = assign_buffers(nest)
         for effort in self.efforts:
             choices = choices_for(nest, self.hardware, effort)
             workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
-            pipeline = Pipeline(workload, slots, self.capacity)
+            pipeline = Predictor(workload, buffers, self.capacity)
             self.needed = min(self.needed, pipeline.least_sram_bytes)
             if pipeline.least_sram_bytes <= self.capacity:
                 best = self._best_in(choices.orders[0], pipeline)
@@ -131,28 +131,28 @@ class _Search:
 
     def refined(self, best: _Scored) -> _Scored:
         """Tries the other nests that might mend what the plain one's best tiling loses."""
-        columns = weaving_axis(best.tiling.nest)
+        columns = banking_axis(best.tiling.nest)
         if (axis := self._strip_axis(best)) is not None:
             best = self._better(best, Rows.HELD, axis)
-        if columns is not None and self._is_worth_weaving(best):
-            best = self._better(best, Rows.HELD, columns, weave=True)
+        if columns is not None and self._is_worth_banking(best):
+            best = self._better(best, Rows.HELD, columns, banking=True)
         for rows in (Rows.FILLED, Rows.STREAMED):
             if self._is_crowded_by_rows(best):
                 best = self._better(best, rows)
         return best
 
     def _better(
-        self, best: _Scored, rows: Rows, strip_axis: int | None = None, weave: bool = False
+        self, best: _Scored, rows: Rows, strip_axis: int | None = None, banking: bool = False
     ) -> _Scored:
         try:
             nest = build_nest(self.graph, rows, self.on_chip, strip_axis)
-            other = self.best(woven(nest) if weave else nest)
+            other = self.best(banked(nest) if banking else nest)
         except Unschedulable:
             return best
         return other if other and other.score < best.score else best
 
-    def _is_worth_weaving(self, best: _Scored) -> bool:
-        is_rereading = best.tiling.cost.dram_bytes > WORTH_WEAVING * self.least.dram_bytes
+    def _is_worth_banking(self, best: _Scored) -> bool:
+        is_rereading = best.tiling.cost.dram_bytes > WORTH_BANKING * self.least.dram_bytes
         return is_rereading and Effort.COARSE in self.efforts
 
     def _is_crowded_by_rows(self, best: _Scored) -> bool:
@@ -173,18 +173,21 @@ class _Search:
         nest, splits = best.tiling.nest, best.tiling.splits
         early, output = needed_early(nest), nest.steps[-1]
         if not any(step.product for step in nest.steps) or not any(
-            slot.steps[0] not in early
-            and not slot.steps[0].product
-            and slot.steps[0].loops >= output.loops
-            for slot in self.slots[nest]
+            buffer.steps[0] not in early
+            and not buffer.steps[0].product
+            and buffer.steps[0].loops >= output.loops
+            for buffer in self.buffers[nest]
         ):
             return None
-        for axis, span in enumerate(output.access):
-            if span.loop != NO_LOOP and measure(span, splits[span.loop])[1] >= STRIPS // 2:
+        for axis, interval in enumerate(output.access):
+            if (
+                interval.loop != NO_LOOP
+                and measure(interval, splits[interval.loop])[1] >= STRIPS // 2
+            ):
                 return axis
         return None
 
-    def _best_in(self, order: tuple[int, ...], pipeline: Pipeline) -> _Scored:
+    def _best_in(self, order: tuple[int, ...], pipeline: Predictor) -> _Scored:
         prediction = pipeline.predict(order, self.naive)
         score = count = prediction.iterations
         if not self.naive:

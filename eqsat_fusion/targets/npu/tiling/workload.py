@@ -16,7 +16,7 @@ from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 from eqsat_fusion.targets.npu.tiling.choices import Knob
 from eqsat_fusion.targets.npu.tiling.extents import extents_of
 from eqsat_fusion.targets.npu.tiling.intervals import Access, fixed
-from eqsat_fusion.targets.npu.tiling.nest import Engine, Nest, Step, Weave
+from eqsat_fusion.targets.npu.tiling.nest import Banking, Engine, Nest, Step
 
 
 class Work(NamedTuple):
@@ -52,11 +52,11 @@ class Workload:
         cycles = rates.vector_cycles(self.hardware, node.op, self.extents.mean(step.access) * taps)
         return [(step.loops, Work(cycles))]
 
-    def share_spared(self, weave: Weave) -> Any:
+    def share_spared(self, banking: Banking) -> Any:
         """Of the left operand's loads, those that are spared when the chunks turn back."""
-        span, blocks = self.nest.loops[weave.depth].span, self.trips[weave.columns]
-        first, last = self.extents.outer_pairs(span)
-        return (blocks // 2 * last + (blocks - 1) // 2 * first) / (blocks * span.high)
+        interval, blocks = self.nest.loops[banking.depth].interval, self.trips[banking.columns]
+        first, last = self.extents.outer_pairs(interval)
+        return (blocks // 2 * last + (blocks - 1) // 2 * first) / (blocks * interval.high)
 
     def _transfer(self, step: Step) -> Work:
         assert step.view is not None
@@ -69,7 +69,7 @@ class Workload:
             return Work(*self.extents.copy(step.access, step.view.strides, size))
         # A gather fetches a run for each index, along the axes that it does not index.
         kept = zip(step.operands[0].access, indexed_axes(step), strict=True)
-        run = tuple(fixed(0, 1) if is_indexed else span for span, is_indexed in kept)
+        run = tuple(fixed(0, 1) if is_indexed else interval for interval, is_indexed in kept)
         amount = self.extents.mean(step.access) * size
         return Work(self.extents.channel_cycles(amount, run, step.view.strides, size), amount)
 
@@ -101,21 +101,23 @@ class Workload:
         assert step.product is not None
         if step.product.columns is None:
             return 1
-        span, group = step.written[step.product.columns], step.product.group
+        interval, group = step.written[step.product.columns], step.product.group
         if group:
-            return self.extents.mean((span,)) / group * ceil_div(group, self.hardware.array.cols)
-        slivers = self.trips[span.loop] if span.loop in step.own_loops else 1
-        return self.extents.mean((span,), self.hardware.array.cols) * slivers
+            return (
+                self.extents.mean((interval,)) / group * ceil_div(group, self.hardware.array.cols)
+            )
+        micro_panels = self.trips[interval.loop] if interval.loop in step.own_loops else 1
+        return self.extents.mean((interval,), self.hardware.array.cols) * micro_panels
 
     def _row_folds(self, rows: Access) -> Any:
         height = self.hardware.array.rows
-        moving = [span for span in rows if span.high - span.low > 1]
+        moving = [interval for interval in rows if interval.high - interval.low > 1]
         if len(moving) < 2:
             return self.extents.mean(tuple(moving), height)
         # Several axes flatten into the rows. Take each to have the two lengths around its mean.
         options = []
-        for span in moving:
-            mean = self.extents.mean((span,))
+        for interval in moving:
+            mean = self.extents.mean((interval,))
             options.append([(mean // 1, 1 - mean % 1), (mean // 1 + 1, mean % 1)])
         return sum(
             ceil_div(math.prod(length for length, _ in lengths), height)
@@ -128,12 +130,13 @@ class Workload:
         height = self.hardware.array.rows
         if not step.own_loops:
             return ceil_div(step.product.depth, height)
-        span = self.nest.loops[step.own_loops[0]].span
-        taps = step.product.depth // span.high
+        interval = self.nest.loops[step.own_loops[0]].interval
+        taps = step.product.depth // interval.high
         if taps == 1:
-            return self.extents.lengths(span, height).total
+            return self.extents.lengths(interval, height).total
         return (
-            ceil_div(self.extents.mean((span,)) * taps, height) * self.extents.lengths(span).pieces
+            ceil_div(self.extents.mean((interval,)) * taps, height)
+            * self.extents.lengths(interval).pieces
         )
 
 

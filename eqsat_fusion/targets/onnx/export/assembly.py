@@ -10,7 +10,7 @@ from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.onnx.export.building import Builder
+from eqsat_fusion.targets.onnx.export.building import NodeBuilder
 from eqsat_fusion.targets.onnx.export.options import Part
 
 
@@ -86,9 +86,9 @@ class Assembly:
         outputs[0].producer.given_shape = source.given_shape
         return outputs
 
-    def _builder(self, node: ENode) -> Builder:
+    def _builder(self, node: ENode) -> NodeBuilder:
         covered = self._origins[node]
-        return Builder(self._graph, covered[-1] if covered else "new", covered)
+        return NodeBuilder(self._graph, covered[-1] if covered else "new", covered)
 
     def _rewritten(self, node: ENode, operands: list[Tensor]) -> Tensor:
         build, eclass = self._builder(node), self._snapshot.classes[node.eclass]

@@ -15,7 +15,7 @@ from eqsat_fusion.ir.dims import Shape, symbols
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, TensorType
-from eqsat_fusion.targets.onnx.export.building import Builder, is_op, may_be_equal, scalar
+from eqsat_fusion.targets.onnx.export.building import NodeBuilder, is_op, may_be_equal, scalar
 from eqsat_fusion.targets.onnx.export.rewriter import Rewriter
 from eqsat_fusion.targets.onnx.export.rotary import DTYPES, HEADS_FIRST, OPSET
 
@@ -35,7 +35,7 @@ class _Operand:
     repeats: int = 1
     covered: list[Node] = field(default_factory=list)
 
-    def arranged(self, build: Builder, order: tuple[int, ...]) -> Tensor:
+    def arranged(self, build: NodeBuilder, order: tuple[int, ...]) -> Tensor:
         return build.transposed(self.base, [self.perm[axis] for axis in order])
 
 
@@ -161,7 +161,7 @@ class _Mask(NamedTuple):
     empty_rows: Tensor | None  # where it is -inf throughout, which older runtimes turn into NaN
 
 
-def _usable_mask(build: Builder, mask: Tensor, sizes: Shape, is_guarded: bool) -> _Mask | None:
+def _usable_mask(build: NodeBuilder, mask: Tensor, sizes: Shape, is_guarded: bool) -> _Mask | None:
     ends, lowest = _extremes(mask, {}), ml_dtypes.finfo(mask.dtype).min
     has_no_empty_row = ends is not None and np.isfinite(ends).all()
     if mask.constant is not None and mask.ndim:

@@ -17,7 +17,7 @@ from eqsat_fusion.ir.types import TensorType
 
 
 @dataclass
-class Builder:
+class NodeBuilder:
     graph: Graph
     stem: str
     origins: tuple[str, ...]

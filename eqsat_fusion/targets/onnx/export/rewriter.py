@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.onnx.export.building import Builder, is_op
+from eqsat_fusion.targets.onnx.export.building import NodeBuilder, is_op
 from eqsat_fusion.targets.onnx.export.quantised import quantised_tensors
 from eqsat_fusion.targets.onnx.write.opsets import ALLOWZERO_OPSET, Target, may_hold_zero
 
@@ -62,8 +62,8 @@ class Rewriter:
         """Whether a new Reshape is right for empty tensors too."""
         return self.target.opset >= ALLOWZERO_OPSET or not may_hold_zero(old, new)
 
-    def builder(self, nodes: Iterable[Node]) -> Builder:
+    def builder(self, nodes: Iterable[Node]) -> NodeBuilder:
         """For what replaces these nodes."""
         ordered = sorted(nodes, key=lambda node: self._place.get(node, -1))
         origins = tuple(dict.fromkeys(name for node in ordered for name in node.origins))
-        return Builder(self.graph, origins[-1] if origins else ordered[-1].name, origins)
+        return NodeBuilder(self.graph, origins[-1] if origins else ordered[-1].name, origins)

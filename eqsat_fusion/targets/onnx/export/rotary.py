@@ -7,7 +7,7 @@ from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, HALVES, TensorType
-from eqsat_fusion.targets.onnx.export.building import Builder, is_op, may_be_equal
+from eqsat_fusion.targets.onnx.export.building import NodeBuilder, is_op, may_be_equal
 from eqsat_fusion.targets.onnx.export.rewriter import Rewriter
 
 OPSET = 23  # of RotaryEmbedding and Attention
@@ -75,7 +75,7 @@ def _repeats(table: Tensor, steps: int = _MAX_STEPS) -> bool:
 
 
 def _embedded(
-    rewriter: Rewriter, build: Builder, old: Tensor, x: Tensor, *tables: Tensor
+    rewriter: Rewriter, build: NodeBuilder, old: Tensor, x: Tensor, *tables: Tensor
 ) -> Tensor | None:
     shapes = [(1,) * (4 - table.ndim) + table.shape for table in tables]
     if any(shape[3] != x.shape[3] for shape in shapes) or not all(map(_repeats, tables)):

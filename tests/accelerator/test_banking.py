@@ -1,4 +1,4 @@
-"""Woven products under tilings made by hand, as the search picks them only for large ones."""
+"""Banked products under tilings made by hand, as the search picks them only for large ones."""
 
 from random import Random
 
@@ -12,12 +12,12 @@ from eqsat_fusion.targets.npu.isa.verifier import verify_routine
 from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
 from eqsat_fusion.targets.npu.sim.execution import Memory, execute
 from eqsat_fusion.targets.npu.sim.timing import time_routine
-from eqsat_fusion.targets.npu.tiling.banking import weaving_axis, woven
-from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_slots
+from eqsat_fusion.targets.npu.tiling.banking import banked, banking_axis
+from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_buffers
 from eqsat_fusion.targets.npu.tiling.choices import Knob
 from eqsat_fusion.targets.npu.tiling.intervals import Split, measure
 from eqsat_fusion.targets.npu.tiling.nest import build_nest
-from eqsat_fusion.targets.npu.tiling.pipeline import Pipeline
+from eqsat_fusion.targets.npu.tiling.pipeline import Predictor
 from eqsat_fusion.targets.npu.tiling.search import Tiling
 from eqsat_fusion.targets.npu.tiling.workload import Workload
 from tests.accelerator.plans import NPU, kernel_graph
@@ -30,18 +30,20 @@ KERNELS = {
 }
 
 
-def woven_routine(graph, pieces, width):
-    """With `pieces(loop, weave)` pieces of each loop. Also gives the predicted bytes."""
-    nest = woven(build_nest(graph, strip_axis=weaving_axis(build_nest(graph))))
-    weave = nest.weave
-    splits = [Split(min(pieces(n, weave), loop.span.high)) for n, loop in enumerate(nest.loops)]
-    longest = measure(nest.loops[weave.columns].span, splits[weave.columns])[1]
-    slivers = Split(-(-longest // width), width, splits[weave.columns])
-    splits[weave.slivers] = splits[weave.strips] = slivers
-    order = (*(n for n in nest.grid if n not in (weave.columns, weave.strips)),)
-    order += (weave.columns, weave.strips)
+def banked_routine(graph, pieces, width):
+    """With `pieces(loop, banking)` pieces of each loop. Also gives the predicted bytes."""
+    nest = banked(build_nest(graph, strip_axis=banking_axis(build_nest(graph))))
+    banking = nest.banking
+    splits = [
+        Split(min(pieces(n, banking), loop.interval.high)) for n, loop in enumerate(nest.loops)
+    ]
+    longest = measure(nest.loops[banking.columns].interval, splits[banking.columns])[1]
+    micro_panels = Split(-(-longest // width), width, splits[banking.columns])
+    splits[banking.micro_panels] = splits[banking.strips] = micro_panels
+    order = (*(n for n in nest.grid if n not in (banking.columns, banking.strips)),)
+    order += (banking.columns, banking.strips)
     workload = Workload(nest, [Knob(0, (split,)) for split in splits], NPU, frozenset())
-    prediction = Pipeline(workload, assign_slots(nest), NPU.sram.bytes).predict(order, False)
+    prediction = Predictor(workload, assign_buffers(nest), NPU.sram.bytes).predict(order, False)
     tiling = Tiling(nest, tuple(splits), order, ~Buffering.SINGLE, Cost())
     return lower_kernel(graph, tiling, NPU), round(prediction.dram_bytes)
 
@@ -50,7 +52,9 @@ def woven_routine(graph, pieces, width):
 @pytest.mark.parametrize("graph", KERNELS.values(), ids=KERNELS)
 def test_values_and_bytes(graph, seed):
     random, numbers = Random(seed), np.random.default_rng(seed)
-    routine, predicted = woven_routine(graph, lambda *_: random.randint(1, 4), random.randint(2, 3))
+    routine, predicted = banked_routine(
+        graph, lambda *_: random.randint(1, 4), random.randint(2, 3)
+    )
     verify_routine(routine, NPU)
     assert time_routine(routine, NPU).totals.dram_bytes == predicted
     ports = [numbers.standard_normal(port.sizes, "f") for port in routine.ports]
@@ -60,9 +64,9 @@ def test_values_and_bytes(graph, seed):
 
 
 def test_each_turn_spares_two_chunks():
-    def pieces(loop, weave):
-        return {weave.columns: 4, weave.depth: 3}.get(loop, 1)
+    def pieces(loop, banking):
+        return {banking.columns: 4, banking.depth: 3}.get(loop, 1)
 
-    routine, _ = woven_routine(KERNELS["matmul"], pieces, 2)
+    routine, _ = banked_routine(KERNELS["matmul"], pieces, 2)
     chunks = [uop.position[1] for uop in routine.uops if uop.remote and uop.remote.port == 0]
     assert chunks == [0, 1, 2, 0, 2, 0]
