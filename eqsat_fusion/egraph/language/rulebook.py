@@ -17,7 +17,7 @@ from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 
 LABELS = ("exact", "reassociate", "approximate")
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package when it is installed, and beside it in a checkout.
 SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
 OPTIONAL = SHIPPED / "optional"
