@@ -10,6 +10,7 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion.cli import main
+from eqsat_fusion.targets.cpu import compile_plan
 from eqsat_fusion.targets.cpu.runtime import linking
 from tests.checks import parsed
 from tests.cpu.plans import weights
@@ -133,7 +134,7 @@ def test_more_layers_take_no_more_compiling_and_no_more_scratch(monkeypatch):
             x = x @ weights(64, 64, seed=layer)
         graph.output("y", x)
         compiled.clear()
-        program = ef.cpu.compile_plan(ef.optimize(graph).baseline_plan)
+        program = compile_plan(ef.optimize(graph).baseline_plan)
         return len(compiled), program.scratch_bytes
 
     assert needs(4) == needs(12) == (1, 2 * 64 * 64 * 4)
