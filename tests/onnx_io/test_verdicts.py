@@ -73,6 +73,13 @@ def test_rounding_is_measured_without_onnx_runtime(kind, monkeypatch):
     assert not onnx_io.check_export(model, blocks(**options, nudge=1.1), {"n": 2, "s": 128}).ok
 
 
+def test_a_link_to_a_model_whose_data_lies_beside_its_real_path(tmp_path):
+    (tmp_path / "real").mkdir()
+    onnx.save(blocks(), tmp_path / "real/m.onnx", save_as_external_data=True, location="m.data")
+    (tmp_path / "link.onnx").symlink_to(tmp_path / "real/m.onnx")
+    assert onnx_io.check_export(tmp_path / "link.onnx", blocks()).ok
+
+
 def logistic(steps, factor="3.9"):
     lines = [
         f"a{i} = Sub (one, x{i})  b{i} = Mul (a{i}, x{i})  x{i + 1} = Mul (b{i}, r)"

@@ -85,9 +85,12 @@ class Subject:
 
     @cached_property
     def _runnable(self) -> Runnable:
-        if self._seeds is None or self._is_seeded:
-            return runnable(self._source)
-        return self.edited()._runnable
+        # Where links lead to external data, a runtime may refuse it or look in the wrong folder.
+        files = list(self._source.sources) if isinstance(self._source, Model) else []
+        is_linked = len(files) > 1 and any(file.is_symlink() for file in files)
+        if is_linked or (self._seeds is not None and not self._is_seeded):
+            return self.edited()._runnable
+        return runnable(self._source)
 
     @cached_property
     def model(self) -> Model:
