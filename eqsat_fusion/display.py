@@ -1,12 +1,13 @@
 """The hook by which objects of any layer draw themselves in a notebook."""
 
-import importlib
+import functools
 from typing import Any
 
 
-def explore() -> Any:
-    """The package of views. It stands above what it draws, so it is found by name, on use."""
-    return importlib.import_module("eqsat_fusion.explore")
+@functools.singledispatch
+def view_of(subject: object, *options: Any) -> Any:
+    """`explore` stands above what it draws, and registers a view here for each type."""
+    raise NotImplementedError(f"a {type(subject).__name__} has no view")
 
 
 class Drawable:

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from eqsat_fusion.api.arguments import names
 from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.api.result import Result
-from eqsat_fusion.api.saturated import Saturated, Settings
+from eqsat_fusion.api.saturated import Saturated
+from eqsat_fusion.api.saturation import Settings
 from eqsat_fusion.errors import checked_seconds
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source

@@ -1,23 +1,15 @@
 """A result in figures: the before-and-after table, and the same as plain data."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from eqsat_fusion.fusion.plan import Plan, Role, host_reason
-
-if TYPE_CHECKING:
-    from eqsat_fusion.api.result import Result
+from eqsat_fusion.api.outcome import Outcome, op_count
+from eqsat_fusion.fusion.plan import Role, host_reason
 
 
-def op_count(plan: Plan) -> int:
-    return sum(len(step.ops) + sum(map(op_count, step.bodies)) for step in plan.steps)
-
-
-def rows(result: Result) -> list[tuple[str, int, int]]:
+def rows(result: Outcome) -> list[tuple[str, int, int]]:
     """(what, before, after)"""
     before, after = result.baseline, result.cost
     return [
@@ -28,11 +20,11 @@ def rows(result: Result) -> list[tuple[str, int, int]]:
     ]
 
 
-def _opaque(result: Result) -> Counter[str]:
+def _opaque(result: Outcome) -> Counter[str]:
     return Counter(kernel.ops[0] for kernel in result.kernels if kernel.role is Role.HOST)
 
 
-def _opaque_by_reason(result: Result) -> dict[str, Counter[str]]:
+def _opaque_by_reason(result: Outcome) -> dict[str, Counter[str]]:
     found: dict[str, Counter[str]] = {}
     for kernel in result.kernels:
         if kernel.role is Role.HOST:
@@ -44,7 +36,7 @@ def _counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {op}" for op, count in counts.items())
 
 
-def _out_of_time(result: Result, is_exported: bool) -> list[str]:
+def _out_of_time(result: Outcome, is_exported: bool) -> list[str]:
     """The searches that the time limit ended."""
     saturated = result.saturated
     snapshots = [saturated.snapshot, *([saturated.symbolic_snapshot] if is_exported else [])]
@@ -55,7 +47,7 @@ def _out_of_time(result: Result, is_exported: bool) -> list[str]:
     return [stage for stage, is_late in stages.items() if is_late]
 
 
-def notes(result: Result, is_exported: bool = False) -> list[tuple[str, str]]:
+def notes(result: Outcome, is_exported: bool = False) -> list[tuple[str, str]]:
     """(topic, text), for below the table."""
     saturated = result.saturated
     sizes = ", ".join(f"{name}={size}" for name, size in saturated.nominal_sizes.items())
@@ -93,14 +85,14 @@ def table(title: str, lines: Iterable[tuple[str, ...]]) -> str:
     return "\n".join(map(str.rstrip, joined))
 
 
-def as_text(result: Result, is_exported: bool = False) -> str:
+def as_text(result: Outcome, is_exported: bool = False) -> str:
     """If the result `is_exported`, the table follows that of the file."""
     title = f"{'plan on' if is_exported else 'on'} {result.hardware.name}"
     lines = (f"{topic}: {text}" for topic, text in notes(result, is_exported))
     return "\n".join([table(title, (compared(*row) for row in rows(result))), "", *lines])
 
 
-def as_data(result: Result, is_exported: bool = False) -> dict[str, Any]:
+def as_data(result: Outcome, is_exported: bool = False) -> dict[str, Any]:
     reasons: dict[str, list[str]] = {}
     for reason, ops in _opaque_by_reason(result).items():
         for op in ops:

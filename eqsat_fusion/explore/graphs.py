@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from eqsat_fusion.display import view_of
 from eqsat_fusion.explore.diagram import (
     MAX_OPERANDS,
     Box,
@@ -38,6 +39,7 @@ _STYLES = {
 }
 
 
+@view_of.register
 def graph_view(graph: Graph, around: Any = None, size: int | None = None) -> View:
     names: dict[Tensor, list[str]] = defaultdict(list)
     for name, tensor in graph.tensors.items():

@@ -4,10 +4,10 @@ from html import escape
 from typing import Any
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.explore import plots
 from eqsat_fusion.explore.axes import new_figure
 from eqsat_fusion.explore.diagram import shortened
 from eqsat_fusion.explore.graphs import model_name
+from eqsat_fusion.explore.plots import before_after, growth
 from eqsat_fusion.explore.sheets import simulation_sheet
 from eqsat_fusion.explore.view import document, preformatted
 from eqsat_fusion.files import PathLike, write_text
@@ -18,8 +18,8 @@ def write_report(result: Any, path: PathLike, around: Any = None) -> None:
     egraph = result.show_egraph(around)
     figure = new_figure(11, 3.2)
     left, right = figure.subplots(1, 2)
-    plots.before_after(result, left)
-    plots.growth(result, right)
+    before_after(result, left)
+    growth(result, right)
     try:
         simulation = simulation_sheet(result.simulate())._repr_html_()
     except Error as error:

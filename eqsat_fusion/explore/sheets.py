@@ -5,15 +5,14 @@ from __future__ import annotations
 import base64
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from eqsat_fusion.explore import plots
+from eqsat_fusion.display import view_of
 from eqsat_fusion.explore.axes import new_figure
+from eqsat_fusion.explore.plots import roofline, sram, timeline
 from eqsat_fusion.explore.view import preformatted
-
-if TYPE_CHECKING:
-    from eqsat_fusion.targets.npu.program import Program
-    from eqsat_fusion.targets.npu.sim.simulation import Simulation
+from eqsat_fusion.targets.npu.program import Program
+from eqsat_fusion.targets.npu.sim.simulation import Simulation
 
 LISTED_UOPS = 24
 
@@ -34,17 +33,19 @@ class Sheet:
         return self.text
 
 
+@view_of.register
 def program_sheet(program: Program) -> Sheet:
     lines = [repr(program), *map(str, itertools.islice(program, LISTED_UOPS))]
     if len(program) > LISTED_UOPS:
         lines.append(f"… and {len(program) - LISTED_UOPS:,} more")
-    return Sheet("\n".join(lines), plots.timeline(program.simulate()))
+    return Sheet("\n".join(lines), timeline(program.simulate()))
 
 
+@view_of.register
 def simulation_sheet(simulation: Simulation) -> Sheet:
     figure = new_figure(11, 4.4)
     panels = figure.subplot_mosaic("TR;SR", width_ratios=(2, 1))
-    plots.timeline(simulation, panels["T"])
-    plots.sram(simulation, panels["S"])
-    plots.roofline(simulation, panels["R"])
+    timeline(simulation, panels["T"])
+    sram(simulation, panels["S"])
+    roofline(simulation, panels["R"])
     return Sheet(str(simulation), figure)

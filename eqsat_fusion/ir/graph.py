@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
-from eqsat_fusion.display import Drawable, explore
+from eqsat_fusion.display import Drawable, view_of
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbol
@@ -52,7 +53,7 @@ class Node:
     origins: tuple[str, ...] = ()  # the nodes of the user's model that this one stands for
     foreign: Foreign | None = None
     bodies: tuple[Graph, ...] = ()
-    source: Any = None  # the model file's own node
+    source: NodeProto | None = None  # the model file's own node
     given_shape: Shape | None = None  # a Reshape's constant there, with its 0s and -1
 
     @property
@@ -168,7 +169,7 @@ class Graph(Drawable):
 
     def show(self, around: str | Tensor | None = None, size: int | None = None) -> Any:
         """A view of the `size` ops nearest to the tensor `around`, or else to the output."""
-        return explore().graph_view(self, around, size)
+        return view_of(self, around, size)
 
     def live_nodes(self) -> list[Node]:
         """The nodes that an output depends on, in order."""

@@ -13,7 +13,7 @@ from eqsat_fusion.check.samples import Style, inputs_for
 from eqsat_fusion.frontends.onnx.load import load_graph
 from eqsat_fusion.frontends.onnx.runtimes import Session
 from tests.checks import parsed
-from tests.onnx_io.faults import FAULTS
+from tests.faults import FAULTS
 
 
 def blocks(dtype="float32", is_quantised=False, nudge=1.0):
@@ -78,7 +78,7 @@ def test_a_link_to_a_model_whose_data_lies_beside_its_real_path(tmp_path):
     (tmp_path / "real").mkdir()
     onnx.save(blocks(), tmp_path / "real/m.onnx", save_as_external_data=True, location="m.data")
     (tmp_path / "link.onnx").symlink_to(tmp_path / "real/m.onnx")
-    assert onnx_io.check_export(tmp_path / "link.onnx", blocks()).ok
+    assert check_export(tmp_path / "link.onnx", blocks()).ok
 
 
 def logistic(steps, factor="3.9"):

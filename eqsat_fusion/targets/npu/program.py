@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from eqsat_fusion.display import Drawable, explore
+from eqsat_fusion.display import Drawable, view_of
 from eqsat_fusion.files import PathLike, Sources, is_same_file, require_unread
 from eqsat_fusion.ir.evaluate import ordered_inputs
 from eqsat_fusion.targets.npu.hardware import Hardware
@@ -61,7 +61,7 @@ class Program(Drawable):
 
     def show(self) -> Any:
         """The first uOps and the engines' timeline, for a notebook."""
-        return explore().program_sheet(self)
+        return view_of(self)
 
     def __repr__(self) -> str:
         return f"<Program for {self.hardware.name}: {len(self):,} uOps, {self.schedule} schedule>"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import unknown
+from eqsat_fusion.frontends.onnx.foreign import dump_foreign, restore_foreign
 from eqsat_fusion.ir.dims import Call, Symbolic
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import OPS, Kind
@@ -97,8 +98,6 @@ def dump_node(node: Node) -> dict[str, Any]:
     data = {"name": node.name, "op": node.op, "types": tensors}
     if node.foreign is None:
         return data | {"attrs": _dump_attrs(node.attrs)}
-    from eqsat_fusion.frontends.onnx.foreign import dump_foreign
-
     return data | {"foreign": dump_foreign(node.foreign)}
 
 
@@ -111,8 +110,6 @@ def read_node(data: Any) -> Node:
     name, op = str(data["name"]), str(data["op"])
     if "foreign" not in data:
         return Node(name, op, inputs, _read_attrs(op, data["attrs"]), outputs)
-    from eqsat_fusion.frontends.onnx.foreign import restore_foreign
-
     return Node(name, op, inputs, Attrs(), outputs, foreign=restore_foreign(data["foreign"]))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.display import Drawable, explore
+from eqsat_fusion.display import Drawable, view_of
 from eqsat_fusion.files import PathLike, Sources, require_unread
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.allocation import dram_top
@@ -98,7 +98,7 @@ class Simulation(Drawable):
 
     def show(self) -> Any:
         """The table, timeline, SRAM occupancy and roofline, for a notebook."""
-        return explore().simulation_sheet(self)
+        return view_of(self)
 
     def __repr__(self) -> str:
         figures = f"{self.cycles:,} cycles, {self.dram_bytes:,} DRAM bytes"

@@ -105,7 +105,7 @@ def _reshape(out: Emitter, node: Node) -> str:
     (x,), shape = node.inputs, node.output.shape
     # As it was given: runtimes match the ops of a quantised group by their names.
     given = getattr(node.source, "op_type", "")
-    if given == "Flatten":
+    if node.source is not None and given == "Flatten":
         axis = attributes(node.source).get("axis", 1)
         return out.emit(given, x, axis=axis + x.ndim if axis < 0 else axis)
     if given in ("Squeeze", "Unsqueeze") and (name := _with_unit_axes(out, x, shape)):

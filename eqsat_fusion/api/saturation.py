@@ -1,0 +1,104 @@
+"""Reads a model, and saturates it."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from eqsat_fusion.api.arguments import checked_count
+from eqsat_fusion.api.collector import no_full_collections
+from eqsat_fusion.egraph import Limits, saturate_graph
+from eqsat_fusion.egraph.snapshot import Snapshot
+from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source, read_model
+from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph, load_near
+from eqsat_fusion.ir.graph import Graph
+
+log = logging.getLogger("eqsat_fusion")
+
+
+@dataclass(frozen=True)
+class Settings:
+    math: str
+    rules: tuple[str, ...]
+    without: tuple[str, ...]
+    time_limit: float
+    node_limit: int | None
+    iteration_limit: int | None
+
+    def saturate(self, graph: Graph, fusion: bool = True) -> Snapshot:
+        limits = Limits(seconds=self.time_limit)
+        if self.node_limit is not None:
+            limits = replace(limits, nodes=checked_count("node_limit", self.node_limit))
+        if self.iteration_limit is not None:
+            iterations = checked_count("iteration_limit", self.iteration_limit)
+            limits = replace(limits, iterations=iterations)
+        return saturate_graph(
+            graph,
+            math=self.math,
+            rules=self.rules,
+            without=self.without,
+            limits=limits,
+            fusion=fusion,
+        )
+
+
+class Saturation:
+    @no_full_collections()
+    def __init__(self, source: Source, dims: Dims, shapes: Shapes, settings: Settings) -> None:
+        log.info("reading the model")
+        started = time.perf_counter()
+        model = read_model(source)
+        if isinstance(source, Graph):  # the user may go on building it
+            model = read_model(load_graph(model))
+        self.model, self.settings = model, settings
+        rule_files = {Path(path).absolute(): "a rule file" for path in settings.rules}
+        self._sources = {**rule_files, **model.sources}
+        wanted = model.unbound(dims, shapes)
+        self.dims, self.shapes = dict(dims or {}), dict(shapes or {})
+        self.graph, self.nominal_sizes = load_near(model, dims, shapes, wanted)
+        imported = time.perf_counter()
+        log.info("saturating %s ops", f"{len(self.graph.nodes):,}")
+        self.snapshot = settings.saturate(self.graph)
+        self.seconds = {"import": imported - started, "saturate": time.perf_counter() - imported}
+
+    @property
+    def stop_reason(self) -> str:
+        """One of "saturated", "node_limit", "iteration_limit" and "time_limit"."""
+        return self.snapshot.stop_reason
+
+    @property
+    def node_count(self) -> int:
+        """Inputs and constants count as one e-node each."""
+        return sum(max(1, len(eclass.nodes)) for eclass in self.snapshot.classes)
+
+    @property
+    def rule_matches(self) -> dict[str, int]:
+        """How often each rule fired, most first."""
+        return dict(
+            sum((Counter(i.matches) for i in self.snapshot.iterations), Counter()).most_common()
+        )
+
+    @property
+    def rule_times(self) -> dict[str, float]:
+        """The seconds that each rule took, most first."""
+        return dict(
+            sum((Counter(i.seconds) for i in self.snapshot.iterations), Counter()).most_common()
+        )
+
+    @cached_property
+    def symbolic_snapshot(self) -> Snapshot:
+        """The e-graph with unbound dimensions left symbolic, so that it is right at every size."""
+        if not self.nominal_sizes:
+            return self.snapshot
+        log.info("saturating with symbolic sizes")
+        graph = load_for_export(self.model, self.dims, self.shapes)
+        return self.settings.saturate(graph, fusion=False)
+
+    def resized(self, dims: dict[str, int]) -> Self:
+        """The same model with unbound dimensions at other sizes."""
+        return type(self)(self.model, self.dims | dims, self.shapes, self.settings)
