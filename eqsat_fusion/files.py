@@ -60,7 +60,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
     It has the same name, in a private folder of its own.
     """
-    if os.path.isdir(path):
+    if os.path.isdir(path) or not os.path.basename(path):
         raise Error(f"{path}: this is a folder; give the name of a file")
     if os.path.exists(path) and not os.access(path, os.W_OK):
         raise Error(f"{path}: it is read-only; make it writable, or choose another path")

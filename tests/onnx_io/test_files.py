@@ -109,6 +109,26 @@ def test_a_large_output_leaves_the_inputs_data_alone(source, monkeypatch):
     assert mode("model.onnx") == mode("model.onnx.1.data") == 0o600
 
 
+def test_the_data_of_a_functions_default_is_protected():
+    model = parsed("g (float[2,64] x) => (float[2,64] y) { y = Relu (x) }")
+    default = helper.make_attribute("w", numpy_helper.from_array(np.ones(9, np.float32)))
+    Path("default.bin").write_bytes(default.t.raw_data)
+    onnx.external_data_helper.set_external_data(default.t, "default.bin")
+    default.t.ClearField("raw_data")
+    model.functions.add(name="f", domain="mine", attribute_proto=[default])
+    Path("in.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ef.Error, match="would overwrite the model's weights"):
+        ef.optimize("in.onnx").save_onnx("default.bin")
+
+
+def test_large_weights_never_go_through_a_link(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROTO_BYTES", 10_000)
+    expected = save_layer()
+    os.symlink(os.devnull, "out.onnx.data")
+    ef.optimize("net.onnx").save_onnx("out.onnx")
+    np.testing.assert_allclose(values_of("out.onnx"), expected, 1e-5)
+
+
 def test_pipes_links_and_modes_are_kept():
     os.mkfifo("pipe")
     reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)

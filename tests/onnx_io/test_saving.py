@@ -55,10 +55,10 @@ def test_a_failed_check_names_the_first_tensor_and_leaves_the_old_file(tmp_path,
     assert target.read_text() == "old" and len(list(tmp_path.iterdir())) == 3
 
 
-@pytest.mark.parametrize("name", ["missing/out.onnx", "."])
+@pytest.mark.parametrize("name", ["missing/out.onnx", ".", "new/"])
 def test_a_path_that_cannot_be_written(tmp_path, name):
     with pytest.raises(ef.Error, match=r"cannot write|folder"):
-        save_model(load_graph(layer()), tmp_path / name)
+        save_model(load_graph(layer()), f"{tmp_path}/{name}")
 
 
 def test_the_input_model_is_left_as_it_was():

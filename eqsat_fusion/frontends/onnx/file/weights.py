@@ -11,7 +11,15 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx.limits import MAX_FOLDED_ELEMENTS, MAX_RANK
@@ -84,7 +92,12 @@ class Weights:
 
     def files_of(self, model: ModelProto) -> list[Path]:
         """Where the model's external data may be, that of unused tensors included."""
-        holders = [model.graph, *(node for function in model.functions for node in function.node)]
+        holders: list[GraphProto | NodeProto] = [model.graph]
+        for function in model.functions:
+            holders += [*function.node, NodeProto(attribute=function.attribute_proto)]
+        holders += [
+            g for info in model.training_info for g in (info.initialization, info.algorithm)
+        ]
         locations = {
             entry.value
             for holder in holders

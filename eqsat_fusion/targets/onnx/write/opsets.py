@@ -64,6 +64,7 @@ class Target(NamedTuple):
     opset: int
     dialect: str
     is_asked_for: bool = True  # by its number
+    in_parts: tuple[str, ...] = ()  # the ops that are spelled out unless the input had them
 
 
 def check_options(opset: Any, dialect: str) -> None:
@@ -161,14 +162,24 @@ def target_for(graph: Graph, opset: Opset, dialect: str, offered: Iterable[str] 
     if opset is not None and opset != "keep":
         return Target(int(opset), dialect)
     versions = [imported_opsets(graph)[""]]
+    in_parts: tuple[str, ...] = _ON_REQUEST
+    if _has_sequences(graph):  # OpenVINO knows no type for what follows one, and its Gelu needs it
+        in_parts += ("Gelu",)
     if opset is None:
         nodes = [node for node in all_nodes(graph) if node.foreign is None]
         wanted = {*offered, *(node.op for node in nodes if not _loses_precision(node))}
-        versions += [WORTH_A_RAISE[op] for op in wanted & WORTH_A_RAISE.keys()]
+        versions += [WORTH_A_RAISE[op] for op in wanted & WORTH_A_RAISE.keys() - set(in_parts)]
         if source_proto(graph) is None:  # a builder's graph takes the opset that its nodes need
             versions += [_first_native(node) for node in nodes if node.op not in _HAVE_PARTS]
     highest = max(_highest_opset(graph), versions[0])
-    return Target(max(version for version in versions if version <= highest), dialect, False)
+    return Target(
+        max(version for version in versions if version <= highest), dialect, False, in_parts
+    )
+
+
+def _has_sequences(graph: Graph) -> bool:
+    nodes = protos.nested_nodes(foreign.proto for foreign in _foreign_ops(graph))
+    return any("Sequence" in node.op_type for node in nodes)
 
 
 def _first_native(node: Node) -> int:
@@ -198,6 +209,8 @@ def _attributes_need(node: Node) -> int:
             return 10
         case "Resize" if not is_upsample(node):
             return 11
+        case "Max" | "Min" if x.shape != node.inputs[1].shape:
+            return 8
         case "Gemm" if len(node.inputs) == 2:
             return 11
         case "BatchNormalization" if len(node.inputs) == 3:
@@ -228,7 +241,7 @@ def is_written_in_parts(node: Node, target: Target) -> bool:
         return False
     if node.op == "GroupNormalization" and target.dialect == "onnxruntime":
         return True
-    return _loses_precision(node) or (node.op in _ON_REQUEST and not target.is_asked_for)
+    return _loses_precision(node) or node.op in target.in_parts
 
 
 def _loses_precision(node: Node) -> bool:

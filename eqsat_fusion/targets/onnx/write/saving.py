@@ -70,7 +70,8 @@ def data_path(path: PathLike, sources: Sources) -> Path:
     A model that is written over itself always gets a new one, so that its one rename does it all.
     """
     usual = Path(f"{os.fspath(path)}.data")
-    if not any(is_same_file(file, source) for file in (path, usual) for source in sources):
+    is_needed = any(is_same_file(file, source) for file in (path, usual) for source in sources)
+    if not (is_needed or usual.is_symlink() or is_stream(usual)):  # onnx reads only a plain file
         return usual
     numbered = (Path(f"{os.fspath(path)}.{number}.data") for number in itertools.count(1))
     return next(file for file in itertools.chain([usual], numbered) if not os.path.lexists(file))

@@ -92,6 +92,13 @@ def _cast(out: Emitter, node: Node) -> str:
     return out.emit("Cast", *node.inputs, to=onnx_dtype(node.attrs["to"]))
 
 
+@_spells("Max", "Min")
+def _extreme(out: Emitter, node: Node) -> str:
+    if not is_native(node, out.opset):
+        raise Error(f"that opset's {node.op} does not broadcast")
+    return out.emit(node.op, *node.inputs)
+
+
 @_spells("Clip")
 def _clip(out: Emitter, node: Node) -> str:
     low, high = node.attrs["min"], node.attrs["max"]
