@@ -1,12 +1,15 @@
 """One egglog database: loads rules when they can first fire, feeds it rows, and reads it."""
 
+import ctypes
 import itertools
+import os
 import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,6 @@ from eqsat_fusion.egraph.dialect import schema
 from eqsat_fusion.egraph.language.clauses import FACTS, Clause, Output
 from eqsat_fusion.egraph.language.rulebook import Rulebook
 from eqsat_fusion.egraph.language.sexpr import render
-from eqsat_fusion.egraph.runtime.native import bindings, is_version_13
 from eqsat_fusion.errors import Error
 
 FEED = "feed-rules"
@@ -23,14 +25,31 @@ _DURATION = re.compile(r"search_and_apply_time: ([\d.]+)([nµm]?)s")
 _UNITS = {"n": 1e-9, "µ": 1e-6, "m": 1e-3, "": 1.0}
 
 
+@cache
+def _egglog() -> tuple[Any, int]:
+    """egglog's bindings, and the process that imported them. The import takes 0.2 s."""
+    from egglog import bindings
+
+    return bindings, os.getpid()
+
+
+@cache
+def _is_version_13() -> bool:
+    """The last that Python 3.11 can install."""
+    return version("egglog").startswith("13.")
+
+
 class Database:
     def __init__(self, book: Rulebook, folder: Path) -> None:
         self.book = book
         self.loaded: list[Clause] = []
         self.matches: Counter[Clause] = Counter()
         self.seconds: dict[Clause, float] = defaultdict(float)
-        self._egraph = bindings().EGraph()
-        self._failure = bindings().EggSmolError
+        bindings, importer = _egglog()
+        self._egraph, self._failure = bindings.EGraph(), bindings.EggSmolError
+        if importer != os.getpid() and _is_version_13():
+            # Never free it: that waits for a thread which a forked child does not inherit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._egraph))
         # A new file each time: some file systems flush one that is overwritten.
         self._files = (folder / f"{number}.tsv" for number in itertools.count())
         self._waiting = list(book.clauses)
@@ -169,7 +188,7 @@ def engine_for(book: Rulebook) -> Iterator[Database]:
 
 
 def _rule_seconds(report: Any) -> dict[str, float]:
-    if not is_version_13():
+    if not _is_version_13():
         times = report.search_and_apply_time_per_rule
         return {key: spent.total_seconds() for key, spent in times.items()}
     # Its numbers are cut to whole milliseconds, which few rules take. Its text is not.
