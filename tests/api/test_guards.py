@@ -104,6 +104,27 @@ def test_whatever_it_guards(use):
     check(lambda x: USES[use](GUARDED["plain"](x)), ROWS)
 
 
+POOLS = {
+    "a pool": lambda p: p.reshape(2, 4, 1).apply("GlobalAveragePool"),
+    "a sum": lambda p: p.apply("ReduceSum", axes=(0,)),
+    "a product": lambda p: p @ (EYE * 3),
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_an_epsilon_among_ordinary_elements_guards_a_log_beyond(pool):
+    term = vector(1e-8, 0.5, 1, 2)
+    check(lambda x: ops.log(POOLS[pool]((x + 1) / 2 + term)), ROWS)
+
+
+def test_a_tiny_element_of_a_bias_is_merged_ahead_of_a_norm():
+    def model(x):
+        y = (x + 1) / 2 + vector(1e-8, 0.5, 1, 2)
+        return y / ops.sqrt(ops.reduce_mean(y * y, -1, keepdims=True) + 1e-5)
+
+    assert "merge-constants" in ef.saturate(graph_of(model, (2, 4))).rule_matches
+
+
 @pytest.mark.parametrize("options", [{"rules": ["ac"]}, {"math": "exact"}], ids=str)
 def test_under_other_rules(options):
     check(lambda x: ops.log(x + 1 + 1e-8), ROWS, **options)

@@ -1,24 +1,26 @@
 """Where a change of rounding would not stay small."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
-from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset
+from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset, tiny_elements
 from eqsat_fusion.egraph.store.terms import ABSENT, Term, Terms, require
+from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import FLOATS, HALVES
 
+# The op table says nothing of where a function jumps, has a pole or stays positive.
 STEPS = ("Floor", "Ceil", "Round", "Mod", "Sign")
 SINGULAR = ("Log", "Log1p", "Sqrt", "Reciprocal", "ReduceLogSum", "Acos", "Acosh", "Asin", "Atanh")
-POSITIVE = ("Exp", "Sigmoid", "Softplus")  # no last bit of the operand takes these to zero
+POSITIVE = ("Exp", "Sigmoid", "Softplus", "Softmax")  # no last bit takes these to zero
 CENTRES = ("Neg", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum", "GlobalAveragePool")
 CARRIERS = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVE, Kind.GATHER)
-MAX_VISITED = 32
+MAX_VISITED, MAX_CHAIN = 32, 16
 
 
-def _uses(terms: Terms, y: int, stops: tuple[str, ...] = ()) -> Iterator[tuple[int, Term]]:
-    """Each class that y's elements soon reach one by one, with each of its users."""
+def _uses(terms: Terms, y: int, carries: Callable[[Term], bool]) -> Iterator[tuple[int, Term]]:
+    """Each class that y soon reaches through nodes that carry it, with each of its users."""
     reached = [terms.find(y)] if terms[y].type.dtype in FLOATS else []
     for eclass in reached:
         users = terms.users(eclass)[:MAX_VISITED]
@@ -26,9 +28,23 @@ def _uses(terms: Terms, y: int, stops: tuple[str, ...] = ()) -> Iterator[tuple[i
         for user in [user for user in users if terms[user].source] or users:
             node = terms[user]
             yield eclass, node
-            is_carried = _kind(node) in CARRIERS and node.op not in stops
-            if is_carried and len(reached) < MAX_VISITED and terms.find(user) not in reached:
+            if carries(node) and len(reached) < MAX_VISITED and terms.find(user) not in reached:
                 reached.append(terms.find(user))
+
+
+def _chain(terms: Terms, y: int, length: int) -> Iterator[Term]:
+    """y's oldest node and those before it, for as long as each has one variable operand."""
+    for _ in range(length):
+        yield (node := terms[terms.find(y)])
+        variables = [child for child in node.children if not terms.is_constant(child)]
+        if len(variables) != 1:
+            return
+        y = variables[0]
+
+
+def _added(terms: Terms, node: Term) -> list[Constant]:
+    operands = node.children if node.op in ("Add", "Sub") else ()
+    return [constant for x in operands if (constant := terms[terms.find(x)].constant)]
 
 
 def _kind(node: Term) -> Kind | None:
@@ -49,8 +65,24 @@ def _is_singular(terms: Terms, x: int, node: Term) -> bool:
 @function(TENSOR)
 def regular(terms: Terms, y: int) -> int:
     """y, unless it soon meets a Log, a root or a division, or enters a body that may hold one.
-    The model may keep y in their domain by its very order of operations."""
-    is_singular = any(_is_singular(terms, *use) for use in _uses(terms, y, POSITIVE))
+    The model may keep y in their domain by its very order of operations.
+
+    If some element of a term of y could be an epsilon, y is also followed through reductions and
+    products, up to the next epsilon: a norm's root is guarded by its own.
+    """
+
+    def carries(node: Term) -> bool:
+        return _kind(node) in CARRIERS and node.op not in POSITIVE
+
+    def carries_epsilon(node: Term) -> bool:
+        is_guarded = node.op in POSITIVE or any(map(is_epsilon, _added(terms, node)))
+        return _kind(node) is not None and not is_guarded
+
+    added = (term for node in _chain(terms, y, MAX_CHAIN) for term in _added(terms, node))
+    uses = list(_uses(terms, y, carries))
+    if any(tiny_elements(term).any() for term in added):
+        uses += _uses(terms, y, carries_epsilon)
+    is_singular = any(_is_singular(terms, *use) for use in uses)
     require(not is_singular, "the result goes to a Log, a root or a divisor")
     return y
 
@@ -59,7 +91,7 @@ def regular(terms: Terms, y: int) -> int:
 def smooth(terms: Terms, y: int) -> int:
     """The same, and unless y soon meets a Floor, a comparison or a Cast to integers: one last bit
     of x / 3 · 6 then decides an index."""
-    for _, node in _uses(terms, y):
+    for _, node in _uses(terms, y, lambda node: _kind(node) in CARRIERS):
         is_step = _kind(node) and (node.op in STEPS or node.type.dtype not in FLOATS)
         require(not is_step, "the result is rounded or compared")
     return regular(terms, y)
@@ -92,11 +124,7 @@ def movable(terms: Terms, term: int) -> int:
     return term
 
 
-def _centres(terms: Terms, term: int, depth: int = 4) -> bool:
+def _centres(terms: Terms, term: int) -> bool:
     """Whether a variable term is a negation, or a few ops on one maximum, minimum or mean."""
-    node = terms[terms.find(term)]
-    if node.op in CENTRES:
-        return True
-    variables = [child for child in node.children if not terms.is_constant(child)]
-    is_carried = depth > 0 and len(variables) == 1 and _kind(node) in CARRIERS
-    return is_carried and _centres(terms, variables[0], depth - 1)
+    ends = (n for n in _chain(terms, term, 5) if n.op in CENTRES or _kind(n) not in CARRIERS)
+    return next((node.op in CENTRES for node in ends), False)

@@ -12,12 +12,16 @@ MAX_OFFSET, MAX_HALF_OFFSET = 256, 4  # the rounding of one is under 2e-5, or 2 
 
 def is_epsilon(term: Constant) -> bool:
     """Whether a term is tiny and of one sign: (1 − p) + ε is ε at p = 1, and (1 + ε) − p is 0."""
-    if term.type.dtype not in FLOATS:
-        return False
-    values = term.value().astype(np.float64)
+    values = term.value()
+    has_one_sign = not ((values < 0).any() and (values > 0).any())
+    return bool(has_one_sign and values.any() and np.array_equal(tiny_elements(term), values != 0))
+
+
+def tiny_elements(term: Constant) -> np.ndarray:
+    """Where a term could be an epsilon. Many a trained bias has such elements too."""
     limit = MAX_HALF_EPSILON if term.type.dtype in HALVES else MAX_EPSILON
-    low, high = values.min(initial=0), values.max(initial=0)
-    return bool((low == 0) != (high == 0) and high - low <= limit)
+    sizes = np.abs(term.value().astype(np.float64))
+    return (sizes > 0) & (sizes <= limit)
 
 
 def is_offset(term: Constant) -> bool:
