@@ -100,6 +100,10 @@ def is_blank(value: Any) -> bool:
     return is_float and value.size > 0 and bool(np.isnan(value).all())
 
 
+def is_empty(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size == 0
+
+
 def differences(
     actual: Any, expected: Any, tolerance: Callable[[Key, np.dtype], Tolerance], key: Key = ()
 ) -> Iterator[tuple[Key, Difference]]:
@@ -161,7 +165,10 @@ def _allowance(expected: np.ndarray, tolerance: Tolerance, dtype: np.dtype) -> n
     is_finite = np.isfinite(sizes)
     # Rounding errors follow the tensor's usual size; a few huge values must not excuse the rest.
     some = sizes[is_finite][:: sizes.size // _SAMPLED + 1]
-    usual = min(float(some.max()), max(1, 10 * float(np.quantile(some, 0.25)))) if some.size else 0
+    largest = float(some.max(initial=0))
+    others = some[some < largest / 2]  # masked values may be most of a tensor
+    typical = float(np.quantile(others, 0.25)) if others.size else largest
+    usual = min(largest, max(1, 10 * typical))
     with np.errstate(all="ignore"):
         allowed = tolerance.own * sizes + (tolerance.usual * usual + tolerance.floor)
     return np.where(is_finite, np.minimum(allowed, np.finfo(dtype).max), 0)

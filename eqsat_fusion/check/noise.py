@@ -10,6 +10,7 @@ from eqsat_fusion.ir.types import FLOAT32, FLOATS
 MARGIN = 3
 # A value that rounding alone moves by this share of its size, plus the tensor's, says nothing.
 WILD = 0.1
+GAP_BITS = 8
 
 
 class Noise:
@@ -54,10 +55,19 @@ class Noise:
             moved[calm].mean(dtype=float) > WILD * sizes[calm].mean(dtype=float) + floor
         )
         # Another rounding disturbs other elements, so errors are matched by rank, not by place.
-        self.is_explained = bool(
-            np.all(np.sort(excess[calm]) <= MARGIN * np.sort(moved[calm]))
-            and excess[is_wild].max(initial=0) <= MARGIN * moved[is_wild].max(initial=0)
-        )
+        huge = _huge(sizes)
+        self.is_explained = all(
+            np.all(np.sort(excess[group]) <= MARGIN * np.sort(moved[group]))
+            for group in (calm & huge, calm & ~huge)
+        ) and bool(excess[is_wild].max(initial=0) <= MARGIN * moved[is_wild].max(initial=0))
+
+
+def _huge(sizes: np.ndarray) -> np.ndarray:
+    """The elements far above all the rest, such as masked logits: their noise is theirs alone."""
+    exponents = np.frexp(np.maximum(sizes, 1))[1]
+    present = np.flatnonzero(np.bincount(exponents.ravel()))
+    below_a_gap = present[:-1][np.diff(present) >= GAP_BITS]
+    return np.asarray(exponents > below_a_gap.min(initial=present.max(initial=0)))
 
 
 def _wild(sizes: np.ndarray, moved: np.ndarray, floor: float) -> np.ndarray:

@@ -30,6 +30,7 @@ class Style(enum.Enum):
     POSITIVE = "with positive inputs"
     ZEROS = "with inputs of zero"
     BOUNDS = "with inputs at their bounds"
+    SIGNED = "with inputs from -1 to 1"
     MASKED = "with a fully masked row"
 
 
@@ -191,7 +192,7 @@ def _restyled(name: str, value: np.ndarray, uses: _Uses, random: Any, style: Sty
         elif style is Style.BOUNDS:
             is_kept[..., 1:] = False
         return _mask(is_kept, dtype, uses, -np.inf if style is Style.BOUNDS else None)
-    if style is Style.MASKED or (dtype not in FLOATS and style is Style.POSITIVE):
+    if style is Style.MASKED or (dtype not in FLOATS and style in (Style.POSITIVE, Style.SIGNED)):
         return value
     choices: Any
     if uses.limit is not None:
@@ -200,14 +201,16 @@ def _restyled(name: str, value: np.ndarray, uses: _Uses, random: Any, style: Sty
         inside = random.uniform(0.05, 0.95, value.shape)
         if style is Style.POSITIVE:
             return np.asarray(inside, dtype)
-        choices = [0, 1, inside]  # as probabilities and pixels have
+        # As probabilities and pixels have them, or audio and cosines.
+        choices = [-1, 1, 2 * inside - 1] if style is Style.SIGNED else [0, 1, inside]
     elif dtype not in INTEGERS or _is_positions(name, of) or uses.is_opaque:
         return value
     else:
         choices = [np.iinfo(dtype).min, np.iinfo(dtype).max] if dtype.itemsize == 1 else [0, value]
     if style is Style.ZEROS:
         return np.zeros_like(value)
-    return np.asarray(np.choose(random.integers(len(choices), size=value.shape), choices), dtype)
+    picks = random.permutation(value.size).reshape(value.shape) % len(choices)  # each is there
+    return np.asarray(np.choose(picks, choices), dtype)
 
 
 def _sample(name: str, of: TensorType, uses: _Uses, random: Any, seed: int) -> np.ndarray:

@@ -106,7 +106,7 @@ class Trials(list[Trial]):
 
     def add_edges(self, graph: Graph, sizes: dict[str, int]) -> None:
         seen = [inputs_for(graph, 0)]
-        for style in (Style.ZEROS, Style.BOUNDS, Style.MASKED):
+        for style in (Style.ZEROS, Style.BOUNDS, Style.SIGNED, Style.MASKED):
             inputs = inputs_for(graph, 0, style)
             if not any(_are_equal(inputs, other) for other in seen):
                 seen.append(inputs)

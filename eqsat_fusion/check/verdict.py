@@ -21,6 +21,7 @@ from eqsat_fusion.check.comparison import (
     coarsest_float,
     differences,
     is_blank,
+    is_empty,
     tensors,
     title,
 )
@@ -238,6 +239,12 @@ class _Judge:
                 return (
                     f"the input model gives only NaNs for {title((name,))}, so there is nothing "
                     "to compare; give it real inputs with --inputs FILE.npz"
+                )
+            is_static = dict(self._graph.outputs)[name].type.is_static
+            if not is_static and all(is_empty(trial.expected[name]) for trial in self._trials):
+                return (
+                    f"{title((name,))} of the input model is empty on every sample, so there is "
+                    "nothing to compare; give it real inputs with --inputs FILE.npz"
                 )
         chaotic: dict[Key, list[Noise]] = {}
         for noises in self._measured:

@@ -13,7 +13,7 @@ from eqsat_fusion.check.samples import Style, inputs_for
 from eqsat_fusion.frontends.onnx.load import load_graph
 from eqsat_fusion.frontends.onnx.runtimes import Session
 from tests.checks import parsed
-from tests.faults import FAULTS
+from tests.onnx_io.faults import FAULTS
 
 
 def blocks(dtype="float32", is_quantised=False, nudge=1.0):
@@ -210,3 +210,27 @@ def test_the_culprit_among_more_tensors_than_one_run_keeps():
         return parsed(f"g (float[8] x0) => (float[8] x200) {{ {' '.join(ops)} }}")
 
     assert "differs is 'x78'" in check_export(chain("Neg"), chain("Abs")).message
+
+
+def test_a_guard_that_matters_only_at_minus_one_is_missed_by_no_sample():
+    def model(body):
+        numbers = "<float one = {1}, float two = {2}, float half = {0.5}, float eps = {1e-8}>"
+        return parsed(f"g (float[3] x) => (float[3] y) {numbers} {{ {body}  y = Log (c) }}")
+
+    guarded = model("a = Add (x, one)  b = Div (a, two)  c = Add (b, eps)")
+    assert not check_export(guarded, model("a = Mul (x, half)  c = Add (a, half)")).ok
+
+
+def test_masked_logits_excuse_no_fault_in_the_others():
+    def model(bias):
+        return parsed(f"""g (float[8] x) => (float[8] y)
+            <float bias = {{{bias}}}, float[8] hidden = {{0{", -1e9" * 7}}}> {{
+            a = Add (x, bias)  y = Add (a, hidden) }}""")
+
+    assert not check_export(model(0.1), model(0)).ok
+
+
+def test_a_detector_that_finds_nothing_is_not_judged():
+    model = parsed("""g (float[8] x) => (int64[1,n] y) <float least = {99}> {
+        found = Greater (x, least)  y = NonZero (found) }""")
+    assert not check_export(model, model).is_judged
