@@ -20,7 +20,8 @@ METHOD = f"""## The check, on right and on damaged exports
 one fault, at the middle one of the places that can take it: a bias set to zero, a product
 multiplied by {SCALE}, or a Softmax or a Conv's window on the wrong axis. Each cell has the
 verdict and the largest difference at an output, up to the first sample that fails; a dash marks a
-model with no such place. The seconds are those of the default export's check."""
+model with no such place. The seconds are those of the default export's check. A fault may
+be harmless, as a scale is that a norm takes out again: the difference then shows it."""
 
 
 def cell(comparison: Comparison) -> str:
