@@ -5,6 +5,7 @@ import itertools
 import eqsat_fusion as ef
 from bench.common import arguments, model_paths, publish, table
 from eqsat_fusion.targets.npu.schedule.schedules import lower
+from eqsat_fusion.targets.npu.target import Accelerator
 
 MACHINES = ("npu", "tile32")
 MARGIN = 1.05
@@ -14,7 +15,7 @@ def compare(saturated: ef.Saturated, hardware: str) -> tuple[float, bool, int, i
     """The best plan's error, and of several plans: equal bytes, pairs ranked, kept, worst error."""
     best, greedy = (saturated.extract(hardware, extractor=name) for name in ("auto", "greedy"))
     plans = [best.plan, greedy.plan, best.baseline_plan]
-    runs = [(plan.cost, lower(plan, best.hardware).simulate()) for plan in plans]
+    runs = [(plan.cost, lower(plan, Accelerator(best.hardware)).simulate()) for plan in plans]
     errors = [cost.cycles / simulation.cycles - 1 for cost, simulation in runs]
     kept = [
         one.cycles < other.cycles

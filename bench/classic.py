@@ -1,8 +1,8 @@
 """A classic fuser: no rewriting, and only the fusions that pattern-matching compilers all have.
 
-Those are element-wise chains, an op with its element-wise post-ops, and element-wise ops with a
-reduction. To be fair to it, it sees through Reshapes, its kernels are chosen by our cost model and
-extractor, and they run under our scheduler.
+Those are chains of element-wise ops and views (Reshape, Transpose, Slice, Expand), an op with such
+a chain after it, and such a chain with a reduction. To be fair to it, its kernels are chosen by our
+cost model and extractor, and they run under our scheduler.
 """
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
@@ -13,23 +13,23 @@ from eqsat_fusion.fusion.plan import Plan
 from eqsat_fusion.fusion.planner import Planner, Request
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
-from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.target import Accelerator
 
 
-def _is_elementwise(node: ENode) -> bool:
-    return kind_of(node) is Kind.ELEMENTWISE or node.op == "Reshape"
+def _is_injective(node: ENode) -> bool:
+    return kind_of(node) in (Kind.ELEMENTWISE, Kind.VIEW)
 
 
 def _allow_classic_fusions(snapshot: Snapshot) -> None:
     for consumer in (node for eclass in snapshot.classes for node in eclass.nodes):
         for producer in (n for child in consumer.children for n in snapshot.classes[child].nodes):
-            is_post_op = kind_of(producer) is not None and _is_elementwise(consumer)
-            if is_post_op or (_is_elementwise(producer) and kind_of(consumer) is Kind.REDUCTION):
+            is_post_op = kind_of(producer) is not None and _is_injective(consumer)
+            if is_post_op or (_is_injective(producer) and kind_of(consumer) is Kind.REDUCTION):
                 snapshot.fusible[producer, consumer] = "classic"
 
 
-def classic_plan(graph: Graph, hardware: Hardware) -> Plan:
+def classic_plan(graph: Graph, target: Accelerator) -> Plan:
     snapshot = unrewritten(graph)
     for scope in with_inner(snapshot):
         _allow_classic_fusions(scope)
-    return Planner(snapshot, Request(hardware, time_limit=60), {}).select(snapshot).plan
+    return Planner(snapshot, Request(target, time_limit=60)).select(snapshot).plan

@@ -7,7 +7,6 @@ from matplotlib.figure import Figure
 import eqsat_fusion as ef
 from bench.common import PAGE, ROOT, arguments, model_paths, publish, table
 from eqsat_fusion.extract import EXTRACTORS
-from eqsat_fusion.fusion.candidates import default_cuts
 from eqsat_fusion.targets.onnx.export import runtime_graph
 
 CUTS = (1, 2, 4, 8, 16)
@@ -61,8 +60,7 @@ def main() -> None:
         saturated = ef.saturate(path, time_limit=NO_LIMIT)
         results = {cuts: _fresh(saturated, cuts) for cuts in CUTS}
         best = saturated.extract(results[CUTS[-1]].hardware, time_limit=NO_LIMIT)
-        label = f"{name} ({default_cuts(saturated.graph)})"
-        by_cuts[label] = [result.cost.cycles / best.cost.cycles for result in results.values()]
+        by_cuts[name] = [result.cost.cycles / best.cost.cycles for result in results.values()]
         for cuts, result in results.items():
             seconds[cuts] += result.seconds["candidates"] + result.seconds["extract"]
         simulated, cells = best.simulate().cycles, []
@@ -79,7 +77,7 @@ def main() -> None:
             for graph in (saturated.graph, runtime_graph(saturated.snapshot, patterns=False))
         )
         by_order[name] = [result.cost.cycles / best.cost.cycles for result in staged]
-        print(*rows[-1], by_cuts[label], by_order[name], flush=True)
+        print(*rows[-1], by_cuts[name], by_order[name], flush=True)
     _plot(points)
     parts = [
         BY_EXTRACTOR,

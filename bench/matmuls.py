@@ -5,18 +5,12 @@ import math
 
 import eqsat_fusion as ef
 from bench.common import arguments, publish, table
-from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
-from eqsat_fusion.targets.npu.sim.timing import time_routine
-from eqsat_fusion.targets.npu.tiling.search import choose_tiling
 
 CUBES = (256, 512, 1024, 2048)
 SIDES = (256, 384, 512, 768, 1024, 1536, 2048)
 UNEVEN = ((1000, 300, 700), (1500, 1500, 384), (300, 2000, 900), (640, 1280, 640), (1999,) * 3)
-MACHINES = (  # with the multiple of the bound that each aims for
-    ("npu", {}, 1.5),
-    ("npu", {"dram.thrift": 0}, 1.5),
-    ("tile32", {}, 2),
-)
+MACHINES = {"npu": 1.5, "tile32": 2}  # with the multiple of the bound that each aims for
+OBJECTIVES = ("cycles", "dram_bytes")
 
 
 def matmul(m: int, k: int, n: int) -> ef.Graph:
@@ -30,34 +24,36 @@ def bound(m: int, k: int, n: int, hardware: ef.Hardware) -> float:
     return 4 * max(m * k + k * n + m * n, rereading)
 
 
-def cube(side: int, hardware: ef.Hardware) -> str:
-    graph, peak = matmul(side, side, side), hardware.array.rows * hardware.array.cols
-    timeline = time_routine(lower_kernel(graph, choose_tiling(graph, hardware), hardware), hardware)
-    traffic = timeline.totals.dram_bytes / bound(side, side, side, hardware)
-    return f"{side**3 / peak / timeline.cycles:.0%}, {traffic:.2f}×"
+def cube(side: int, hardware: ef.Hardware, objective: str) -> str:
+    simulation = ef.optimize(matmul(side, side, side), hardware, objective=objective).simulate()
+    traffic = simulation.dram_bytes / bound(side, side, side, hardware)
+    return f"{simulation.utilization:.0%}, {traffic:.2f}×"
 
 
 def main() -> None:
     arguments(__doc__)
     shapes, rows = [*itertools.product(SIDES, repeat=3), *UNEVEN], []
-    for name, changes, aim in MACHINES:
-        hardware = ef.Hardware.load(name).with_values(changes)
-        hasty = hardware.with_values({"dram.thrift": 0})
+    saturated = {shape: ef.saturate(matmul(*shape)) for shape in shapes}
+    for (name, aim), objective in itertools.product(MACHINES.items(), OBJECTIVES):
+        hardware = ef.Hardware.load(name)
         traffic, delays = [], []
-        for shape in shapes:
-            cost, fastest = (choose_tiling(matmul(*shape), h).cost for h in (hardware, hasty))
+        for shape, each in saturated.items():
+            cost, fastest = (
+                each.extract(hardware, objective=o).cost for o in (objective, "cycles")
+            )
             traffic.append(cost.dram_bytes / bound(*shape, hardware))
             delays.append(cost.cycles / fastest.cycles - 1)
         rows.append(
             (
-                ", ".join([f"`{name}`", *(f"`{key} = {v}`" for key, v in changes.items())]),
-                *(cube(side, hardware) for side in CUBES),
+                f"`{name}`",
+                f"`{objective}`",
+                *(cube(side, hardware, objective) for side in CUBES),
                 f"{sum(ratio <= aim for ratio in traffic)} of {len(shapes)} within {aim}×",
                 f"{max(traffic):.2f}×",
                 f"{sum(delays) / len(delays):.1%}, {max(delays):.0%}",
             )
         )
-    header = ("hardware", *(f"{side:,}³" for side in CUBES))
+    header = ("hardware", "objective", *(f"{side:,}³" for side in CUBES))
     header += ("all shapes", "most bytes", "cycles given up: mean, most")
     publish(
         "matmuls",
@@ -65,7 +61,7 @@ def main() -> None:
         "bytes as a multiple of the bound: the larger of the three matrices' size and 2MNK/√S + MN "
         "elements, for an SRAM of S elements. The other columns are predicted, for all shapes with "
         f"sides in {SIDES} and {len(UNEVEN)} uneven ones. Staying near the bound gives up cycles "
-        "against `dram.thrift = 0`.\n\n" + table(header, rows),
+        "against the default objective.\n\n" + table(header, rows),
     )
 
 

@@ -9,13 +9,14 @@ from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.samples import sample_inputs
 from eqsat_fusion.targets.npu.schedule.schedules import lower
+from eqsat_fusion.targets.npu.target import Accelerator
 
 METHOD = """## Whole models
 
 Simulated on `npu` with the `best` schedule, at batch 1 and sequence 128. Unfused is one kernel an
-op. Classic has no rewriting and fuses element-wise chains, post-ops, and element-wise ops with a
-reduction; it gets our cost model, extractor and scheduler. The error is the largest difference
-between the simulator's outputs and ONNX Runtime's."""
+op. Classic has no rewriting and fuses chains of element-wise ops and views, Transposes among them:
+alone, after an op, or before a reduction. It gets our cost model, extractor and scheduler. The
+error is the largest difference between the simulator's outputs and ONNX Runtime's."""
 
 
 def main() -> None:
@@ -30,8 +31,9 @@ def main() -> None:
         if inputs is not None:
             comparison = compare(ours.outputs, reference_outputs(path, inputs))
             error = f"{comparison.max_error:.0e}" if comparison.ok else "FAILED"
-        plans = result.baseline_plan, classic_plan(result.saturated.graph, result.hardware)
-        unfused, classic = (lower(plan, result.hardware).simulate() for plan in plans)
+        target = Accelerator(result.hardware)
+        plans = result.baseline_plan, classic_plan(result.saturated.graph, target)
+        unfused, classic = (lower(plan, target).simulate() for plan in plans)
         gains[name] = classic.cycles / ours.cycles
         rows.append(
             [

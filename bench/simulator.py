@@ -13,6 +13,7 @@ from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.samples import sample_inputs
 from eqsat_fusion.targets.npu.hardware.machine import PRESETS
 from eqsat_fusion.targets.npu.schedule.schedules import SCHEDULES, lower
+from eqsat_fusion.targets.npu.target import Accelerator
 
 LARGE = ("bert", "resnet50")
 SMALL = ("minilm", "resnet18")
@@ -45,7 +46,8 @@ def schedules(saturated: ef.Saturated, preset: str) -> list[str]:
     names = {*plan.inputs, *(name for _, name in plan.outputs), *(read & plan.constants.keys())}
     types = [plan.types[name] for name in names]
     unavoidable = sum(t.size * (hardware.element_bytes or t.dtype.itemsize) for t in types)
-    macs = lower(result.baseline_plan, hardware).simulate().total.macs  # with nothing recomputed
+    unfused = lower(result.baseline_plan, Accelerator(hardware))  # with nothing recomputed
+    macs = unfused.simulate().total.macs
     floor = max(
         macs / (hardware.array.rows * hardware.array.cols),
         unavoidable / hardware.dram.bytes_per_cycle,

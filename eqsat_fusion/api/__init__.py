@@ -10,7 +10,8 @@ from eqsat_fusion.api.saturation import Settings
 from eqsat_fusion.errors import checked_seconds
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source
-from eqsat_fusion.fusion.planner import CostFunction, Extractor
+from eqsat_fusion.fusion.objective import CostFunction, Objective
+from eqsat_fusion.fusion.planner import Extractor
 from eqsat_fusion.targets.npu.hardware import Hardware
 
 __all__ = ["Result", "Saturated", "optimize", "saturate"]
@@ -58,15 +59,20 @@ def optimize(
     *,
     cost: CostFunction | None = None,
     cuts: int | None = None,
+    objective: str = "cycles",
 ) -> Result:
     """The cheapest fused program for `graph`: an ef.Graph, an onnx.ModelProto or a model's path.
 
     `dims` and `shapes` bind symbolic sizes. `rules` adds rule files and `without` leaves rules
-    out. Tensors in `keep` are stored, and those in `inline` never are. `cost` prices a kernel in
-    place of its cycles, and `cuts` is how many fused kernels are tried for each tensor.
+    out. Tensors in `keep` are stored, and those in `inline` never are. `objective` is what the
+    kernels and their tilings minimise: "cycles", "dram_bytes" or "energy"; a `cost` function takes
+    its place. `cuts` is how many fused kernels are tried for each tensor.
     """
-    Hardware.load(hardware)  # a mistake in it should not wait for saturation
+    Hardware.load(hardware)  # a mistake in these should not wait for saturation
+    Objective(objective, cost)
     share = SATURATION_SHARE * checked_seconds(time_limit)
     saturated = saturate(graph, dims, shapes, math, rules, without, share)
     left = max(0.0, time_limit - saturated.seconds["saturate"])
-    return saturated.extract(hardware, extractor, keep, inline, left, cost=cost, cuts=cuts)
+    return saturated.extract(
+        hardware, extractor, keep, inline, left, cost=cost, cuts=cuts, objective=objective
+    )

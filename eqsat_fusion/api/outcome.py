@@ -14,28 +14,29 @@ from eqsat_fusion.extract.extractors import OUT_OF_TIME
 from eqsat_fusion.files import Sources
 from eqsat_fusion.fusion.baseline import baseline_plan, unrewritten
 from eqsat_fusion.fusion.explain import explain
+from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan
 from eqsat_fusion.fusion.planner import Planner, Request
-from eqsat_fusion.fusion.pricing import Tilings
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.npu.hardware import Hardware
 
 
 class Outcome:
     @no_full_collections()
     def __init__(
-        self, saturated: Saturation, request: Request, tilings: Tilings, sources: Sources
+        self, saturated: Saturation, hardware: Hardware, request: Request, sources: Sources
     ) -> None:
-        self._sources = sources
-        self.saturated, self.hardware, self._request = saturated, request.hardware, request
-        planner = Planner(saturated.snapshot, request, tilings)
+        self._sources, self.objective = sources, request.objective.name
+        self.saturated, self.hardware, self._request = saturated, hardware, request
+        planner = Planner(saturated.snapshot, request)
         started = time.perf_counter()
         plain = unrewritten(saturated.graph)
-        self.baseline_plan = baseline_plan(plain, request.hardware, tilings)
+        self.baseline_plan = baseline_plan(plain, request.target, request.objective)
         self.seconds = saturated.seconds | {"baseline": time.perf_counter() - started}
         self._searched = self._selection = planner.select(saturated.snapshot)
         self.seconds |= self._searched.seconds
-        if request.is_free and _is_worse(self.cost, self.baseline):
-            self._selection = Planner(plain, request, tilings).select(plain)
+        if request.is_free and _is_worse(self.cost, self.baseline, request.objective):
+            self._selection = Planner(plain, request).select(plain)
 
     @property
     def plan(self) -> Plan:
@@ -76,7 +77,7 @@ class Outcome:
         """The extractor, and whether its search was exact, a beam, or cut short."""
         notes = [self._searched.extraction.method]
         if not all(scope.enumeration.is_complete for scope in self._searched.with_inner()):
-            notes.append("fewer candidates, for lack of time")
+            notes.append("fewer cuts, and so fewer candidates, for lack of time")
         if self._selection is not self._searched:
             notes.append("no better than the baseline, which is used")
         return "; ".join(notes)
@@ -121,6 +122,7 @@ def op_count(plan: Plan) -> int:
     return sum(len(step.ops) + sum(map(op_count, step.bodies)) for step in plan.steps)
 
 
-def _is_worse(cost: Cost, baseline: Cost) -> bool:
+def _is_worse(cost: Cost, baseline: Cost, objective: Objective) -> bool:
     does_more = cost.launches > baseline.launches and cost.dram_bytes > baseline.dram_bytes
-    return does_more or cost.cycles > baseline.cycles
+    is_dearer = objective.measure(cost) > objective.measure(baseline)
+    return is_dearer or (does_more and objective.is_speed)

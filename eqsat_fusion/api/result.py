@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,26 @@ from eqsat_fusion.display import Drawable
 from eqsat_fusion.extract import write_gym
 from eqsat_fusion.files import PathLike, require_unread
 from eqsat_fusion.fusion.run import run_plan
+from eqsat_fusion.fusion.target import Target, Unschedulable
 from eqsat_fusion.ir.evaluate import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.targets.cpu import compile_plan
+from eqsat_fusion.targets.cpu.prices import Processor
+from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.program import Program
 from eqsat_fusion.targets.npu.schedule.schedules import lower
 from eqsat_fusion.targets.npu.sim.simulation import Simulation
+from eqsat_fusion.targets.npu.target import Accelerator
 from eqsat_fusion.targets.onnx.export import runtime_graph
 from eqsat_fusion.targets.onnx.write.model import to_model
 from eqsat_fusion.targets.onnx.write.opsets import Opset
 from eqsat_fusion.targets.onnx.write.saving import save_model
 
 log = logging.getLogger("eqsat_fusion")
+
+
+def target_for(hardware: Hardware) -> Target:
+    return Processor(hardware) if hardware.target == "cpu" else Accelerator(hardware)
 
 
 class Result(Outcome, Drawable):
@@ -44,7 +53,15 @@ class Result(Outcome, Drawable):
     def lower(self, schedule: str = "best") -> Program:
         """The uOps. `schedule` is "best", "naive" or "resident"."""
         log.info("lowering %s launches", f"{self.cost.launches:,}")
-        program = lower(self.plan, self.hardware, schedule)
+        request = self._request
+        if not isinstance(target := request.target, Accelerator):
+            target = Accelerator(self.hardware)
+        try:
+            program = lower(self.plan, target, schedule, request.objective)
+        except Unschedulable:  # the CPU runs kernels that no scratchpad holds
+            request = replace(request, target=target)
+            plan = Outcome(self.saturated, self.hardware, request, self._sources).plan
+            program = lower(plan, target, schedule, request.objective)
         program.sources = self._sources
         return program
 
@@ -116,7 +133,8 @@ class Result(Outcome, Drawable):
             return self
         last = self._other_size
         if last is None or last[0] != sizes:
-            resized = Result(saturated.resized(sizes), self._request, {}, self._sources)
+            request = replace(self._request, target=target_for(self.hardware))
+            resized = Result(saturated.resized(sizes), self.hardware, request, self._sources)
             last = self._other_size = sizes, resized
         return last[1]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from eqsat_fusion import explore
 from eqsat_fusion.api.arguments import checked_count, names
-from eqsat_fusion.api.result import Result
+from eqsat_fusion.api.result import Result, target_for
 from eqsat_fusion.api.saturation import Saturation
 from eqsat_fusion.display import Drawable
 from eqsat_fusion.egraph import provably_equal
@@ -17,11 +17,12 @@ from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.frontends.onnx.load import load_graph
-from eqsat_fusion.fusion.assembly import class_names, kernel_of
-from eqsat_fusion.fusion.names import locate, tensor_named
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
+from eqsat_fusion.fusion.names import class_names, locate, tensor_named
+from eqsat_fusion.fusion.objective import CostFunction, Objective
 from eqsat_fusion.fusion.plan import Kernel
-from eqsat_fusion.fusion.planner import CostFunction, Extractor, Planner, Request
-from eqsat_fusion.fusion.pricing import Tilings
+from eqsat_fusion.fusion.planner import Extractor, Planner, Request
+from eqsat_fusion.fusion.target import Target
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.npu.hardware import Hardware
@@ -32,7 +33,7 @@ log = logging.getLogger("eqsat_fusion")
 class Saturated(Saturation, Drawable):
     """Made by `ef.saturate`."""
 
-    _tilings: tuple[Hardware, Tilings] | None = None
+    _target: tuple[Hardware, Target] | None = None
 
     def extract(
         self,
@@ -44,24 +45,24 @@ class Saturated(Saturation, Drawable):
         *,
         cost: CostFunction | None = None,
         cuts: int | None = None,
+        objective: str = "cycles",
     ) -> Result:
         """The cheapest plan for one machine. The arguments are those of `ef.optimize`."""
-        if cost is not None and not callable(cost):
-            raise Error(f"cost is {cost!r}; give a function from a kernel to a number")
+        machine = Hardware.load(hardware)
         request = Request(
-            Hardware.load(hardware),
+            self._target_for(machine),
+            Objective(objective, cost),
             extractor,
             names("keep", keep),
             names("inline", inline),
-            cost,
-            None if cuts is None else checked_count("cuts", cuts),
+            DEFAULT_CUTS if cuts is None else checked_count("cuts", cuts),
             checked_seconds(time_limit),
         )
         log.info("choosing kernels among %s e-nodes", f"{self.node_count:,}")
         sources = dict(self._sources)
         if not isinstance(hardware, Hardware):
             sources[Path(hardware).absolute()] = "the hardware file"
-        return Result(self, request, self._tilings_for(request.hardware), sources)
+        return Result(self, machine, request, sources)
 
     def tensor(self, name: str) -> Tensor:
         """A tensor of the model, from which to build expressions for `equal`."""
@@ -86,11 +87,11 @@ class Saturated(Saturation, Drawable):
     def candidates(self, name: str, hardware: PathLike | Hardware = "npu") -> list[Kernel]:
         """The kernels that could store a tensor, cheapest first."""
         snapshot, eclass = locate(self.snapshot, name)
-        request = Request(Hardware.load(hardware))
-        planner = Planner(self.snapshot, request, self._tilings_for(request.hardware))
-        found = planner.enumerate(snapshot, also=(eclass,)).candidates.get(eclass, [])
-        labels = class_names(snapshot, [name])
-        return sorted((kernel_of(each, labels) for each in found), key=lambda k: k.cost.cycles)
+        planner = Planner(self.snapshot, Request(self._target_for(Hardware.load(hardware))))
+        enumeration = planner.enumerate(snapshot, also=(eclass,))
+        enumeration.pricer.names = class_names(snapshot, [name])
+        found = map(enumeration.pricer.kernel, enumeration.candidates.get(eclass, []))
+        return sorted(found, key=lambda kernel: kernel.cost.cycles)
 
     def equal(self, one: str | Tensor, other: str | Tensor) -> bool:
         """Whether the rules prove two tensors equal. Each is a name, or an expression."""
@@ -116,11 +117,11 @@ class Saturated(Saturation, Drawable):
             return explore.egraph_view(self.snapshot, around=around, size=size)
         return self.extract(hardware).show_egraph(around, size)
 
-    def _tilings_for(self, hardware: Hardware) -> Tilings:
-        """Only the last machine's are kept: a sweep visits hundreds."""
-        if self._tilings is None or self._tilings[0] != hardware:
-            self._tilings = hardware, {}
-        return self._tilings[1]
+    def _target_for(self, hardware: Hardware) -> Target:
+        """Only the last machine's prices are kept: a sweep visits hundreds."""
+        if self._target is None or self._target[0] != hardware:
+            self._target = hardware, target_for(hardware)
+        return self._target[1]
 
     def __repr__(self) -> str:
         return (

@@ -12,12 +12,15 @@ from eqsat_fusion.fusion.plan import Role, host_reason
 def rows(result: Outcome) -> list[tuple[str, int, int]]:
     """(what, before, after)"""
     before, after = result.baseline, result.cost
-    return [
+    found = [
         ("ops", op_count(result.baseline_plan), op_count(result.plan)),
         ("launches", before.launches, after.launches),
         ("DRAM bytes", before.dram_bytes, after.dram_bytes),
         ("cycles", before.cycles, after.cycles),
     ]
+    if result.objective == "energy":
+        found.append(("energy, pJ", before.energy_pj, after.energy_pj))
+    return found
 
 
 def _opaque(result: Outcome) -> Counter[str]:
@@ -64,6 +67,7 @@ def notes(result: Outcome, is_exported: bool = False) -> list[tuple[str, str]]:
         *(("opaque", f"{_counted(ops)} ({why})") for why, ops in _opaque_by_reason(result).items()),
         *((f"{label} rules", ", ".join(rules)) for label, rules in sorted(by_label.items())),
         ("saturation", f"{saturated.stop_reason}, {saturated.node_count:,} e-nodes"),
+        ("objective", "" if result.objective == "cycles" else result.objective),
         ("extraction", result.method + gap),
         ("time limit", late and f"{late} ran out of time; {advice}"),
         ("changed", "no: there was nothing to rewrite or fuse" if is_plain and not late else ""),
@@ -100,6 +104,7 @@ def as_data(result: Outcome, is_exported: bool = False) -> dict[str, Any]:
     saturated = result.saturated
     return {
         "hardware": result.hardware.name,
+        "objective": result.objective,
         "baseline": {"ops": op_count(result.baseline_plan), **asdict(result.baseline)},
         "cost": {"ops": op_count(result.plan), **asdict(result.cost)},
         "changed": result.changed,

@@ -12,6 +12,8 @@ from eqsat_fusion.cli.outputs import check_outputs
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import EXTRACTORS
 from eqsat_fusion.frontends.onnx.file.model import Source, read_model
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
+from eqsat_fusion.fusion.objective import OBJECTIVES
 from eqsat_fusion.targets.npu.hardware.machine import preset_names
 
 
@@ -33,6 +35,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") 
         default="reassociate",
         help="the rules that may be used; default: reassociate",
     )
+    add(
+        "--objective",
+        choices=OBJECTIVES,
+        default="cycles",
+        help="what to minimise; default: cycles",
+    )
     add("--extractor", choices=EXTRACTORS, default="auto", help="default: auto")
     for flag, metavar, text in (
         ("--dim", "NAME=N", "bind a symbolic dimension"),
@@ -51,7 +59,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") 
         "--cuts",
         type=int,
         metavar="N",
-        help="fused kernels tried for each tensor; default: 8, or down to 3 for a varied model",
+        help=f"fused kernels tried for each tensor; default: {DEFAULT_CUTS}",
     )
     add("--json", action="store_true", help="print one JSON object")
 
@@ -114,6 +122,7 @@ def optimized(arguments: argparse.Namespace, *outputs: str, is_sized: bool = Fal
         arguments.inline,
         arguments.time_limit,
         cuts=arguments.cuts,
+        objective=arguments.objective,
     )
     return Job(result, {name: result.explain(name) for name in arguments.explain}, inputs)
 

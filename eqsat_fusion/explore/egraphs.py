@@ -8,8 +8,7 @@ from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.explore.diagram import Box, Diagram, Item, Step, call, constant_text, shortened
 from eqsat_fusion.explore.graphs import leaf, model_name
 from eqsat_fusion.explore.view import View
-from eqsat_fusion.fusion.assembly import class_names
-from eqsat_fusion.fusion.names import tensor_named, with_inner
+from eqsat_fusion.fusion.names import class_names, tensor_named, with_inner
 from eqsat_fusion.ir.tensor import Tensor
 
 NODES_SHOWN = 5  # of one e-class

@@ -1,1 +1,1 @@
-"""Kernel candidates, their tilings and costs, and the plan that is chosen from them."""
+"""Kernel candidates, and the plan that is chosen from them. A target gives their prices."""

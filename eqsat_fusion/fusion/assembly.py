@@ -6,39 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
-from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
-from eqsat_fusion.fusion.pricing import Candidate
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.fusion.names import unused
+from eqsat_fusion.fusion.plan import Cost, Plan, Role
+from eqsat_fusion.fusion.pricing import Candidate, Pricer, is_projection, node_origins
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.types import TensorType
 
 Steps = Sequence[tuple[Candidate, Collection[int]]]  # each with the classes taken from it
-
-
-def class_names(snapshot: Snapshot, preferred: Collection[str] = ()) -> list[str]:
-    """A name for each class: one of the user's where it has any."""
-    graph = snapshot.graph
-    wanted = {
-        snapshot.class_of[graph.tensors[name]]: name
-        for name in reversed([*preferred, *(name for name, _ in graph.outputs)])
-        if graph.tensors.get(name) in snapshot.class_of
-    }
-    names = []
-    for index, eclass in enumerate(snapshot.classes):
-        if eclass.input is not None:
-            names.append(eclass.input.name)
-        elif eclass.tensors:
-            names.append(wanted.get(index, eclass.tensors[0].name))
-        else:
-            stem = eclass.nodes[0].op.lower() if eclass.nodes else "constant"
-            names.append(_unused(f"{stem}.{index}", graph.tensors))
-    return names
-
-
-def _unused(name: str, taken: Collection[str]) -> str:
-    while name in taken:
-        name += "'"
-    return name
 
 
 def with_bodies(candidate: Candidate, bodies: Mapping[ENode, Sequence[Plan]]) -> Cost:
@@ -50,32 +25,13 @@ def with_bodies(candidate: Candidate, bodies: Mapping[ENode, Sequence[Plan]]) ->
     return cost
 
 
-def _own(node: ENode) -> tuple[str, ...]:
-    return node.source.origins if node.source else ()
-
-
-def kernel_of(candidate: Candidate, names: Sequence[str], origins: Sequence[str] = ()) -> Kernel:
-    """A candidate as users see it."""
-    own = (name for node in candidate.nodes for name in _own(node))
-    return Kernel(
-        tuple(node.op for node in candidate.nodes),
-        tuple(dict.fromkeys(origins or own)),
-        tuple(names[eclass] for eclass in candidate.inputs),
-        tuple(names[eclass] for eclass in candidate.outputs),
-        candidate.cost,
-        candidate.role,
-        candidate.graph,
-        candidate.tiling,
-    )
-
-
 def assemble(
-    snapshot: Snapshot,
+    pricer: Pricer,
     steps: Steps,
-    names: Sequence[str],
     origins: Mapping[int, Sequence[str]],
     bodies: Mapping[ENode, Sequence[Plan]],
 ) -> Plan:
+    snapshot, names = pricer.snapshot, pricer.names
     graph, classes = snapshot.graph, snapshot.classes
     types = {tensor.name: tensor.type for tensor in graph.inputs}
     taken = {*graph.tensors, *names}
@@ -88,7 +44,7 @@ def assemble(
 
     def stored(eclass: int | None, stem: str, tensor_type: TensorType) -> str:
         """What nobody takes from a kernel still needs a name, and one of its own."""
-        name = _unused(f"{stem}.unused", taken) if eclass is None else names[eclass]
+        name = unused(f"{stem}.unused", taken) if eclass is None else names[eclass]
         taken.add(name)
         types[name] = tensor_type
         return name
@@ -116,11 +72,12 @@ def assemble(
             name
             for node in candidate.nodes
             for name in origins.get(node.eclass, ())
-            if name in _own(node) or all(name not in _own(rival) for rival in forms[node.eclass])
+            if name in node_origins(node)
+            or all(name not in node_origins(rival) for rival in forms[node.eclass])
         ]
         kernels.append(
             replace(
-                kernel_of(candidate, names, covered),
+                pricer.kernel(candidate, covered),
                 outputs=tuple(outputs),
                 cost=with_bodies(candidate, bodies),
                 node=_host_node(snapshot, root, outputs[0])
@@ -140,10 +97,6 @@ def assemble(
         tuple(kernels),
         tuple((name, names[eclass]) for name, eclass in results),
     )
-
-
-def is_projection(node: ENode) -> bool:
-    return node.op == OUTPUT and not node.is_foreign
 
 
 def _host_node(snapshot: Snapshot, node: ENode, name: str) -> Node:

@@ -1,15 +1,14 @@
 """The input as it stands: one kernel an op, Reshapes free, under the same scheduler."""
 
 from eqsat_fusion.egraph.snapshot import OUTPUT, EClass, ENode, Snapshot
-from eqsat_fusion.errors import Error
-from eqsat_fusion.fusion.assembly import assemble, class_names
+from eqsat_fusion.fusion.assembly import assemble
+from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Plan
-from eqsat_fusion.fusion.pricing import Pricer, Tilings
+from eqsat_fusion.fusion.pricing import Pricer
+from eqsat_fusion.fusion.target import Target, Unschedulable
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType
-from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
 
 
 def unrewritten(graph: Graph) -> Snapshot:
@@ -41,19 +40,16 @@ def unrewritten(graph: Graph) -> Snapshot:
     return Snapshot(graph, classes, class_of, "saturated", [], {})
 
 
-def baseline_plan(snapshot: Snapshot, hardware: Hardware, tilings: Tilings) -> Plan:
+def baseline_plan(snapshot: Snapshot, target: Target, objective: Objective) -> Plan:
     """`snapshot` is an `unrewritten` one."""
-    pricer = Pricer(snapshot, hardware, tilings)
+    pricer = Pricer(snapshot, target, objective)
     steps, bodies = [], {}
     for node in (node for eclass in snapshot.classes for node in eclass.nodes):
         try:
             steps.append((pricer.alone(node), (node.eclass,)))
         except Unschedulable as failure:
             name = node.source.name if node.source else node.op
-            raise Error(
-                f"hardware {hardware.name!r} has too little SRAM for any tiling of node {name!r} "
-                f"({node.op}): {failure}; raise [sram] bytes"
-            ) from None
+            raise failure.error(f"node {name!r} ({node.op})") from None
         if node.bodies:
-            bodies[node] = [baseline_plan(body, hardware, tilings) for body in node.bodies]
-    return assemble(snapshot, steps, class_names(snapshot), {}, bodies)
+            bodies[node] = [baseline_plan(body, target, objective) for body in node.bodies]
+    return assemble(pricer, steps, {}, bodies)

@@ -8,17 +8,13 @@ from collections.abc import Collection, Iterator
 
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.cuts import ANCHORS, Cut, joined
-from eqsat_fusion.fusion.forms import Forms, is_reduction, kind_of
+from eqsat_fusion.fusion.forms import Forms, is_alias, is_reduction, is_statistics, kind_of
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 from eqsat_fusion.fusion.ranking import Flows, Ranked, best_first
-from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
+from eqsat_fusion.fusion.target import Unschedulable
 
-USUAL_CUTS = 8
-FEWEST_CUTS = 3
-# Equal kernels are tiled once, so the time goes with a model's unlike ops rather than its depth.
-MANY_UNLIKE_OPS = 64
+DEFAULT_CUTS = 8
 LATE_CUTS = 1  # kept for each class once the time limit has passed
 MAX_OPS = 96  # in one kernel
 # A kernel that costs this much more than its parts apart will not pay with more ops either, unless
@@ -26,21 +22,10 @@ MAX_OPS = 96  # in one kernel
 HOPELESS = 1.1
 
 
-def default_cuts(graph: Graph) -> int:
-    """Fewer for a model of many unlike ops. Half the cuts save only some 30% of the tilings."""
-    unlike = {
-        (node.op, node.attrs, *(tensor.type for tensor in node.inputs))
-        for node in graph.live_nodes()
-        if node.foreign is None and node.op != "Reshape"
-    }
-    share = min(1.0, MANY_UNLIKE_OPS / max(1, len(unlike)))
-    return max(FEWEST_CUTS, round(USUAL_CUTS * share**2))
-
-
 class Enumeration:
     """`candidates` has the ways to store each class. `failures` says why one op alone has none.
 
-    With `by_cycles`, a kernel is left out if smaller ones do the same in no more cycles.
+    A kernel is left out if smaller ones do the same for less, except under a user's cost function.
     """
 
     def __init__(
@@ -51,9 +36,8 @@ class Enumeration:
         inline: Collection[int],
         cuts: int,
         deadline: float,
-        by_cycles: bool,
     ) -> None:
-        self.forms, self.pricer, self.by_cycles = forms, pricer, by_cycles
+        self.forms, self.pricer = forms, pricer
         self.keep, self.inline = frozenset(keep), frozenset(inline)
         self.candidates: dict[int, list[Candidate]] = {}
         self.failures: dict[ENode, Unschedulable] = {}
@@ -151,36 +135,35 @@ class Enumeration:
         """Enter the cut as a candidate if it is one, and say whether it is worth growing."""
         root = ranked.cut.root
         # A kernel that ends in a Reshape is that kernel without it, and a free alias.
-        is_alias = root.op == "Reshape" and root.children[0] not in self.inline
-        if is_alias or root.eclass in self.inline:
+        if (is_alias(root) and root.children[0] not in self.inline) or root.eclass in self.inline:
             return True
         try:
             candidate = self.pricer.tiled(ranked.cut)
         except Unschedulable:
             return False
         self._flows.learn(ranked, candidate)
-        apart = self._cycles_apart(candidate) if len(ranked.cut.anchors) > 1 else math.inf
-        if candidate.cost.cycles <= apart:
+        apart = self._apart(candidate) if len(ranked.cut.anchors) > 1 else math.inf
+        together = self.pricer.measure(candidate)
+        if together <= apart:
             self.candidates[root.eclass].append(candidate)
         round_trip = 2 * self._flows.transfer[root.eclass]
-        return candidate.cost.cycles <= max(HOPELESS * apart, apart + round_trip)
+        return together <= max(HOPELESS * apart, apart + round_trip)
 
-    def _cycles_apart(self, whole: Candidate) -> float:
-        """The cycles in which the candidates so far give the same outputs from the same leaves."""
-        if not self.by_cycles:
+    def _apart(self, whole: Candidate) -> float:
+        """The cost at which the candidates so far give the same outputs from the same leaves."""
+        if self.pricer.objective.function is not None:
             return math.inf
-        cycles = dict.fromkeys(whole.cut.leaves, 0.0)
+        costs = dict.fromkeys(whole.cut.leaves, 0.0)
         total = 0.0
         for node in whole.nodes:
             best = math.inf
             for part in self.candidates[node.eclass]:
-                if part.cost.cycles < best and part.cut.leaves <= cycles.keys():
-                    best = min(
-                        best, part.cost.cycles + sum(map(cycles.__getitem__, part.cut.leaves))
-                    )
+                if part.cut.leaves <= costs.keys():
+                    below = sum(map(costs.__getitem__, part.cut.leaves))
+                    best = min(best, self.pricer.measure(part) + below)
             if node.eclass in whole.outputs:
                 total, best = total + best, 0.0
-            cycles[node.eclass] = best
+            costs[node.eclass] = best
         return total
 
     def _leaks(self, cut: Cut) -> int:
@@ -211,7 +194,7 @@ class Enumeration:
                     return False
                 if not all((source, node) in forms.snapshot.fusible for source in sources):
                     return False
-                if node.op == "Reshape" and not self._is_passage(reader):
+                if is_alias(node) and not self._is_passage(reader):
                     return False
         return self.pricer.bytes[reader] <= self.pricer.bytes[eclass]
 
@@ -221,7 +204,7 @@ class Enumeration:
         inner = {
             eclass for eclass in forms.shared.intersection(cut.nodes) if forms.is_needed(eclass)
         }
-        if root.op == "Moments":  # the norm's second half reads the same operand
+        if is_statistics(root):  # the norm's second half reads the same operand
             operand = (forms.storage(root.children[0]), root.children[0])
             inner.update([eclass for eclass in operand if eclass in cut.nodes][:1])
         elif not forms.is_needed(root.eclass):
@@ -238,5 +221,5 @@ class Enumeration:
                 more = self.pricer.tiled(cut, stored)
             except Unschedulable:
                 continue
-            if more.cost.cycles < self._cycles_apart(more):
+            if self.pricer.measure(more) < self._apart(more):
                 yield more

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from eqsat_fusion.extract import Choice, Problem
 from eqsat_fusion.fusion.candidates import Enumeration
-from eqsat_fusion.fusion.pricing import Candidate
+from eqsat_fusion.fusion.pricing import Candidate, Pricer
+
+# Between plans of equal cost, take fewer ops, and then the input's own. Both are exact in binary.
+OP_COST = 2**-6
+REWRITE_COST = 2**-10
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,22 @@ class Covering:
         return list(steps.values())
 
 
-def covering(
-    enumeration: Enumeration, objective: Callable[[Candidate], float], names: list[str]
-) -> Covering:
-    forms, names = enumeration.forms, list(names)
+def _cost(candidate: Candidate, pricer: Pricer) -> float:
+    if pricer.objective.function is None:
+        rewritten = sum(node.source is None for node in candidate.nodes)
+        return pricer.measure(candidate) + OP_COST * len(candidate.nodes) + REWRITE_COST * rewritten
+    if not candidate.cost.launches:
+        return 0.0
+    return pricer.objective.of(pricer.kernel(candidate), candidate.cost)
+
+
+def covering(enumeration: Enumeration) -> Covering:
+    forms, names = enumeration.forms, list(enumeration.pricer.names)
     nodes: list[Choice] = []
     candidates: list[Candidate | None] = []
     for eclass, options in enumeration.candidates.items():
         for candidate in options:
-            if (cost := objective(candidate)) == math.inf:
+            if (cost := _cost(candidate, enumeration.pricer)) == math.inf:
                 continue
             children = tuple(dict.fromkeys(c for c in candidate.inputs if c in forms.nodes))
             owner = eclass if len(candidate.outputs) == 1 else len(names)

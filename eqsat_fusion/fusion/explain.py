@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from eqsat_fusion.egraph.snapshot import ENode
-from eqsat_fusion.fusion.assembly import is_projection, kernel_of
 from eqsat_fusion.fusion.candidates import MAX_OPS
 from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined, joins
 from eqsat_fusion.fusion.names import places, tensor_named
+from eqsat_fusion.fusion.objective import OBJECTIVES
 from eqsat_fusion.fusion.plan import Role, host_reason
 from eqsat_fusion.fusion.planner import Selection
-from eqsat_fusion.fusion.pricing import Candidate
-from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
-from eqsat_fusion.targets.npu.tiling.search import TooLarge
+from eqsat_fusion.fusion.pricing import Candidate, is_projection
+from eqsat_fusion.fusion.target import Unschedulable
 
 LABEL_ENDS = 8  # ops shown at each end of a long kernel
 
@@ -30,6 +29,7 @@ class _Explanation:
     def __init__(self, selection: Selection, name: str, eclass: int) -> None:
         self.selection, self.name, self.eclass = selection, name, eclass
         self.snapshot, self.enumeration = selection.snapshot, selection.enumeration
+        self.pricer = selection.enumeration.pricer
         self.steps = [candidate for candidate, _ in selection.steps]
 
     def lines(self) -> Iterator[str]:
@@ -51,7 +51,7 @@ class _Explanation:
             times = f", and is recomputed in {len(holders)} kernels" if len(holders) > 1 else ""
             yield f"{self.name} is fused: it stays on chip{times}."
         elif writers[0].role is Role.ALIAS:
-            source = self.selection.names[writers[0].inputs[0]]
+            source = self.pricer.names[writers[0].inputs[0]]
             yield f"{self.name} is a free view of {source}, which is stored."
         else:
             yield f"{self.name} is stored."
@@ -60,7 +60,7 @@ class _Explanation:
             yield from self._membership(step, self.eclass)
 
     def _label(self, step: Candidate) -> str:
-        kernel = kernel_of(step, self.selection.names)
+        kernel = self.pricer.kernel(step)
         ops = kernel.ops
         if len(ops) > 2 * LABEL_ENDS + 1:
             ops = (*ops[:LABEL_ENDS], f"…{len(ops) - 2 * LABEL_ENDS} more…", *ops[-LABEL_ENDS:])
@@ -101,7 +101,7 @@ class _Explanation:
                 eclass = self.snapshot.class_of.get(node.outputs[0], -1)
                 if eclass in chosen:
                     step = next(step for step in self.steps if eclass in step.cut.nodes)
-                    yield f"It became part of {self.selection.names[eclass]}."
+                    yield f"It became part of {self.pricer.names[eclass]}."
                     yield from self._membership(step, eclass)
                     return
 
@@ -134,22 +134,25 @@ class _Explanation:
         if obstacles := [outcome for outcome in fused if isinstance(outcome, str)]:
             yield from obstacles
         elif readers:
-            together = sum(each.cost.cycles for each in fused if isinstance(each, Candidate))
-            apart = sum(reader.cost.cycles for reader, _ in readers)
-            apart += writer.cost.cycles * (len(writer.outputs) == 1)
+            figure, unit = OBJECTIVES[self.pricer.objective.name]
+            replaced = [reader for reader, _ in readers]
+            if len(writer.outputs) == 1:
+                replaced.append(writer)
+            together = sum(getattr(it.cost, figure) for it in fused if isinstance(it, Candidate))
+            apart = sum(getattr(step.cost, figure) for step in replaced)
             labels = " and ".join(self._label(reader) for reader, _ in readers)
             verb = "Recomputing it in" if len(readers) > 1 else "Fusing it into"
             if together >= apart:
-                difference = f"{together - apart:,} cycles ({together:,} against {apart:,})"
+                difference = f"{together - apart:,} {unit} ({together:,} against {apart:,})"
                 yield f"{verb} {labels} is dearer by {difference}."
             else:
                 yield (
-                    f"{verb} {labels} would save {apart - together:,} cycles, but the search did "
+                    f"{verb} {labels} would save {apart - together:,} {unit}, but the search did "
                     "not choose it; raise cuts or time_limit, or name it in inline."
                 )
 
     def _fused(self, reader: Candidate, producers: list[Cut]) -> Candidate | str:
-        label, pricer = self._label(reader), self.enumeration.pricer
+        label = self._label(reader)
         if reader.cut.root.bodies:
             return f"No rule joins it to {label}: nothing fuses across the border of a body."
         if reader.role is Role.HOST:
@@ -164,12 +167,9 @@ class _Explanation:
         if len(cut.nodes) > MAX_OPS:
             return f"With {label} it would pass the limit of {MAX_OPS} ops in a kernel."
         try:
-            return pricer.tiled(cut, reader.outputs[:-1])
-        except TooLarge as failure:
-            short = failure.needed - pricer.hardware.sram.bytes
-            return f"The SRAM is too small to fuse it into {label}, by {short:,} bytes."
+            return self.pricer.tiled(cut, reader.outputs[:-1])
         except Unschedulable as failure:
-            return f"It cannot share a loop nest with {label}: {failure}."
+            return failure.obstacle(label)
 
 
 def _cone(cut: Cut, eclass: int) -> Cut:

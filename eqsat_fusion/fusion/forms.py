@@ -8,7 +8,8 @@ from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.extract import Choice, Problem, extract
 from eqsat_fusion.ir.ops import OPS, Kind
 
-# One of these does the work of the formula that it was recognised in, in fewer steps.
+# One of these does the work of the formula that it was recognised in, in fewer steps. They go
+# by name, since what sets them apart is that rules recognise them, and not what they compute.
 FUNCTIONS = frozenset(
     {
         *("Gelu", "Swish", "HardSwish", "Mish", "Sigmoid", "Softplus", "HardSigmoid"),
@@ -25,6 +26,16 @@ def kind_of(node: ENode) -> Kind | None:
 
 def is_reduction(node: ENode) -> bool:
     return kind_of(node) is Kind.REDUCTION
+
+
+def is_alias(node: ENode) -> bool:
+    """By name: every view has access maps, but only this one keeps the elements in their order."""
+    return node.op == "Reshape" and not node.is_foreign
+
+
+def is_statistics(node: ENode) -> bool:
+    """By name: rules split this half off a norm, and the other half reads its operand again."""
+    return node.op == "Moments"
 
 
 class Forms:
@@ -51,7 +62,7 @@ class Forms:
         self._storage: dict[int, int] = {}
         for eclass, nodes in self.nodes.items():
             for node in nodes:
-                if node.op == "Reshape" and not node.is_foreign:
+                if is_alias(node):
                     self._storage[eclass] = self.storage(node.children[0])
 
     def storage(self, eclass: int) -> int:
@@ -100,6 +111,7 @@ class Forms:
         classes, shortest = self.snapshot.classes, self._shortest.get(eclass)
         distinct: dict[Any, ENode] = {}
         for node in [*filter(None, [shortest]), *classes[eclass].nodes]:
+            # By name: a scalar body does not say that it commutes.
             operands = sorted(node.children) if node.op in ("Add", "Mul") else node.children
             distinct.setdefault((node.op, node.attrs, *operands), node)
         nodes = [node for node in distinct.values() if eclass not in node.children]
@@ -135,7 +147,7 @@ def _shortest_forms(snapshot: Snapshot, roots: tuple[int, ...]) -> dict[int, ENo
     choices = [
         Choice(
             node.eclass,
-            (0.25 if node.op == "Reshape" else 1) + 0.01 * (node.source is None),
+            (0.25 if is_alias(node) else 1) + 0.01 * (node.source is None),
             tuple(child for child in node.children if classes[child].nodes),
         )
         for node in nodes

@@ -1,6 +1,6 @@
-"""Finds the tensors and nodes that users name, in a graph and in its bodies."""
+"""Names e-classes, and finds the tensors and nodes that users name, also in bodies."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from eqsat_fusion.egraph.snapshot import Snapshot
 from eqsat_fusion.errors import Error, unknown
@@ -58,3 +58,29 @@ def places(snapshot: Snapshot, name: str) -> list[tuple[Snapshot, int]]:
         if tensor in scope.class_of and tensor.constant is None
     )
     raise unknown("tensor or node", name, known)
+
+
+def class_names(snapshot: Snapshot, preferred: Collection[str] = ()) -> list[str]:
+    """A name for each class: one of the user's where it has any."""
+    graph = snapshot.graph
+    wanted = {
+        snapshot.class_of[graph.tensors[name]]: name
+        for name in reversed([*preferred, *(name for name, _ in graph.outputs)])
+        if graph.tensors.get(name) in snapshot.class_of
+    }
+    names = []
+    for index, eclass in enumerate(snapshot.classes):
+        if eclass.input is not None:
+            names.append(eclass.input.name)
+        elif eclass.tensors:
+            names.append(wanted.get(index, eclass.tensors[0].name))
+        else:
+            stem = eclass.nodes[0].op.lower() if eclass.nodes else "constant"
+            names.append(unused(f"{stem}.{index}", graph.tensors))
+    return names
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name += "'"
+    return name

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.types import TensorType
 
 
@@ -17,20 +20,22 @@ class Cost:
     launches: int = 0
     dram_bytes: int = 0
     cycles: int = 0
+    energy_pj: int = 0
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(
             self.launches + other.launches,
             self.dram_bytes + other.dram_bytes,
             self.cycles + other.cycles,
+            self.energy_pj + other.energy_pj,
         )
 
     def __mul__(self, times: int) -> Cost:
-        return Cost(self.launches * times, self.dram_bytes * times, self.cycles * times)
+        return Cost(*(value * times for value in vars(self).values()))
 
 
 class Role(enum.Enum):
-    TILED = "tiled"  # a launch on the accelerator
+    TILED = "tiled"  # a launch on the target
     ALIAS = "alias"  # a Reshape: the same storage under another shape, for free
     HOST = "host"  # one op that runs outside: foreign, empty, or of a size that depends on data
 
@@ -56,9 +61,29 @@ class Kernel:
     # one-element constants are written in. Equal kernels share one graph object. Its last node
     # gives its last output; any other output is an inner value that is stored as well.
     graph: Graph | None = field(default=None, repr=False)
-    tiling: Any = field(default=None, repr=False)
     node: Node | None = field(default=None, repr=False)  # if on the host
     bodies: tuple[Plan, ...] = field(default=(), repr=False)  # of that node
+    # Of `inputs` and `outputs`; None where not even the rank is known.
+    input_shapes: tuple[Shape | None, ...] = field(default=(), repr=False)
+    output_shapes: tuple[Shape | None, ...] = field(default=(), repr=False)
+
+    @property
+    def macs(self) -> int:
+        """The multiply-adds of its matrix products and convolutions."""
+        return _macs(self.graph) if self.graph else 0
+
+
+def work_of(node: Node) -> int:
+    """A primitive's multiply-adds, or its operations on one element."""
+    arguments = (node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
+    product = node.spec.product(*arguments)
+    return node.output.type.size * (product.depth if product else node.spec.taps(*arguments))
+
+
+@functools.lru_cache(1)  # a cost function asks again for each schedule of a kernel
+def _macs(graph: Graph) -> int:
+    nodes = primitives(graph).nodes
+    return sum(work_of(node) for node in nodes if node.spec.kind is Kind.CONTRACTION)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,44 +6,40 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Real
 
 from eqsat_fusion.egraph import origins, rules_used
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import Extraction, Infeasible, Problem, extract
-from eqsat_fusion.fusion.assembly import Steps, assemble, class_names, kernel_of
-from eqsat_fusion.fusion.candidates import Enumeration, default_cuts
+from eqsat_fusion.fusion.assembly import Steps, assemble
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS, Enumeration
 from eqsat_fusion.fusion.covering import covering
 from eqsat_fusion.fusion.cuts import joins
 from eqsat_fusion.fusion.forms import Forms
 from eqsat_fusion.fusion.names import places
-from eqsat_fusion.fusion.plan import Kernel, Plan
-from eqsat_fusion.fusion.pricing import Candidate, Pricer, Tilings
-from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.fusion.objective import SPEED, Objective
+from eqsat_fusion.fusion.plan import Plan
+from eqsat_fusion.fusion.pricing import Pricer
+from eqsat_fusion.fusion.target import Target
 
 Extractor = str | Callable[[Problem], Mapping[int, int]]
-CostFunction = Callable[[Kernel], float]
-# Between plans of equal cycles, take fewer ops, and then the input's own. Both are exact in binary.
-OP_COST = 2**-6
-REWRITE_COST = 2**-10
 ENUMERATION_SHARE = 0.7  # of the time limit; after it, fewer cuts are kept
 
 
 @dataclass(frozen=True)
 class Request:
-    hardware: Hardware
+    target: Target
+    objective: Objective = SPEED
     extractor: Extractor = "auto"
     keep: tuple[str, ...] = ()
     inline: tuple[str, ...] = ()
-    cost: CostFunction | None = None
-    cuts: int | None = None
+    cuts: int = DEFAULT_CUTS
     time_limit: float = math.inf
 
     @property
     def is_free(self) -> bool:
         """Whether the user leaves the choice to us, so that the baseline would do as an answer."""
-        return not self.inline and self.cost is None and not callable(self.extractor)
+        return not self.inline and self.objective.function is None and not callable(self.extractor)
 
 
 @dataclass(eq=False)
@@ -55,7 +51,6 @@ class Selection:
     problem: Problem
     extraction: Extraction
     steps: Steps
-    names: list[str]  # by class
     bodies: list[tuple[Selection, int]]  # each with how often it is taken to run
     seconds: dict[str, float]  # by stage
 
@@ -99,8 +94,8 @@ def _chosen(steps: Steps) -> dict[int, ENode]:
 
 
 class Planner:
-    def __init__(self, snapshot: Snapshot, request: Request, tilings: Tilings) -> None:
-        self.request, self.tilings = request, tilings
+    def __init__(self, snapshot: Snapshot, request: Request) -> None:
+        self.request = request
         now = time.monotonic()
         self.deadline = now + request.time_limit
         self.enumeration_deadline = now + ENUMERATION_SHARE * request.time_limit
@@ -121,16 +116,14 @@ class Planner:
         inline = [eclass for scope, eclass in self.inlined if scope is snapshot]
         outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
         forms = Forms(snapshot, [*outputs, *keep, *also])
-        pricer = Pricer(snapshot, self.request.hardware, self.tilings)
-        by_cycles = self.request.cost is None
-        cuts = default_cuts(snapshot.graph) if self.request.cuts is None else self.request.cuts
-        return Enumeration(forms, pricer, keep, inline, cuts, self.enumeration_deadline, by_cycles)
+        request = self.request
+        pricer = Pricer(snapshot, request.target, request.objective, request.keep)
+        return Enumeration(forms, pricer, keep, inline, request.cuts, self.enumeration_deadline)
 
     def select(self, snapshot: Snapshot) -> Selection:
         started = time.perf_counter()
         enumeration = self.enumerate(snapshot)
-        names = class_names(snapshot, self.request.keep)
-        cover = covering(enumeration, lambda candidate: self._objective(candidate, names), names)
+        cover = covering(enumeration)
         seconds = {"candidates": time.perf_counter() - started}
         inner = {
             node: [self.select(body) for body in node.bodies]
@@ -143,12 +136,12 @@ class Planner:
         try:
             extraction = extract(cover.problem, self.request.extractor, left)
         except Infeasible as failure:
-            raise self._impossible(enumeration, names[failure.eclass]) from None
+            raise self._impossible(enumeration, enumeration.pricer.names[failure.eclass]) from None
         steps = cover.chosen(extraction.choices)
         chosen = _chosen(steps)
         covered = {node.eclass: found for node, found in origins(snapshot, chosen).items()}
         plans = {node: [body.plan for body in bodies] for node, bodies in inner.items()}
-        plan = assemble(snapshot, steps, names, covered, plans)
+        plan = assemble(enumeration.pricer, steps, covered, plans)
         seconds["extract"] = time.perf_counter() - started
         bodies = [
             pair
@@ -158,25 +151,7 @@ class Planner:
         ]
         for body, _ in bodies:
             seconds = {stage: seconds[stage] + body.seconds[stage] for stage in seconds}
-        return Selection(
-            plan, enumeration, cover.problem, extraction, steps, names, bodies, seconds
-        )
-
-    def _objective(self, candidate: Candidate, names: list[str]) -> float:
-        rewritten = sum(node.source is None for node in candidate.nodes)
-        tie_break = OP_COST * len(candidate.nodes) + REWRITE_COST * rewritten
-        if self.request.cost is None:
-            return candidate.cost.cycles + tie_break
-        if not candidate.cost.launches:
-            return 0.0
-        kernel = kernel_of(candidate, names)
-        cost = self.request.cost(kernel)
-        if not isinstance(cost, Real) or not float(cost) >= 0:
-            raise Error(
-                f"the cost function gave {cost!r} for the kernel {'+'.join(kernel.ops)}; "
-                "it must give a number, 0 or more, or infinity to forbid the kernel"
-            )
-        return float(cost)
+        return Selection(plan, enumeration, cover.problem, extraction, steps, bodies, seconds)
 
     def _impossible(self, enumeration: Enumeration, root: str) -> Error:
         snapshot = enumeration.forms.snapshot
@@ -184,11 +159,9 @@ class Planner:
         if inlined:
             return Error(
                 f"no plan for {root!r} keeps {', '.join(map(repr, inlined))} on chip: no rule "
-                "joins it to every reader, or that kernel does not fit the SRAM; take it out of "
+                "joins it to every reader, or that kernel does not fit; take it out of "
                 "inline, and ask explain why it is stored"
             )
         for node, failure in enumeration.failures.items():
-            return Error(
-                f"too little SRAM for any tiling of {node.op}: {failure}; raise [sram] bytes"
-            )
+            return failure.error(node.op)
         return Error(f"the cost function forbids every way to compute {root!r}; allow one")

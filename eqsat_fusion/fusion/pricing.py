@@ -1,24 +1,23 @@
-"""Prices cuts as kernels. Equal kernels share one graph, and are tiled once."""
+"""Prices cuts as kernels. Equal kernels share one graph, and are priced once."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
 from eqsat_fusion.fusion.cuts import Cut
-from eqsat_fusion.fusion.forms import kind_of
-from eqsat_fusion.fusion.plan import Cost, Role
+from eqsat_fusion.fusion.forms import is_alias, kind_of
+from eqsat_fusion.fusion.names import class_names
+from eqsat_fusion.fusion.objective import Objective
+from eqsat_fusion.fusion.plan import Cost, Kernel, Role
+from eqsat_fusion.fusion.target import Target, Unschedulable
 from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.types import TensorType
-from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.hardware.rates import itemsize
-from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
-from eqsat_fusion.targets.npu.tiling.search import Tiling, choose_tiling
 
 UNKNOWN_SIZE = 128  # assumed for an axis whose size depends on the data
 
@@ -34,17 +33,28 @@ class Candidate:
     role: Role
     cost: Cost
     graph: Graph | None = None
-    tiling: Tiling | None = None
 
 
-Tilings = dict[Any, tuple[Graph, Tiling] | Unschedulable]  # by a kernel's signature
+def is_projection(node: ENode) -> bool:
+    return node.op == OUTPUT and not node.is_foreign
+
+
+def node_origins(node: ENode) -> tuple[str, ...]:
+    return node.source.origins if node.source else ()
 
 
 class Pricer:
-    def __init__(self, snapshot: Snapshot, hardware: Hardware, tilings: Tilings) -> None:
-        self.snapshot = snapshot
-        self.hardware = hardware
-        self.tilings = tilings
+    """Classes are named by a `preferred` name where they have one."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        target: Target,
+        objective: Objective,
+        preferred: Collection[str] = (),
+    ) -> None:
+        self.snapshot, self.target, self.objective = snapshot, target, objective
+        self.names = class_names(snapshot, preferred)
         classes = snapshot.classes
         self.bytes = [self._bytes(eclass.type) for eclass in classes]
         self._is_tileable = [
@@ -59,18 +69,15 @@ class Pricer:
         }
         self._described: dict[ENode, tuple[str, bool]] = {}
 
-    def is_tileable(self, node: ENode) -> bool:
-        classes = (node.eclass, *node.children)
-        return kind_of(node) is not None and all(self._is_tileable[each] for each in classes)
-
     def alone(self, node: ENode) -> Candidate:
         """A Reshape for free, an op on the host, or a kernel of one op."""
         cut = Cut.of(node)
-        if not self.is_tileable(node):
+        classes = (node.eclass, *node.children)
+        if kind_of(node) is None or not all(self._is_tileable[each] for each in classes):
             return Candidate(
                 cut, [node], node.children, (node.eclass,), Role.HOST, self._host(node)
             )
-        if node.op == "Reshape":
+        if is_alias(node):
             return Candidate(cut, [node], node.children, (node.eclass,), Role.ALIAS, Cost())
         return self.tiled(cut)
 
@@ -91,17 +98,48 @@ class Pricer:
                 else:
                     signature += (inputs.setdefault(child, len(inputs)), self._types[child])
         outputs = (*sorted(also_stored, key=lambda eclass: -inner[eclass]), cut.root.eclass)
-        key = (*signature, tuple(inner[eclass] for eclass in outputs))
-        if key not in self.tilings:
+        tradeoffs, priced = not self.objective.is_speed, self.target.priced
+        key = (*signature, tuple(inner[eclass] for eclass in outputs), tradeoffs)
+        if (found := priced.get(key)) is None:
             graph = self._graph(nodes, tuple(inputs), outputs)
             try:
-                self.tilings[key] = graph, choose_tiling(graph, self.hardware)
+                found = priced[key] = graph, self.target.prices(graph, tradeoffs)
             except Unschedulable as failure:
-                self.tilings[key] = failure
-        found = self.tilings[key]
+                found = priced[key] = failure
         if isinstance(found, Unschedulable):
             raise found.with_traceback(None)
-        return Candidate(cut, nodes, tuple(inputs), outputs, Role.TILED, found[1].cost, *found)
+        graph, costs = found
+        candidate = Candidate(cut, nodes, tuple(inputs), outputs, Role.TILED, costs[0], graph)
+        if len(costs) > 1:
+            candidate.cost = self.objective.best(self.kernel(candidate), costs)
+        return candidate
+
+    def measure(self, candidate: Candidate) -> float:
+        return self.objective.measure(candidate.cost)
+
+    def kernel(self, candidate: Candidate, origins: Sequence[str] = ()) -> Kernel:
+        """A candidate as users see it."""
+        own = (name for node in candidate.nodes for name in node_origins(node))
+        return Kernel(
+            tuple(node.op for node in candidate.nodes),
+            tuple(dict.fromkeys(origins or own)),
+            tuple(self.names[eclass] for eclass in candidate.inputs),
+            tuple(self.names[eclass] for eclass in candidate.outputs),
+            candidate.cost,
+            candidate.role,
+            candidate.graph,
+            input_shapes=tuple(self.snapshot.classes[c].type.known_shape for c in candidate.inputs),
+            output_shapes=tuple(
+                result.known_shape
+                for result in self._results(candidate.cut.root, candidate.outputs)
+            ),
+        )
+
+    def _results(self, root: ENode, outputs: Sequence[int]) -> list[TensorType]:
+        """A foreign node's class stands for all its outputs."""
+        if root.is_foreign and root.source is not None:
+            return [tensor.type for tensor in root.source.outputs]
+        return [self.snapshot.classes[eclass].type for eclass in outputs]
 
     def _describe(self, node: ENode) -> tuple[str, bool]:
         self._described[node] = f"{node.op}({node.attrs!r})", kind_of(node) is Kind.ELEMENTWISE
@@ -132,21 +170,16 @@ class Pricer:
 
     def _host(self, node: ENode) -> Cost:
         """A launch that streams its operands once. Bodies pay for their own traffic."""
-        if node.op == OUTPUT and not node.is_foreign:
+        if is_projection(node):
             return Cost()
         if node.bodies:
-            return Cost(1, 0, self.hardware.launch_cycles)
+            return self.target.launch
         moved = sum(self.bytes[child] for child in set(node.children))
-        if node.source is not None:
-            moved += sum(self._bytes(tensor.type) for tensor in node.source.outputs)
-        else:
-            moved += self.bytes[node.eclass]
-        dram = self.hardware.dram
-        streaming = dram.latency_cycles + math.ceil(moved / dram.bytes_per_cycle)
-        return Cost(1, moved, self.hardware.launch_cycles + streaming)
+        moved += sum(map(self._bytes, self._results(node, [node.eclass])))
+        return self.target.launch + self.target.latency + self.target.transfer(moved)
 
     def _bytes(self, tensor_type: TensorType) -> int:
         if tensor_type.known_shape is None or tensor_type.known_dtype is None:
             return 0
         sizes = (UNKNOWN_SIZE if isinstance(dim, Symbolic) else dim for dim in tensor_type.shape)
-        return math.prod(sizes) * itemsize(self.hardware, tensor_type.dtype)
+        return math.prod(sizes) * self.target.itemsize(tensor_type.dtype)

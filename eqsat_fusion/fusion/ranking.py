@@ -1,16 +1,16 @@
-"""Orders the cuts of a class before any is tiled, so that few need to be."""
+"""Orders the cuts of a class before any is priced, so that few need to be."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
 from eqsat_fusion.fusion.cuts import Cut
-from eqsat_fusion.fusion.forms import Forms, is_reduction
+from eqsat_fusion.fusion.forms import Forms, is_reduction, is_statistics
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 
 
 @dataclass(eq=False, slots=True)
 class Ranked:
-    """A cut with estimates, in cycles."""
+    """A cut with estimates, in the unit of the objective."""
 
     cut: Cut
     work: float  # beyond the launch and the traffic
@@ -28,8 +28,11 @@ class Flows:
     """
 
     def __init__(self, forms: Forms, pricer: Pricer) -> None:
-        self._forms, self._launch = forms, pricer.hardware.launch_cycles
-        self.transfer = [size / pricer.hardware.dram.bytes_per_cycle for size in pricer.bytes]
+        self._forms, self._measure = forms, pricer.measure
+        target, measure = pricer.target, pricer.objective.measure
+        self._launch = measure(target.launch)
+        by_size = {size: measure(target.transfer(size)) for size in set(pricer.bytes)}
+        self.transfer = [by_size[size] for size in pricer.bytes]
         self._share = [0.0] * len(pricer.bytes)  # what one reader of a class pays
         self._unshared = [0.0] * len(pricer.bytes)  # of that, what no other reader helps to pay
 
@@ -43,25 +46,24 @@ class Flows:
         return Ranked(cut, work, traffic, traffic + work + below, spilled)
 
     def learn(self, ranked: Ranked, candidate: Candidate) -> float:
-        """Replace a cut's estimated work by what its tiling shows."""
-        ranked.work = candidate.cost.cycles - self._launch - ranked.traffic
+        """Replace a cut's estimated work by what its price shows."""
+        ranked.work = self._measure(candidate) - self._launch - ranked.traffic
         return ranked.work
 
     def settle(self, eclass: int, candidates: list[Candidate]) -> None:
         """Fix a class's flow by the best of its candidates."""
         if not candidates:
             return
-        if candidates[0].cut.root.op == "Moments":  # its reader also pays for its operand
-            self._share[eclass] = self._unshared[eclass] = candidates[0].cost.cycles
+        if is_statistics(candidates[0].cut.root):  # its reader also pays for its operand
+            self._share[eclass] = self._unshared[eclass] = self._measure(candidates[0])
             return
-        best = min(candidates, key=lambda candidate: _with_leaves(candidate, self._share))
-        unshared, uses = _with_leaves(best, self._unshared), self._forms.uses.get(eclass, 1)
-        self._share[eclass] = unshared / uses if uses > 1 else _with_leaves(best, self._share)
+        best = min(candidates, key=lambda candidate: self._with_leaves(candidate, self._share))
+        unshared, uses = self._with_leaves(best, self._unshared), self._forms.uses.get(eclass, 1)
+        self._share[eclass] = unshared / uses if uses > 1 else self._with_leaves(best, self._share)
         self._unshared[eclass] = 0 if uses > 1 else unshared
 
-
-def _with_leaves(candidate: Candidate, flows: list[float]) -> float:
-    return candidate.cost.cycles + sum(flows[leaf] for leaf in candidate.cut.leaves)
+    def _with_leaves(self, candidate: Candidate, flows: list[float]) -> float:
+        return self._measure(candidate) + sum(flows[leaf] for leaf in candidate.cut.leaves)
 
 
 def best_first(forms: Forms, cuts: list[Ranked], runners_up: int) -> list[Ranked]:

@@ -19,6 +19,7 @@ from eqsat_fusion.targets.npu.hardware import Hardware
 
 Figures = dict[str, Any]
 LONGEST_ERROR = 2000
+COSTS = ("launches", "dram_bytes", "cycles")  # a row's energy is the simulated one
 
 
 @functools.cache
@@ -74,8 +75,8 @@ def _figures(result: api.Result) -> Figures:
     saturated = result.saturated
     return {
         "status": "ok",
-        **{name: int(value) for name, value in vars(result.cost).items()},
-        **{f"baseline_{name}": int(value) for name, value in vars(result.baseline).items()},
+        **{name: int(getattr(result.cost, name)) for name in COSTS},
+        **{f"baseline_{name}": int(getattr(result.baseline, name)) for name in COSTS},
         "gap": result.gap,
         "method": result.method,
         "stop_reason": saturated.stop_reason,

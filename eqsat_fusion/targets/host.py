@@ -1,4 +1,4 @@
-"""The preset "cpu": this computer, described as an accelerator.
+"""The preset "cpu": this computer's core, and its figures as a hardware file.
 
 Nothing here is timed, so one computer always gets the same plan.
 """
@@ -46,6 +46,7 @@ def host_description() -> dict[str, Any]:
     lanes = core.vector_bytes // 4
     return {
         "name": "cpu",
+        "target": "cpu",
         "clock_mhz": 3000,
         "launch_cycles": 3000,
         "array": {

@@ -3,10 +3,10 @@
 import numpy as np
 
 import eqsat_fusion as ef
-from eqsat_fusion.fusion.plan import Kernel, Plan, Role
+from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.schedule.schedules import lower
-from eqsat_fusion.targets.npu.tiling.search import choose_tiling
+from eqsat_fusion.targets.npu.target import Accelerator
 
 NPU, TILE32 = Hardware.load("npu"), Hardware.load("tile32")
 
@@ -21,33 +21,29 @@ def kernel_graph(build, *shapes):
     return graph
 
 
-def plan_of(hardware, *launches):
+def plan_of(*launches):
     """Each launch is (graph, input names, output names). What none computes is an input."""
     types, inputs, steps = {}, [], []
     for graph, reads, writes in launches:
         inputs += [name for name in reads if name not in types]
         tensors = [*graph.inputs, *(tensor for _, tensor in graph.outputs)]
         types |= {name: t.type for name, t in zip((*reads, *writes), tensors, strict=True)}
-        tiling = choose_tiling(graph, hardware)
         ops = tuple(node.op for node in graph.nodes)
-        steps.append(
-            Kernel(ops, (), tuple(reads), tuple(writes), tiling.cost, Role.TILED, graph, tiling)
-        )
+        steps.append(Kernel(ops, (), tuple(reads), tuple(writes), Cost(), Role.TILED, graph))
     outputs = tuple((name, name) for name in steps[-1].outputs)
     return Plan(types, tuple(inputs), {}, {}, tuple(steps), outputs)
 
 
 def one_kernel(graph, hardware, schedule="best"):
     names = [tensor.name for tensor in graph.inputs], [name for name, _ in graph.outputs]
-    return lower(plan_of(hardware, (graph, *names)), hardware, schedule)
+    return lower(plan_of((graph, *names)), Accelerator(hardware), schedule)
 
 
-def mlp_plan(hardware, size=128):
+def mlp_plan(size=128):
     square = (size, size)
     layer = kernel_graph(lambda x, w: ef.ops.relu(x @ w), square, square)
     last = kernel_graph(lambda x, w: x @ w, square, square)
     return plan_of(
-        hardware,
         (layer, ["x", "w1"], ["h1"]),
         (layer, ["h1", "w2"], ["h2"]),
         (last, ["h2", "w3"], ["y"]),

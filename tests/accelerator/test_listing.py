@@ -10,9 +10,9 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion.cli import main
+from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.targets.npu.program import Program
 from eqsat_fusion.targets.npu.schedule.schedules import SCHEDULES
-from eqsat_fusion.targets.npu.tiling.nest import Unschedulable
 from tests.accelerator.plans import inputs_for, one_kernel
 from tests.accelerator.random_kernels import random_kernel, random_machine
 from tests.checks import parsed

@@ -9,6 +9,7 @@ import eqsat_fusion as ef
 from eqsat_fusion.cli import main
 from eqsat_fusion.targets.npu.schedule.schedules import lower
 from eqsat_fusion.targets.npu.sim import machine
+from eqsat_fusion.targets.npu.target import Accelerator
 from tests.accelerator.plans import TILE32, mlp_plan
 from tests.accelerator.test_listing import WITH_HOST_OPS
 from tests.checks import parsed
@@ -16,7 +17,7 @@ from tests.checks import parsed
 
 @pytest.fixture(scope="module")
 def program():
-    return lower(mlp_plan(TILE32), TILE32)
+    return lower(mlp_plan(), Accelerator(TILE32))
 
 
 def test_kernels_add_up(program):

@@ -13,6 +13,7 @@ from eqsat_fusion.targets.npu.isa.table import UopTable
 from eqsat_fusion.targets.npu.isa.uops import Tile
 from eqsat_fusion.targets.npu.program import Program
 from eqsat_fusion.targets.npu.schedule.schedules import lower
+from eqsat_fusion.targets.npu.target import Accelerator
 from tests.accelerator.plans import NPU, inputs_for, kernel_graph, mlp_plan, one_kernel
 
 SMALL = NPU.with_values({"array.rows": 4, "array.cols": 4, "sram.bytes": 900, "vector.lanes": 4})
@@ -180,7 +181,7 @@ def test_each_fault_is_named(mutate, message):
 
 
 def test_faults_between_kernels():
-    best, resident = (lower(mlp_plan(NPU), NPU, name) for name in ("best", "resident"))
+    best, resident = (lower(mlp_plan(), Accelerator(NPU), name) for name in ("best", "resident"))
     steps, addresses = best.code.steps, best.code.addresses
     for message, mutant in {
         "'h1' is read before it is computed": with_code(best, steps=steps[1:]),

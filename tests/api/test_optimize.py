@@ -190,7 +190,7 @@ def test_a_plan_worse_than_the_baseline_is_not_returned(monkeypatch):
     h = graph.input("x", (256, 512)) @ graph.input("u", (512, 512))
     graph.output("y", (h + 1) @ graph.input("v", (512, 512)))
     monkeypatch.setattr("eqsat_fusion.fusion.planner.extract", dearest)
-    monkeypatch.setattr("eqsat_fusion.fusion.candidates.Enumeration._cycles_apart", lambda *_: 1e18)
+    monkeypatch.setattr("eqsat_fusion.fusion.candidates.Enumeration._apart", lambda *_: 1e18)
     result = ef.optimize(graph, "tile32")
     assert result.cost == result.baseline
     assert "baseline" in result.method

@@ -23,7 +23,11 @@ def test_growth_has_the_model_and_each_iteration():
 
 def test_before_and_after_are_labelled_with_their_figures(result):
     axes = ef.plots.before_after(result).axes[0]
-    costs = [value for cost in (result.baseline, result.cost) for value in vars(cost).values()]
+    costs = [
+        value
+        for cost in (result.baseline, result.cost)
+        for value in (cost.launches, cost.dram_bytes, cost.cycles)
+    ]
     assert [text.get_text() for text in axes.texts] == [f"{value:,}" for value in costs]
     share = result.cost.cycles / result.baseline.cycles
     assert axes.patches[-1].get_width() == pytest.approx(100 * share)

@@ -24,10 +24,11 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """An accelerator. The attributes follow the file: `hardware.sram.bytes`."""
+    """A machine. The attributes follow the file: `hardware.sram.bytes`."""
 
     name: str = key(str, "custom")
     version: int = key(int, FORMAT_VERSION, least=1)
+    target: str = key(str, "npu", choices=("npu", "cpu"))  # whose prices choose the kernels
     clock_mhz: float = key(float, least=1e-6)
     launch_cycles: int = key(int)
     element_bytes: int = key(int, 0)  # 0: each tensor's bytes follow its dtype

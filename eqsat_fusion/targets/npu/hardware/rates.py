@@ -55,3 +55,11 @@ def channel_cycles(hardware: Hardware, size: Any, run: Any) -> Any:
 def on_chip_cycles(hardware: Hardware, elements: Any) -> Any:
     """Copying between two places in SRAM, which is as wide as the vector unit."""
     return elements / hardware.vector.lanes
+
+
+def energy_pj(
+    hardware: Hardware, macs: Any = 0, vector_ops: Any = 0, sram_bytes: Any = 0, dram_bytes: Any = 0
+) -> Any:
+    energy = hardware.energy
+    computing = macs * energy.mac_pj + vector_ops * energy.vector_pj
+    return computing + sram_bytes * energy.sram_byte_pj + dram_bytes * energy.dram_byte_pj

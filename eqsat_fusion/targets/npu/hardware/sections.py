@@ -42,7 +42,7 @@ class Dram:
     bytes_per_cycle: float = key(float, least=1e-6)
     latency_cycles: int = key(int)
     burst_bytes: int = key(int, 64, least=1)
-    thrift: float = key(float, 0.5)  # the share of cycles that a MatMul may give up for bytes
+    thrift: float = key(float, 0.5)  # has no effect; files that set it must still load
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Keeps tensors in SRAM from one kernel to the next, and prefetches weights, where that pays.
 
 Such tensors lie at the bottom of SRAM, and each kernel is tiled again for the rest. A tensor stays
-only if the simulator finds the kernels that it touches faster, so this never loses to `best`.
+only if the simulator finds the kernels that it touches cheaper, so this never loses to `best`.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel
-from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.ir.strided import Strided, whole
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.addresses import Extent, first_fit
-from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.isa.allocation import tensor_bytes
 from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch
 from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
@@ -27,8 +28,8 @@ from eqsat_fusion.targets.npu.isa.uops import Remote, Tile, Uop
 from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
 from eqsat_fusion.targets.npu.schedule.overlap import in_parts, overlapped
 from eqsat_fusion.targets.npu.sim.timing import time_routine
-from eqsat_fusion.targets.npu.tiling.nest import Engine, Unschedulable
-from eqsat_fusion.targets.npu.tiling.search import choose_tiling
+from eqsat_fusion.targets.npu.tiling.nest import Engine
+from eqsat_fusion.targets.npu.tiling.search import search_tilings
 
 # A tensor is tried only if moving it takes this share of the cycles of the kernels that it spans.
 WORTH_TRYING = 0.002
@@ -46,7 +47,7 @@ class _Stay(NamedTuple):
 class _Setting(NamedTuple):
     """All that a launch's routine depends on."""
 
-    graph: Graph
+    kernel: Kernel  # the first of those that share a routine
     reserved: int = 0
     on_chip: tuple[tuple[int, int], ...] = ()  # ports, with their addresses
     prefetched: tuple[tuple[TensorType, int], ...] = ()  # with their addresses
@@ -55,12 +56,14 @@ class _Setting(NamedTuple):
 class _Outcome(NamedTuple):
     routine: Routine
     predicted: Cost
-    simulated: tuple[int, int]  # cycles, then DRAM bytes
+    simulated: tuple[float, int, int]  # the objective's value; for ties, cycles and DRAM bytes
 
 
-def keep_resident(code: Code, kernels: Sequence[Kernel], hardware: Hardware) -> Code:
+def keep_resident(
+    code: Code, kernels: Sequence[Kernel], hardware: Hardware, objective: Objective
+) -> Code:
     """`kernels` are those that the steps were lowered from."""
-    search = _Search(code, kernels, hardware)
+    search = _Search(code, kernels, hardware, objective)
     stays = sorted(_between_kernels(code), key=lambda stay: code.types[stay.name].size)
     refused = [stay for stay in stays if not search.improves(stay)]
     for stay in refused:
@@ -105,27 +108,33 @@ def _prefetches(code: Code) -> Iterator[_Stay]:
 
 
 class _Search:
-    def __init__(self, code: Code, kernels: Sequence[Kernel], hardware: Hardware) -> None:
+    def __init__(
+        self, code: Code, kernels: Sequence[Kernel], hardware: Hardware, objective: Objective
+    ) -> None:
         self.code = code
         self.hardware = hardware
+        self.objective = objective
         self.owners = code.storage()
         self.launches = {i: step for i, step in enumerate(code.steps) if isinstance(step, Launch)}
-        self.graphs = {i: kernel.graph for i, kernel in enumerate(kernels) if kernel.graph}
+        self.kernels: dict[Routine, Kernel] = {}
         self.stays: dict[int, dict[_Stay, Extent]] = {index: {} for index in self.launches}
         self.outcomes: dict[_Setting, _Outcome | None] = {}
         for index, launch in self.launches.items():
-            if (plain := _Setting(self.graphs[index])) not in self.outcomes:
-                self.outcomes[plain] = self._timed(launch.routine, launch.predicted)
+            if launch.routine not in self.kernels:
+                kernel = self.kernels[launch.routine] = kernels[index]
+                self.outcomes[_Setting(kernel)] = self._timed(
+                    kernel, launch.routine, launch.predicted
+                )
 
     def improves(self, stay: _Stay, instead_of: _Stay | None = None) -> bool:
-        """Whether the stay makes the program faster. Only then is it kept."""
+        """Whether the stay makes the program cheaper. Only then is it kept."""
         size = tensor_bytes(self.code.types[stay.name], self.hardware)
         steps = sorted({*stay.steps, *(instead_of or stay).steps})
         previous, before = {index: self.stays[index] for index in steps}, self._cost(steps)
         others = {i: {s: e for s, e in previous[i].items() if s != instead_of} for i in steps}
         extent = first_fit(size, (taken for i in stay.steps for taken in others[i].values()))
         moving = size / self.hardware.dram.bytes_per_cycle
-        if extent.end >= self.hardware.sram.bytes or moving < WORTH_TRYING * before[0]:
+        if extent.end >= self.hardware.sram.bytes or moving < WORTH_TRYING * before[1]:
             return False
         self.stays |= others | {index: others[index] | {stay: extent} for index in stay.steps}
         if self._cost(steps) < before:
@@ -144,13 +153,13 @@ class _Search:
         tensors = launch.tensors + tuple(self._prefetched(index))
         return Launch(launch.ops, launch.origins, outcome.predicted, outcome.routine, tensors)
 
-    def _cost(self, steps: Sequence[int]) -> tuple[float, float]:
-        cycles, dram_bytes = 0, 0
+    def _cost(self, steps: Sequence[int]) -> tuple[float, ...]:
+        outcomes = []
         for outcome in map(self._outcome, steps):
             if outcome is None:
-                return np.inf, np.inf
-            cycles, dram_bytes = cycles + outcome.simulated[0], dram_bytes + outcome.simulated[1]
-        return cycles, dram_bytes
+                return np.inf, np.inf, np.inf
+            outcomes.append(outcome.simulated)
+        return tuple(map(sum, zip(*outcomes, strict=True)))
 
     def _prefetched(self, index: int) -> dict[str, int]:
         stays = self.stays[index].items()
@@ -163,7 +172,7 @@ class _Search:
 
     def _outcome(self, index: int) -> _Outcome | None:
         setting = _Setting(
-            self.graphs[index],
+            self.kernels[self.launches[index].routine],
             max((extent.end for extent in self.stays[index].values()), default=0),
             tuple(self._resident(index).items()),
             tuple((self.code.types[name], at) for name, at in self._prefetched(index).items()),
@@ -173,23 +182,37 @@ class _Search:
         return self.outcomes[setting]
 
     def _lowered(self, setting: _Setting) -> _Outcome | None:
-        graph, reserved, on_chip, prefetched = setting
+        kernel, reserved, on_chip, prefetched = setting
+        graph, tradeoffs, ports = (
+            kernel.graph,
+            not self.objective.is_speed,
+            frozenset(dict(on_chip)),
+        )
+        assert graph is not None
         try:
-            tiling = choose_tiling(
-                graph, self.hardware, reserved=reserved, on_chip=frozenset(dict(on_chip))
+            found = search_tilings(
+                graph, self.hardware, tradeoffs, reserved=reserved, on_chip=ports
             )
+            tiling = found[self.objective.best(kernel, list(found))]
             routine = lower_kernel(graph, tiling, self.hardware, reserved, dict(on_chip))
         except (Unschedulable, Error):
             return None  # too little room is left
         predicted = tiling.cost
         for value, (tensor_type, address) in enumerate(prefetched, len(tiling.nest.steps)):
             routine = _with_prefetch(routine, tensor_type, value, address)
-            predicted += Cost(dram_bytes=tensor_bytes(tensor_type, self.hardware))
-        return self._timed(overlapped(routine, self.hardware) if prefetched else routine, predicted)
+            size = tensor_bytes(tensor_type, self.hardware)
+            energy = rates.energy_pj(self.hardware, sram_bytes=size, dram_bytes=size)
+            predicted += Cost(dram_bytes=size, energy_pj=round(energy))
+        if prefetched:
+            routine = overlapped(routine, self.hardware)
+        return self._timed(kernel, routine, predicted)
 
-    def _timed(self, routine: Routine, predicted: Cost) -> _Outcome:
+    def _timed(self, kernel: Kernel, routine: Routine, predicted: Cost) -> _Outcome:
         timeline = time_routine(routine, self.hardware)
-        return _Outcome(routine, predicted, (timeline.cycles, timeline.totals.dram_bytes))
+        cycles, totals = timeline.cycles, timeline.totals
+        cost = Cost(1, totals.dram_bytes, cycles, round(totals.energy_pj(self.hardware)))
+        value = self.objective.of(kernel, cost)
+        return _Outcome(routine, predicted, (value, cycles, totals.dram_bytes))
 
 
 def _with_prefetch(routine: Routine, tensor_type: TensorType, value: int, address: int) -> Routine:

@@ -3,37 +3,41 @@
 import dataclasses
 
 from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.fusion.objective import SPEED, Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.allocation import allocate_dram
 from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch, Step
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.program import Program
 from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
 from eqsat_fusion.targets.npu.schedule.resident import keep_resident
+from eqsat_fusion.targets.npu.target import Accelerator
 from eqsat_fusion.targets.npu.tiling.search import choose_tiling
 
 SCHEDULES = ("best", "naive", "resident")
 
 
-def lower(plan: Plan, hardware: Hardware, schedule: str = "best") -> Program:
+def lower(
+    plan: Plan, target: Accelerator, schedule: str = "best", objective: Objective = SPEED
+) -> Program:
+    """Raises Unschedulable if another target priced the plan, and a kernel has no tiling."""
     if schedule not in SCHEDULES:
         raise unknown("schedule", schedule, SCHEDULES)
-    return Program(_Lowerer(hardware, schedule).code(plan), hardware, schedule)
+    return Program(_Lowerer(target, schedule, objective).code(plan), target.hardware, schedule)
 
 
 class _Lowerer:
-    def __init__(self, hardware: Hardware, schedule: str) -> None:
-        self.hardware = hardware
-        self.schedule = schedule
-        self.routines: dict[Graph, tuple[Routine, Cost]] = {}
+    def __init__(self, target: Accelerator, schedule: str, objective: Objective) -> None:
+        self.target, self.hardware = target, target.hardware
+        self.schedule, self.objective = schedule, objective
+        self.routines: dict[tuple[Graph, Cost], tuple[Routine, Cost]] = {}
 
     def code(self, plan: Plan) -> Code:
         steps = tuple(map(self._step, plan.steps))
         code = Code(plan.types, plan.inputs, plan.defaults, plan.constants, steps, plan.outputs)
         if self.schedule == "resident":
-            code = keep_resident(code, plan.steps, self.hardware)
+            code = keep_resident(code, plan.steps, self.hardware, self.objective)
         return dataclasses.replace(code, addresses=allocate_dram(code, self.hardware))
 
     def _step(self, kernel: Kernel) -> Step:
@@ -47,13 +51,14 @@ class _Lowerer:
             return dataclasses.replace(call, assumed=sum(inside, kernel.cost))
         graph = kernel.graph
         assert graph is not None
-        if graph not in self.routines:
-            tiling = kernel.tiling
+        if (key := (graph, kernel.cost)) not in self.routines:
             if self.schedule == "naive":
                 tiling = choose_tiling(graph, self.hardware, naive=True)
+            else:
+                tiling = self.target.tiling(kernel, self.objective)
             try:
-                self.routines[graph] = lower_kernel(graph, tiling, self.hardware), tiling.cost
+                self.routines[key] = lower_kernel(graph, tiling, self.hardware), tiling.cost
             except Error as error:
                 raise Error(f"the kernel that computes {outputs[-1]!r}: {error}") from None
-        routine, cost = self.routines[graph]
+        routine, cost = self.routines[key]
         return Launch(ops, origins, cost, routine, inputs + outputs)

@@ -26,6 +26,11 @@ class UopWork(NamedTuple):
     macs: Any = 0
     vector_ops: Any = 0
 
+    def energy_pj(self, hardware: Hardware) -> float:
+        return rates.energy_pj(
+            hardware, self.macs, self.vector_ops, self.sram_bytes, self.dram_bytes
+        )
+
 
 def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndarray, UopWork]:
     """By uOp, its cycles and its engine or the DRAM channel; and the sum of all their work."""

@@ -58,7 +58,7 @@ class Report:
 
 
 def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Report:
-    totals, energy = timeline.totals, hardware.energy
+    totals = timeline.totals
     peak = hardware.array.rows * hardware.array.cols
     roofline = max(
         totals.macs / peak,
@@ -76,10 +76,7 @@ def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Re
         busy=timeline.busy,
         stalls=timeline.stalls,
         peak_sram_bytes=timeline.peak_sram_bytes,
-        energy_pj=totals.macs * energy.mac_pj
-        + totals.vector_ops * energy.vector_pj
-        + totals.sram_bytes * energy.sram_byte_pj
-        + totals.dram_bytes * energy.dram_byte_pj,
+        energy_pj=totals.energy_pj(hardware),
         roofline_cycles=math.ceil(roofline),
     )
 

@@ -7,9 +7,10 @@ the chunks backward, and so starts on the two chunks of the left operand that ar
 
 import dataclasses
 
+from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.targets.npu.tiling.buffers import readers_of
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Interval, is_micro_panel
-from eqsat_fusion.targets.npu.tiling.nest import Banking, LoopKind, Nest, Step, Unschedulable
+from eqsat_fusion.targets.npu.tiling.nest import Banking, LoopKind, Nest, Step
 
 
 def banking_axis(nest: Nest) -> int | None:

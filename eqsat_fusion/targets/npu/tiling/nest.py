@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.spec import Kind, Product, Reach
 from eqsat_fusion.ir.strided import Strided
@@ -21,10 +22,6 @@ from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
 from eqsat_fusion.targets.npu.tiling import intervals as intervals
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval
-
-
-class Unschedulable(Exception):
-    """These ops cannot share a loop nest, whatever the tile sizes."""
 
 
 class Engine(enum.Enum):

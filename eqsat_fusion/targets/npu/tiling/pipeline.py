@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import maximum, minimum
 
+from eqsat_fusion.targets.npu.hardware import rates
 from eqsat_fusion.targets.npu.tiling.buffers import Buffer, Buffering, needed_early
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
 from eqsat_fusion.targets.npu.tiling.loops import LoopTree
@@ -83,6 +84,7 @@ class Prediction:
     channel_cycles: Any
     iterations: Any  # of the busiest loop
     doubled: Doubled
+    tree: LoopTree
 
 
 def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
@@ -188,7 +190,15 @@ class Predictor:
         cycles = self._cold(once, inner, 1) + self.workload.hardware.launch_cycles
         channel = total(inner.channel, once.early_load, once.late_load, once.store)
         iterations = functools.reduce(maximum, tree.runs.values())
-        return Prediction(cycles, dram_bytes, channel, iterations, doubled)
+        return Prediction(cycles, dram_bytes, channel, iterations, doubled, tree)
+
+    def energy_pj(self, prediction: Prediction) -> Any:
+        moved = prediction.dram_bytes
+        energy = rates.energy_pj(self.workload.hardware, sram_bytes=moved, dram_bytes=moved)
+        for step in self.nest.steps:
+            if not is_zero(each := self._fitting(self.workload.energy_pj(step))):
+                energy = energy + prediction.tree.count(step.loops) * each
+        return energy
 
     def _busy(self, tree: LoopTree, spared: Any) -> tuple[dict[int, Busy], Any]:
         """By loop, before any load is spared; and the DRAM bytes of all, after that."""

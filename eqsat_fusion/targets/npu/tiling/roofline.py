@@ -1,4 +1,4 @@
-"""The least that a kernel can cost, however it is tiled."""
+"""Lower bounds on a kernel's cycles and DRAM bytes."""
 
 import math
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.plan import Cost
+from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
@@ -18,8 +21,8 @@ from eqsat_fusion.targets.npu.tiling.buffers import Buffer, Buffering, assign_bu
 from eqsat_fusion.targets.npu.tiling.choices import ROWS, STRIPS, Choices, Effort, choices_for
 from eqsat_fusion.targets.npu.tiling.groups import with_groups_as_batches
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Split, measure
-from eqsat_fusion.targets.npu.tiling.nest import Nest, Rows, Unschedulable, build_nest
-from eqsat_fusion.targets.npu.tiling.pipeline import Predictor
+from eqsat_fusion.targets.npu.tiling.nest import Nest, Rows, build_nest
+from eqsat_fusion.targets.npu.tiling.pipeline import Prediction, Predictor
 from eqsat_fusion.targets.npu.tiling.roofline import least_work
 from eqsat_fusion.targets.npu.tiling.workload import Workload
 
@@ -27,13 +30,13 @@ from eqsat_fusion.targets.npu.tiling.workload import Workload
 CHANNEL_WEIGHT = 0.1
 ITERATION_WEIGHT = 2
 ITERATION_POWER = 0.004  # twice the iterations must save 0.3%
-# Re-reading operands can save cycles, at a cost in energy and in bandwidth for others. A MatMul's
-# tiling that moves more than this multiple of the I/O bound must be faster by `dram.thrift`.
-THRIFTY_TRAFFIC = 1.5
 # A kernel is searched further if it is this far above its roofline bound, or reads a tensor twice.
 WORTH_ANOTHER_ORDER = 1.04
 WORTH_STRIPS = 1.1
 WORTH_BANKING = 1.15  # of its bytes
+WORTH_OTHER_ROWS = 1.5  # of its bytes
+# Of the slower tilings, one is offered for each such factor that they save in bytes or energy.
+TRADEOFF_STEP = 1.03
 # With room for this many array tiles, smaller blocks are tried only if nothing else fits.
 ROOMY_TILES = 64
 
@@ -49,20 +52,36 @@ class Tiling:
 
 
 class TooLarge(Unschedulable):
-    def __init__(self, needed: int, capacity: int) -> None:
+    def __init__(self, needed: int, capacity: int, machine: str) -> None:
         super().__init__(f"its smallest tiles need {needed:,} bytes of SRAM, of {capacity:,}")
-        self.needed = needed
+        self.short, self.machine = needed - capacity, machine
+
+    def obstacle(self, kernel: str) -> str:
+        return f"The SRAM is too small to fuse it into {kernel}, by {self.short:,} bytes."
+
+    def error(self, node: str) -> Error:
+        return Error(
+            f"hardware {self.machine!r} has too little SRAM for any tiling of {node}: {self}; "
+            "raise [sram] bytes"
+        )
 
 
-def choose_tiling(
+def choose_tiling(graph: Graph, hardware: Hardware, naive: bool = False) -> Tiling:
+    """The fastest tiling of a kernel's graph, or with `naive` its unrolling in array tiles."""
+    (tiling,) = search_tilings(graph, hardware, naive=naive).values()
+    return tiling
+
+
+def search_tilings(
     graph: Graph,
     hardware: Hardware,
+    tradeoffs: bool = False,
     *,
     naive: bool = False,
     reserved: int = 0,
     on_chip: frozenset[int] = frozenset(),
-) -> Tiling:
-    """The best tiling of a kernel's graph, or with `naive` its plain unrolling in array tiles.
+) -> dict[Cost, Tiling]:
+    """The fastest tiling; with `tradeoffs`, also slower ones that take fewer bytes or less energy.
 
     `reserved` bytes of SRAM are not the kernel's, and the ports `on_chip` are kept there.
     """
@@ -76,25 +95,81 @@ def choose_tiling(
     if best is None and (batched := with_groups_as_batches(simple)):
         best = search.best(build_nest(batched, Rows.STREAMED, on_chip))
     if best is None:
-        raise TooLarge(int(search.needed), search.capacity)
-    return best.tiling
+        raise TooLarge(int(search.needed), search.capacity, hardware.name)
+    tilings = (option.tiling(naive) for option in (_front(search.grids) if tradeoffs else [best]))
+    return {tiling.cost: tiling for tiling in tilings}
 
 
-class _Scored(NamedTuple):
-    score: float
-    tiling: Tiling
+@dataclass(eq=False)
+class _Grid:
+    """The tilings of one nest that fit, under one order of its loops."""
+
+    predictor: Predictor
+    order: tuple[int, ...]
+    prediction: Prediction
+    scores: Any
+
+    @functools.cached_property
+    def energy_pj(self) -> Any:
+        return self.predictor.energy_pj(self.prediction)
 
 
-def _has_io_bound(nest: Nest) -> bool:
-    """It is known for one MatMul, fused or not, but only estimated for a Conv or a chain."""
-    return [step.node.op for step in nest.steps if step.product and step.node] == ["MatMul"]
+class _Option(NamedTuple):
+    """One tiling of a grid."""
+
+    grid: _Grid
+    at: int
+
+    def of(self, values: Any) -> float:
+        return float(values[self.at] if getattr(values, "ndim", 0) else values)
+
+    @property
+    def score(self) -> float:
+        return self.of(self.grid.scores)
+
+    @property
+    def dram_bytes(self) -> int:
+        return round(self.of(self.grid.prediction.dram_bytes))
+
+    @property
+    def cycles(self) -> int:
+        return round(self.of(self.grid.prediction.cycles))
+
+    @property
+    def nest(self) -> Nest:
+        return self.grid.predictor.nest
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        settings, knobs = self.grid.predictor.settings, self.grid.predictor.workload.knobs
+        return tuple(knob.splits[settings[knob.axis][self.at]] for knob in knobs)
+
+    def tiling(self, is_naive: bool) -> Tiling:
+        doubled = self.grid.prediction.doubled
+        buffering = Buffering(sum(level for level, fits in doubled.items() if self.of(fits)))
+        cost = Cost(1, self.dram_bytes, self.cycles, round(self.of(self.grid.energy_pj)))
+        return Tiling(self.nest, self.splits, self.grid.order, buffering, cost, is_naive)
 
 
-def _splits_rows(tiling: Tiling, choices: Choices) -> bool:
+def _front(grids: list[_Grid]) -> list[_Option]:
+    """Fastest first, the tilings that save bytes or energy against every faster one."""
+    columns = [
+        np.broadcast_arrays(number, np.arange(np.size(grid.scores)), *figures)
+        for number, grid in enumerate(grids)
+        for figures in [(grid.scores, grid.prediction.dram_bytes, grid.energy_pj)]
+    ]
+    table = np.concatenate(columns, axis=1, dtype=float)
+    numbers, places, _, *spent = table[:, table[2].argsort(kind="stable")]
+    values = np.round(spent) + 1
+    steps = np.ceil(np.log(values / values.min(axis=1, keepdims=True)) / math.log(TRADEOFF_STEP))
+    gains = np.diff(np.minimum.accumulate(steps, axis=1), prepend=np.inf).any(axis=0)
+    return [_Option(grids[int(numbers[row])], int(places[row])) for row in np.flatnonzero(gains)]
+
+
+def _splits_rows(option: _Option, choices: Choices) -> bool:
     """If not, it reads the right operand once, and holding that instead seldom gains."""
-    return any(
-        tiling.splits[loop].pieces > 1 and choices.knobs[loop].axis == ROWS for loop in tiling.order
-    )
+    splits, knobs = option.splits, choices.knobs
+    return any(splits[loop].pieces > 1 and knobs[loop].axis == ROWS for loop in option.grid.order)
 
 
 class _Search:
@@ -109,12 +184,13 @@ class _Search:
         self.least = least_work(graph, hardware)
         self.needed = math.inf  # by the smallest tiles so far
         self.buffers: dict[Nest, list[Buffer]] = {}
+        self.grids: list[_Grid] = []
         self.efforts = [Effort.NAIVE if naive else Effort.FINE]
         tile_bytes = hardware.array.rows * hardware.array.cols * (hardware.element_bytes or 4)
         if not naive and capacity >= ROOMY_TILES * tile_bytes:
             self.efforts.insert(0, Effort.COARSE)
 
-    def best(self, nest: Nest) -> _Scored | None:
+    def best(self, nest: Nest) -> _Option | None:
         buffers = self.buffers[nest] = assign_buffers(nest)
         for effort in self.efforts:
             choices = choices_for(nest, self.hardware, effort)
@@ -123,15 +199,15 @@ class _Search:
             self.needed = min(self.needed, pipeline.least_sram_bytes)
             if pipeline.least_sram_bytes <= self.capacity:
                 best = self._best_in(choices.orders[0], pipeline)
-                if self._may_gain(best, WORTH_ANOTHER_ORDER) and _splits_rows(best.tiling, choices):
+                if self._may_gain(best, WORTH_ANOTHER_ORDER) and _splits_rows(best, choices):
                     for order in choices.orders[1:]:
                         best = min(best, self._best_in(order, pipeline), key=lambda it: it.score)
                 return best
         return None
 
-    def refined(self, best: _Scored) -> _Scored:
+    def refined(self, best: _Option) -> _Option:
         """Tries the other nests that might mend what the plain one's best tiling loses."""
-        columns = banking_axis(best.tiling.nest)
+        columns = banking_axis(best.nest)
         if (axis := self._strip_axis(best)) is not None:
             best = self._better(best, Rows.HELD, axis)
         if columns is not None and self._is_worth_banking(best):
@@ -142,8 +218,8 @@ class _Search:
         return best
 
     def _better(
-        self, best: _Scored, rows: Rows, strip_axis: int | None = None, banking: bool = False
-    ) -> _Scored:
+        self, best: _Option, rows: Rows, strip_axis: int | None = None, banking: bool = False
+    ) -> _Option:
         try:
             nest = build_nest(self.graph, rows, self.on_chip, strip_axis)
             other = self.best(banked(nest) if banking else nest)
@@ -151,26 +227,25 @@ class _Search:
             return best
         return other if other and other.score < best.score else best
 
-    def _is_worth_banking(self, best: _Scored) -> bool:
-        is_rereading = best.tiling.cost.dram_bytes > WORTH_BANKING * self.least.dram_bytes
+    def _is_worth_banking(self, best: _Option) -> bool:
+        is_rereading = best.dram_bytes > WORTH_BANKING * self.least.dram_bytes
         return is_rereading and Effort.COARSE in self.efforts
 
-    def _is_crowded_by_rows(self, best: _Scored) -> bool:
+    def _is_crowded_by_rows(self, best: _Option) -> bool:
         """Whether the rows that a reduction holds may be what forces operands to be re-read."""
-        return best.tiling.cost.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes and any(
+        return best.dram_bytes > WORTH_OTHER_ROWS * self.least.dram_bytes and any(
             step.node and step.node.spec.kind is Kind.REDUCTION and not step.own_loops
-            for step in best.tiling.nest.steps
+            for step in best.nest.steps
         )
 
-    def _may_gain(self, best: _Scored, margin: float) -> bool:
-        cost = best.tiling.cost
-        return cost.cycles > margin * self.least.cycles or cost.dram_bytes > self.least.dram_bytes
+    def _may_gain(self, best: _Option, margin: float) -> bool:
+        return best.cycles > margin * self.least.cycles or best.dram_bytes > self.least.dram_bytes
 
-    def _strip_axis(self, best: _Scored) -> int | None:
+    def _strip_axis(self, best: _Option) -> int | None:
         """Strips are tried where tiles of post-ops take room that the products could use."""
         if not self._may_gain(best, WORTH_STRIPS):
             return None
-        nest, splits = best.tiling.nest, best.tiling.splits
+        nest, splits = best.nest, best.splits
         early, output = needed_early(nest), nest.steps[-1]
         if not any(step.product for step in nest.steps) or not any(
             buffer.steps[0] not in early
@@ -187,28 +262,11 @@ class _Search:
                 return axis
         return None
 
-    def _best_in(self, order: tuple[int, ...], pipeline: Predictor) -> _Scored:
+    def _best_in(self, order: tuple[int, ...], pipeline: Predictor) -> _Option:
         prediction = pipeline.predict(order, self.naive)
         score = count = prediction.iterations
         if not self.naive:
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
-            if _has_io_bound(pipeline.nest):
-                is_spendthrift = prediction.dram_bytes > THRIFTY_TRAFFIC * self.least.dram_bytes
-                score = score * (1 + self.hardware.dram.thrift * is_spendthrift)
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
-        best = np.asarray(score).argmin()
-
-        def chosen(values: Any) -> float:
-            return float(values[best] if getattr(values, "ndim", 0) else values)
-
-        tiling = Tiling(
-            pipeline.nest,
-            tuple(
-                knob.splits[pipeline.settings[knob.axis][best]] for knob in pipeline.workload.knobs
-            ),
-            order,
-            Buffering(sum(level for level, fits in prediction.doubled.items() if chosen(fits))),
-            Cost(1, round(chosen(prediction.dram_bytes)), round(chosen(prediction.cycles))),
-            self.naive,
-        )
-        return _Scored(chosen(score), tiling)
+        self.grids.append(_Grid(pipeline, order, prediction, score))
+        return _Option(self.grids[-1], int(np.argmin(score)))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.fusion.plan import work_of
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 from eqsat_fusion.targets.npu.tiling.choices import Knob
@@ -51,6 +52,27 @@ class Workload:
         taps = node.spec.taps(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
         cycles = rates.vector_cycles(self.hardware, node.op, self.extents.mean(step.access) * taps)
         return [(step.loops, Work(cycles))]
+
+    def energy_pj(self, step: Step) -> Any:
+        """What one run of a step takes on chip, apart from its DRAM traffic."""
+        hardware, node, mean = self.hardware, step.node, self.extents.mean
+        if step.view is not None:
+            is_copied = step.port in self.on_chip and not step.is_in_place
+            size = 2 * rates.itemsize(hardware, step.dtype)
+            return (
+                rates.energy_pj(hardware, sram_bytes=mean(step.access) * size) if is_copied else 0
+            )
+        assert node is not None
+        touched = mean(step.written) * rates.itemsize(hardware, step.dtype)
+        for operand in step.operands:
+            if operand.step is not None:
+                size = rates.itemsize(hardware, operand.step.dtype)
+                touched = touched + mean(operand.access) * size
+        for loop in step.own_loops:
+            touched = touched * self.trips[loop]
+        work = mean(step.access) * (work_of(node) // node.output.type.size)
+        macs, vector_ops = (work, 0) if step.product else (0, work)
+        return rates.energy_pj(hardware, macs, vector_ops, touched)
 
     def share_spared(self, banking: Banking) -> Any:
         """Of the left operand's loads, those that are spared when the chunks turn back."""

@@ -1,0 +1,44 @@
+"""All that the choice of kernels asks of a machine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from eqsat_fusion.errors import Error
+from eqsat_fusion.fusion.plan import Cost
+from eqsat_fusion.ir.graph import Graph
+
+
+class Unschedulable(Exception):
+    """The target cannot run these ops as one kernel."""
+
+    def obstacle(self, kernel: str) -> str:
+        """The sentence that says why a tensor does not join `kernel`."""
+        return f"It cannot share a loop nest with {kernel}: {self}."
+
+    def error(self, node: str) -> Error:
+        """For the user, if not even one node runs alone."""
+        return Error(f"no kernel can compute {node}: {self}")
+
+
+class Target(ABC):
+    def __init__(self, launch_cycles: int, latency_cycles: int) -> None:
+        self.launch = Cost(1, 0, launch_cycles)
+        self.latency = Cost(cycles=latency_cycles)  # before a transfer's first byte
+        # By a kernel's signature, so that equal kernels share a graph and are priced once.
+        self.priced: dict[Hashable, tuple[Graph, Sequence[Cost]] | Unschedulable] = {}
+
+    def itemsize(self, dtype: np.dtype) -> int:
+        return dtype.itemsize
+
+    @abstractmethod
+    def transfer(self, size: int) -> Cost:
+        """Loading or storing so many bytes."""
+
+    @abstractmethod
+    def prices(self, kernel: Graph, tradeoffs: bool) -> Sequence[Cost]:
+        """The cost of a kernel's fastest schedule, or else Unschedulable is raised.
+
+        With `tradeoffs`, slower schedules follow that take fewer bytes or less energy.
+        """

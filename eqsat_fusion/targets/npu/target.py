@@ -1,0 +1,38 @@
+"""The accelerator as a target: a kernel costs what its tiling is predicted to."""
+
+import math
+
+import numpy as np
+
+from eqsat_fusion.fusion.objective import Objective
+from eqsat_fusion.fusion.plan import Cost, Kernel
+from eqsat_fusion.fusion.target import Target
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.tiling.search import Tiling, search_tilings
+
+
+class Accelerator(Target):
+    def __init__(self, hardware: Hardware) -> None:
+        super().__init__(hardware.launch_cycles, hardware.dram.latency_cycles)
+        self.hardware = hardware
+        self._tilings: dict[Graph, dict[Cost, Tiling]] = {}
+
+    def itemsize(self, dtype: np.dtype) -> int:
+        return rates.itemsize(self.hardware, dtype)
+
+    def transfer(self, size: int) -> Cost:
+        cycles = math.ceil(size / self.hardware.dram.bytes_per_cycle)
+        return Cost(0, size, cycles, round(rates.energy_pj(self.hardware, dram_bytes=size)))
+
+    def prices(self, kernel: Graph, tradeoffs: bool) -> list[Cost]:
+        self._tilings[kernel] = search_tilings(kernel, self.hardware, tradeoffs)
+        return list(self._tilings[kernel])
+
+    def tiling(self, kernel: Kernel, objective: Objective) -> Tiling:
+        """The tiling that the kernel was priced by; if another target priced it, the best."""
+        assert kernel.graph is not None
+        if kernel.graph not in self._tilings:
+            self.prices(kernel.graph, not objective.is_speed)
+        tilings = self._tilings[kernel.graph]
+        return tilings.get(kernel.cost) or tilings[objective.best(kernel, list(tilings))]

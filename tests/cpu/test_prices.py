@@ -1,0 +1,65 @@
+"""The CPU's own prices, and what is left of the accelerator for a plan that they chose."""
+
+import numpy as np
+import pytest
+
+import eqsat_fusion as ef
+from eqsat_fusion import ops
+from tests.accelerator.plans import inputs_for, kernel_graph
+
+# The same on every host.
+CPU = ef.Hardware.load("cpu").with_values(
+    {"array.cols": 8, "vector.lanes": 24, "sram.bytes": 2 << 20}
+)
+
+
+def cost(build, *shapes, **options):
+    return ef.optimize(kernel_graph(build, *shapes), CPU, **options).cost
+
+
+def test_no_tiling_is_searched(monkeypatch):
+    monkeypatch.delattr("eqsat_fusion.targets.npu.target.search_tilings")
+    assert ef.optimize(ef.examples.load("encoder"), "cpu").changed
+
+
+def test_a_product_costs_its_multiply_adds():
+    assert cost(ops.matmul, (512, 512), (512, 512)).cycles == pytest.approx(512**3 / 16, 0.05)
+
+
+def test_a_tensor_beyond_the_cache_costs_more_a_byte():
+    small, large = (cost(ops.relu, (size,)).cycles / size for size in (1 << 16, 1 << 24))
+    assert large > 2 * small
+
+
+def test_a_slice_reads_only_its_part():
+    assert cost(lambda x: ops.relu(x[:4]), (4096, 64)).dram_bytes == 2 * 4 * 64 * 4
+
+
+@pytest.mark.parametrize(("steps", "times"), [(1, 2), (12, 1)])
+def test_recomputing_is_paid_for(steps, times):
+    def two_readers(x):
+        for _ in range(steps):
+            x = ops.tanh(x)
+        return ops.reduce_sum(x, 0), ops.reduce_max(x, 1)
+
+    graph = kernel_graph(two_readers, (2048, 2048))
+    kernels = ef.optimize(graph, CPU).kernels
+    assert sum("Tanh" in kernel.ops for kernel in kernels) == times
+
+
+def test_the_plan_can_be_simulated():
+    result = ef.optimize(ef.examples.load("mlp"), "cpu")
+    inputs = inputs_for(result.lower())
+    simulation = result.simulate(inputs)
+    assert [kernel.ops for kernel in simulation.kernels] == [k.ops for k in result.kernels]
+    assert simulation.dram_bytes == simulation.total.predicted.dram_bytes
+    np.testing.assert_allclose(simulation.outputs["y"], result.run(inputs)["y"], atol=1e-3)
+
+
+def test_kernels_that_no_scratchpad_holds_are_chosen_again_to_be_simulated():
+    graph = kernel_graph(lambda a, b, c, d: (a * b + c * d) * (a + c) * (b + d), *[(16,)] * 4)
+    result = ef.optimize(graph, CPU.with_values({"sram.bytes": 16}))
+    inputs = inputs_for(result.lower())
+    simulation = result.simulate(inputs)
+    assert simulation.launches > result.cost.launches
+    np.testing.assert_allclose(simulation.outputs["y0"], result.run(inputs)["y0"], atol=1e-5)
