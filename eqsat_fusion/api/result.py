@@ -18,7 +18,7 @@ from eqsat_fusion.api.outcome import Outcome
 from eqsat_fusion.display import Drawable
 from eqsat_fusion.extract import write_gym
 from eqsat_fusion.files import PathLike, require_unread
-from eqsat_fusion.fusion.run import run_plan
+from eqsat_fusion.fusion.run import Executor
 from eqsat_fusion.fusion.target import Target, Unschedulable
 from eqsat_fusion.ir.evaluate import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.graph import Graph
@@ -48,7 +48,7 @@ class Result(Outcome, Drawable):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The fused program, in numpy."""
-        return run_plan(self._sized_for(inputs).plan, inputs)
+        return Executor(self._sized_for(inputs).plan)(inputs)
 
     def lower(self, schedule: str = "best") -> Program:
         """The uOps. `schedule` is "best", "naive" or "resident"."""

@@ -8,21 +8,12 @@ from dataclasses import replace
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.fusion.names import unused
-from eqsat_fusion.fusion.plan import Cost, Plan, Role
+from eqsat_fusion.fusion.plan import Plan, Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer, is_projection, node_origins
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.types import TensorType
 
 Steps = Sequence[tuple[Candidate, Collection[int]]]  # each with the classes taken from it
-
-
-def with_bodies(candidate: Candidate, bodies: Mapping[ENode, Sequence[Plan]]) -> Cost:
-    """A node with bodies also costs each body, as often as it is taken to run."""
-    node, cost = candidate.cut.root, candidate.cost
-    if node.bodies and node.source and node.source.foreign:
-        for plan, trips in zip(bodies[node], node.source.foreign.trips(), strict=True):
-            cost += plan.cost * trips
-    return cost
 
 
 def assemble(
@@ -75,17 +66,9 @@ def assemble(
             if name in node_origins(node)
             or all(name not in node_origins(rival) for rival in forms[node.eclass])
         ]
-        kernels.append(
-            replace(
-                pricer.kernel(candidate, covered),
-                outputs=tuple(outputs),
-                cost=with_bodies(candidate, bodies),
-                node=_host_node(snapshot, root, outputs[0])
-                if candidate.role is Role.HOST
-                else None,
-                bodies=tuple(bodies.get(root, ())),
-            )
-        )
+        host = _host_node(snapshot, root, outputs[0]) if candidate.role is Role.HOST else None
+        kernel = replace(pricer.kernel(candidate, covered), outputs=tuple(outputs), node=host)
+        kernels.append(kernel.with_bodies(bodies[root]) if root.bodies else kernel)
     results = [(name, snapshot.class_of[tensor]) for name, tensor in graph.outputs]
     read = [c for candidate, _ in steps for c in candidate.inputs] + [c for _, c in results]
     constants = {names[c]: constant for c in read if (constant := classes[c].constant)}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Shape
@@ -71,6 +71,23 @@ class Kernel:
     def macs(self) -> int:
         """The multiply-adds of its matrix products and convolutions."""
         return _macs(self.graph) if self.graph else 0
+
+    @property
+    def trips(self) -> tuple[int, ...]:
+        """How often each body is taken to run."""
+        return self.node.foreign.trips() if self.bodies and self.node and self.node.foreign else ()
+
+    @property
+    def own_cost(self) -> Cost:
+        """Without its bodies."""
+        inside = (body.cost * -n for body, n in zip(self.bodies, self.trips, strict=True))
+        return sum(inside, self.cost)
+
+    def with_bodies(self, bodies: Iterable[Plan]) -> Kernel:
+        """The step with these bodies in place of its own, and with their cost."""
+        step = replace(self, bodies=tuple(bodies))
+        inside = (body.cost * n for body, n in zip(step.bodies, step.trips, strict=True))
+        return replace(step, cost=sum(inside, self.own_cost))
 
 
 def work_of(node: Node) -> int:

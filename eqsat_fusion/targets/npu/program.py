@@ -9,7 +9,6 @@ from typing import Any
 
 from eqsat_fusion.display import Drawable, view_of
 from eqsat_fusion.files import PathLike, Sources, is_same_file, require_unread
-from eqsat_fusion.ir.evaluate import ordered_inputs
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.code import Code
 from eqsat_fusion.targets.npu.isa.dataflow import verify_code
@@ -76,14 +75,11 @@ class Program(Drawable):
         """Time the uOps and, given inputs, execute them."""
         if self._must_verify:
             self.verify()
-        code = self.code
-        types = {name: code.types[name] for name in code.inputs}
-        values = None if inputs is None else ordered_inputs(types, code.defaults, inputs)
-        simulation = Simulation(code, self.hardware, self.schedule, self._timelines, self.sources)
-        if values is not None:
-            sram = Memory(simulation.peak_sram_bytes, self.hardware)
-            results = Machine(code, self.hardware, sram).run(values, {})
-            simulation.outputs = dict(zip((name for name, _ in code.outputs), results, strict=True))
+        code, hardware = self.code, self.hardware
+        simulation = Simulation(code, hardware, self.schedule, self._timelines, self.sources)
+        if inputs is not None:
+            sram = Memory(simulation.peak_sram_bytes, hardware)
+            simulation.outputs = Machine(code, hardware, sram)(inputs)
         return simulation
 
     @functools.cached_property

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.fusion.run import Calls
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.moves import in_range
@@ -50,7 +51,7 @@ class Linker:
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler
-        self.calls: list[tuple[Callable[..., Any], list[Any]]] = []
+        self.calls: Calls = []
         self.scratch: list[Storage] = []  # written by the calls
         self._constants: dict[Constant, Storage] = {}
         self._packed: dict[tuple[Storage, Packing], Storage] = {}

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.fusion.plan import Kernel, Role
 from eqsat_fusion.targets.addresses import Extent
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.allocation import moved_through_dram, tensor_bytes
-from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch
+from eqsat_fusion.targets.npu.isa.code import Code, Launch, bodies_of
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.isa.uops import BoundUop
 from eqsat_fusion.targets.npu.isa.verifier import Fault, verify_routine
@@ -77,12 +78,12 @@ class _Walk:
         for name in code.inputs:
             self._write_off_chip(name)
 
-    def step(self, step: Launch | Alias | HostCall) -> None:
+    def step(self, step: Kernel) -> None:
         if isinstance(step, Launch):
             self._launch(step)
-        elif isinstance(step, HostCall):
+        elif step.role is Role.HOST:
             self.require_off_chip(list(step.inputs))
-            for body in step.bodies:
+            for body in bodies_of(step):
                 verify_code(body, self.hardware)
                 self.sram = _Contents()
             for name in step.outputs:

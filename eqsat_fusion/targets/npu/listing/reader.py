@@ -9,12 +9,12 @@ from typing import Any
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import PathLike, read_text
-from eqsat_fusion.fusion.plan import Cost
+from eqsat_fusion.fusion.plan import Cost, Kernel, Role
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.strided import Box
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch, Step
+from eqsat_fusion.targets.npu.isa.code import Code, Launch
 from eqsat_fusion.targets.npu.isa.table import Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Chunk, Tile, Uop, line_end, line_start
 from eqsat_fusion.targets.npu.listing.encoding import natural, read_form, read_node, read_type
@@ -100,32 +100,32 @@ class _Reader:
                 if key == "constant" and constants[key][name].type != types[name]:
                     raise Error(f"the data of {name!r} is not {types[name]}")
         inputs = _names(self._take("inputs"), types)
-        steps: list[Step] = []
+        steps: list[Kernel] = []
         while self._at("alias", "launch", "host"):
             if self._at("alias"):
                 source, target = (_require_static(name, types) for name in self._take("alias"))
-                steps.append(Alias((source,), (target,)))
+                steps.append(Kernel((), (), (source,), (target,), Cost(), Role.ALIAS))
             else:
                 steps.append(self._launch(types) if self._at("launch") else self._host(types))
         outputs = tuple((str(name), _names([at], types)[0]) for name, at in self._take("outputs"))
         defaults, fixed = constants.values()
         return Code(types, inputs, defaults, fixed, tuple(steps), outputs, addresses)
 
-    def _host(self, types: dict[str, TensorType]) -> HostCall:
+    def _host(self, types: dict[str, TensorType]) -> Kernel:
         data = self._take("host")
-        node, described = read_node(data["node"]), _described(data)
+        node, (ops, origins, cost) = read_node(data["node"]), _described(data)
         inputs, outputs = _names(data["inputs"], types), _names(data["outputs"], types)
         if (len(inputs), len(outputs)) != (len(node.inputs), len(node.outputs)):
             raise Error("the tensors of this call do not match its node")
         bodies = tuple(self._code() for _ in range(data["bodies"]))
-        call = HostCall(*described, node, inputs, outputs, bodies)
-        if len(list(map(natural, call.trips))) != len(bodies):
+        trips = node.foreign.trips() if node.foreign and bodies else ()
+        if len(list(map(natural, trips))) != len(bodies):
             raise Error(f"the bodies of {node.name!r} do not match its node")
-        return call
+        return Kernel(ops, origins, inputs, outputs, cost, Role.HOST, node=node).with_bodies(bodies)
 
     def _launch(self, types: dict[str, TensorType]) -> Launch:
         data = self._take("launch")
-        described, tensors = _described(data), _names(data["tensors"], types)
+        (ops, origins, cost), tensors = _described(data), _names(data["tensors"], types)
         ports = tuple(types[_require_static(name, types)] for name in tensors)
         first, stop = map(natural, data["outputs"])
         resident = {natural(port): natural(at) for port, at in data.get("resident", [])}
@@ -151,7 +151,8 @@ class _Reader:
             for self.number, end in zip(numbers, ends, strict=True):
                 uops.append(_uop(end, forms))
             self.routines[key] = Routine(UopTable.of(uops), ports, outputs, resident, reserved)
-        return Launch(*described, self.routines[key], tensors)
+        read, written = tensors[:first] + tensors[stop:], tensors[first:stop]
+        return Launch(ops, origins, read, written, cost, Role.TILED, routine=self.routines[key])
 
 
 def _names(names: Any, types: dict[str, TensorType]) -> tuple[str, ...]:

@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from eqsat_fusion.files import PathLike, copy_permissions, is_stream, replacing
+from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.ir.strided import Box
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch
+from eqsat_fusion.targets.npu.isa.code import Code, Launch, bodies_of
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.isa.uops import Tile, line_end, line_start
 from eqsat_fusion.targets.npu.listing.encoding import dump_form, dump_node, dump_type
@@ -37,7 +38,7 @@ def write_listing(
 
 
 def _has_weights(code: Code) -> bool:
-    bodies = [body for step in code.steps if isinstance(step, HostCall) for body in step.bodies]
+    bodies = [body for step in code.steps for body in bodies_of(step)]
     constants = [*code.constants.values(), *code.defaults.values()]
     return not all(map(is_inline, constants)) or any(map(_has_weights, bodies))
 
@@ -62,16 +63,17 @@ class _Writer:
             yield _line("tensor", data)
         yield _line("inputs", code.inputs)
         for step in code.steps:
-            if isinstance(step, Alias):
+            if step.role is Role.ALIAS:
                 yield _line("alias", [*step.inputs, *step.outputs])
                 continue
-            data = {"ops": step.ops, "origins": step.origins}
+            data = {"ops": step.ops, "origins": step.origins, "cost": vars(step.own_cost)}
             if isinstance(step, Launch):
-                yield from self._launch(step, data | {"cost": vars(step.predicted)})
+                yield from self._launch(step, data)
                 continue
+            assert step.node is not None
             data |= {"inputs": step.inputs, "outputs": step.outputs, "bodies": len(step.bodies)}
-            yield _line("host", data | {"cost": vars(step.assumed), "node": dump_node(step.node)})
-            for body in step.bodies:
+            yield _line("host", data | {"node": dump_node(step.node)})
+            for body in bodies_of(step):
                 yield from self.lines(body)
         yield _line("outputs", code.outputs)
 

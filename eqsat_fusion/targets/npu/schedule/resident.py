@@ -6,23 +6,23 @@ only if the simulator finds the kernels that it touches cheaper, so this never l
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.objective import Objective
-from eqsat_fusion.fusion.plan import Cost, Kernel
+from eqsat_fusion.fusion.plan import Cost, Role
 from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.ir.strided import Strided, whole
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.addresses import Extent, first_fit
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.isa.allocation import tensor_bytes
-from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch
+from eqsat_fusion.targets.npu.isa.code import Code, Launch
 from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Remote, Tile, Uop
 from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
@@ -47,7 +47,7 @@ class _Stay(NamedTuple):
 class _Setting(NamedTuple):
     """All that a launch's routine depends on."""
 
-    kernel: Kernel  # the first of those that share a routine
+    launch: Launch  # the first of those that share a routine
     reserved: int = 0
     on_chip: tuple[tuple[int, int], ...] = ()  # ports, with their addresses
     prefetched: tuple[tuple[TensorType, int], ...] = ()  # with their addresses
@@ -59,11 +59,8 @@ class _Outcome(NamedTuple):
     simulated: tuple[float, int, int]  # the objective's value; for ties, cycles and DRAM bytes
 
 
-def keep_resident(
-    code: Code, kernels: Sequence[Kernel], hardware: Hardware, objective: Objective
-) -> Code:
-    """`kernels` are those that the steps were lowered from."""
-    search = _Search(code, kernels, hardware, objective)
+def keep_resident(code: Code, hardware: Hardware, objective: Objective) -> Code:
+    search = _Search(code, hardware, objective)
     stays = sorted(_between_kernels(code), key=lambda stay: code.types[stay.name].size)
     refused = [stay for stay in stays if not search.improves(stay)]
     for stay in refused:
@@ -73,13 +70,13 @@ def keep_resident(
     for stay in _prefetches(code):
         search.improves(stay)
     steps = [search.launch(i) if i in search.launches else s for i, s in enumerate(code.steps)]
-    return dataclasses.replace(code, steps=tuple(steps))
+    return replace(code, steps=tuple(steps))
 
 
 def _between_kernels(code: Code) -> list[_Stay]:
     """What only launches write and read."""
     owners, ranges = code.storage(), code.live_ranges()
-    calls = [step for step in code.steps if isinstance(step, HostCall)]
+    calls = [step for step in code.steps if step.role is Role.HOST]
     outside = {owners[name] for call in calls for name in call.inputs}
     outside |= {owners[name] for _, name in code.outputs}
     stays = []
@@ -88,7 +85,7 @@ def _between_kernels(code: Code) -> list[_Stay]:
             first, last = ranges[name]
             during = dict(enumerate(code.steps[first : last + 1], first))
             # The kernels of a body take the whole SRAM.
-            has_body = any(isinstance(s, HostCall) and s.bodies for s in during.values())
+            has_body = any(s.bodies for s in during.values())
             if name not in outside and not has_body:
                 launches = tuple(i for i, s in during.items() if isinstance(s, Launch))
                 stays.append(_Stay(name, launches, is_prefetched=False))
@@ -97,7 +94,7 @@ def _between_kernels(code: Code) -> list[_Stay]:
 
 def _prefetches(code: Code) -> Iterator[_Stay]:
     owners = code.storage()
-    working = [(i, step) for i, step in enumerate(code.steps) if not isinstance(step, Alias)]
+    working = [(i, step) for i, step in enumerate(code.steps) if step.role is not Role.ALIAS]
     for (before, previous), (index, step) in itertools.pairwise(working):
         if isinstance(previous, Launch) and isinstance(step, Launch):
             names = dict.fromkeys(owners[name] for name in step.inputs)
@@ -108,23 +105,18 @@ def _prefetches(code: Code) -> Iterator[_Stay]:
 
 
 class _Search:
-    def __init__(
-        self, code: Code, kernels: Sequence[Kernel], hardware: Hardware, objective: Objective
-    ) -> None:
+    def __init__(self, code: Code, hardware: Hardware, objective: Objective) -> None:
         self.code = code
         self.hardware = hardware
         self.objective = objective
         self.owners = code.storage()
         self.launches = {i: step for i, step in enumerate(code.steps) if isinstance(step, Launch)}
-        self.kernels: dict[Routine, Kernel] = {}
+        self.firsts = {launch.routine: launch for launch in reversed(self.launches.values())}
         self.stays: dict[int, dict[_Stay, Extent]] = {index: {} for index in self.launches}
-        self.outcomes: dict[_Setting, _Outcome | None] = {}
-        for index, launch in self.launches.items():
-            if launch.routine not in self.kernels:
-                kernel = self.kernels[launch.routine] = kernels[index]
-                self.outcomes[_Setting(kernel)] = self._timed(
-                    kernel, launch.routine, launch.predicted
-                )
+        self.outcomes: dict[_Setting, _Outcome | None] = {
+            _Setting(launch): self._timed(launch, routine, launch.cost)
+            for routine, launch in self.firsts.items()
+        }
 
     def improves(self, stay: _Stay, instead_of: _Stay | None = None) -> bool:
         """Whether the stay makes the program cheaper. Only then is it kept."""
@@ -150,8 +142,8 @@ class _Search:
     def launch(self, index: int) -> Launch:
         launch, outcome = self.launches[index], self._outcome(index)
         assert outcome is not None
-        tensors = launch.tensors + tuple(self._prefetched(index))
-        return Launch(launch.ops, launch.origins, outcome.predicted, outcome.routine, tensors)
+        inputs = (*launch.inputs, *self._prefetched(index))
+        return replace(launch, inputs=inputs, cost=outcome.predicted, routine=outcome.routine)
 
     def _cost(self, steps: Sequence[int]) -> tuple[float, ...]:
         outcomes = []
@@ -172,7 +164,7 @@ class _Search:
 
     def _outcome(self, index: int) -> _Outcome | None:
         setting = _Setting(
-            self.kernels[self.launches[index].routine],
+            self.firsts[self.launches[index].routine],
             max((extent.end for extent in self.stays[index].values()), default=0),
             tuple(self._resident(index).items()),
             tuple((self.code.types[name], at) for name, at in self._prefetched(index).items()),
@@ -182,9 +174,9 @@ class _Search:
         return self.outcomes[setting]
 
     def _lowered(self, setting: _Setting) -> _Outcome | None:
-        kernel, reserved, on_chip, prefetched = setting
+        launch, reserved, on_chip, prefetched = setting
         graph, tradeoffs, ports = (
-            kernel.graph,
+            launch.graph,
             not self.objective.is_speed,
             frozenset(dict(on_chip)),
         )
@@ -193,7 +185,7 @@ class _Search:
             found = search_tilings(
                 graph, self.hardware, tradeoffs, reserved=reserved, on_chip=ports
             )
-            tiling = found[self.objective.best(kernel, list(found))]
+            tiling = found[self.objective.best(launch, list(found))]
             routine = lower_kernel(graph, tiling, self.hardware, reserved, dict(on_chip))
         except (Unschedulable, Error):
             return None  # too little room is left
@@ -205,13 +197,13 @@ class _Search:
             predicted += Cost(dram_bytes=size, energy_pj=round(energy))
         if prefetched:
             routine = overlapped(routine, self.hardware)
-        return self._timed(kernel, routine, predicted)
+        return self._timed(launch, routine, predicted)
 
-    def _timed(self, kernel: Kernel, routine: Routine, predicted: Cost) -> _Outcome:
+    def _timed(self, launch: Launch, routine: Routine, predicted: Cost) -> _Outcome:
         timeline = time_routine(routine, self.hardware)
         cycles, totals = timeline.cycles, timeline.totals
         cost = Cost(1, totals.dram_bytes, cycles, round(totals.energy_pj(self.hardware)))
-        value = self.objective.of(kernel, cost)
+        value = self.objective.of(launch, cost)
         return _Outcome(routine, predicted, (value, cycles, totals.dram_bytes))
 
 
@@ -224,4 +216,4 @@ def _with_prefetch(routine: Routine, tensor_type: TensorType, value: int, addres
         Uop(Engine.LOAD, (0,) * len(box), target, (), remote), np.array([len(routine.uops)])
     )
     uops = UopTable([*forms, in_parts(load)])
-    return dataclasses.replace(routine, uops=uops, ports=(*routine.ports, tensor_type))
+    return replace(routine, uops=uops, ports=(*routine.ports, tensor_type))

@@ -4,10 +4,10 @@ import dataclasses
 
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.fusion.objective import SPEED, Objective
-from eqsat_fusion.fusion.plan import Cost, Kernel, Plan, Role
+from eqsat_fusion.fusion.plan import Cost, Kernel, Plan
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.targets.npu.isa.allocation import allocate_dram
-from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch, Step
+from eqsat_fusion.targets.npu.isa.code import Code, Launch
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.program import Program
 from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
@@ -37,20 +37,12 @@ class _Lowerer:
         steps = tuple(map(self._step, plan.steps))
         code = Code(plan.types, plan.inputs, plan.defaults, plan.constants, steps, plan.outputs)
         if self.schedule == "resident":
-            code = keep_resident(code, plan.steps, self.hardware, self.objective)
+            code = keep_resident(code, self.hardware, self.objective)
         return dataclasses.replace(code, addresses=allocate_dram(code, self.hardware))
 
-    def _step(self, kernel: Kernel) -> Step:
-        if kernel.role is Role.ALIAS:
-            return Alias(kernel.inputs[:1], kernel.outputs)
-        ops, origins, inputs, outputs = kernel.ops, kernel.origins, kernel.inputs, kernel.outputs
-        if kernel.node is not None and kernel.role is Role.HOST:
-            bodies = tuple(map(self.code, kernel.bodies))
-            call = HostCall(ops, origins, kernel.cost, kernel.node, inputs, outputs, bodies)
-            inside = (plan.cost * -n for plan, n in zip(kernel.bodies, call.trips, strict=True))
-            return dataclasses.replace(call, assumed=sum(inside, kernel.cost))
-        graph = kernel.graph
-        assert graph is not None
+    def _step(self, kernel: Kernel) -> Kernel:
+        if (graph := kernel.graph) is None:
+            return kernel.with_bodies(map(self.code, kernel.bodies))
         if (key := (graph, kernel.cost)) not in self.routines:
             if self.schedule == "naive":
                 tiling = choose_tiling(graph, self.hardware, naive=True)
@@ -59,6 +51,6 @@ class _Lowerer:
             try:
                 self.routines[key] = lower_kernel(graph, tiling, self.hardware), tiling.cost
             except Error as error:
-                raise Error(f"the kernel that computes {outputs[-1]!r}: {error}") from None
+                raise Error(f"the kernel that computes {kernel.outputs[-1]!r}: {error}") from None
         routine, cost = self.routines[key]
-        return Launch(ops, origins, cost, routine, inputs + outputs)
+        return dataclasses.replace(Launch(**vars(kernel), routine=routine), cost=cost)

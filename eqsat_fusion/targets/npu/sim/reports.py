@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from eqsat_fusion.fusion.plan import Cost
+from eqsat_fusion.fusion.plan import Cost, Kernel, Role
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.isa.code import Alias, Code, HostCall, Launch
+from eqsat_fusion.targets.npu.isa.code import Code, Launch, bodies_of
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.isa.uops import printable
 from eqsat_fusion.targets.npu.sim.timing import Timeline
@@ -69,7 +69,7 @@ def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Re
         cycles=timeline.cycles,
         launches=1,
         dram_bytes=totals.dram_bytes,
-        predicted=launch.predicted,
+        predicted=launch.cost,
         uops=len(launch.routine.uops),
         macs=totals.macs,
         utilization=totals.macs / (peak * max(1, timeline.cycles)),
@@ -83,16 +83,16 @@ def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Re
 
 def step_reports(
     code: Code, timelines: Mapping[Routine, Timeline], hardware: Hardware
-) -> Iterator[tuple[Launch | HostCall, Report]]:
+) -> Iterator[tuple[Kernel, Report]]:
     start = 0
     for step in code.steps:
-        if isinstance(step, Alias):
+        if step.role is Role.ALIAS:
             continue
         if isinstance(step, Launch):
             report = _launch_report(step, timelines[step.routine], hardware)
         else:
-            parts = [(_host_report(step, hardware), 1)]
-            for body, trips in zip(step.bodies, step.trips, strict=True):
+            parts = [(_host_report(step.own_cost, hardware), 1)]
+            for body, trips in zip(bodies_of(step), step.trips, strict=True):
                 parts += [(inner, trips) for _, inner in step_reports(body, timelines, hardware)]
             report = replace(total_report(parts, hardware), on_host=True)
         name = step.outputs[-1] if step.outputs else ""
@@ -100,8 +100,7 @@ def step_reports(
         start += report.cycles
 
 
-def _host_report(call: HostCall, hardware: Hardware) -> Report:
-    cost = call.assumed
+def _host_report(cost: Cost, hardware: Hardware) -> Report:
     return Report(
         cycles=cost.cycles,
         launches=cost.launches,
