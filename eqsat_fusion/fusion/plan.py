@@ -92,9 +92,7 @@ class Kernel:
 
 def work_of(node: Node) -> int:
     """A primitive's multiply-adds, or its operations on one element."""
-    arguments = (node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
-    product = node.spec.product(*arguments)
-    return node.output.type.size * (product.depth if product else node.spec.taps(*arguments))
+    return node.output.type.size * node.spec.taps(node.attrs, *node.shapes)
 
 
 @functools.lru_cache(1)  # a cost function asks again for each schedule of a kernel

@@ -10,10 +10,10 @@ from eqsat_fusion.ir.constants import Constant, Recipe
 from eqsat_fusion.ir.dims import Symbolic, substitute
 from eqsat_fusion.ir.graph import Graph, Node, RunBody
 from eqsat_fusion.ir.ops import OPS
-from eqsat_fusion.ir.ops.spec import whole_frame
 from eqsat_fusion.ir.passes.primitives import add_primitives
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.kernel.interpreter import Frame
 
 
 def evaluate_op(op: str, attrs: Attrs, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -23,7 +23,7 @@ def evaluate_op(op: str, attrs: Attrs, arrays: Sequence[np.ndarray]) -> np.ndarr
     result = add_primitives(scratch, op, scratch.inputs, attrs)
     for node in scratch.nodes:
         operands = [value_of(tensor, values) for tensor in node.inputs]
-        frame = whole_frame(node.output.type.sizes, [operand.shape for operand in operands])
+        frame = Frame.whole(*node.shapes)
         values[node.output] = node.spec.run(node.attrs, frame, operands, node.output.dtype)
     return values[result]
 

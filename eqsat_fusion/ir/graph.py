@@ -17,6 +17,7 @@ from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbol
 from eqsat_fusion.ir.ops import OPS, OpSpec
 from eqsat_fusion.ir.tensor import Tensor, as_dtype, copied
 from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.kernel.description import Description, Maps
 
 RunBody = Callable[[int, Sequence[Any]], Sequence[Any]]
 
@@ -64,6 +65,19 @@ class Node:
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    @property
+    def shapes(self) -> tuple[Any, ...]:
+        """The output's, then the inputs'."""
+        return tuple([tensor.type.known_shape for tensor in (self.outputs[0], *self.inputs)])
+
+    @property
+    def description(self) -> Description:
+        return self.spec.describe(self.attrs, *self.shapes)
+
+    @property
+    def regions(self) -> Maps:
+        return self.spec.regions(self.attrs, *self.shapes)
 
     def __repr__(self) -> str:
         arguments = [tensor.name for tensor in self.inputs] + [repr(self.attrs)] * bool(self.attrs)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import eqsat_fusion as ef
 from eqsat_fusion.fusion import candidates
-from eqsat_fusion.ir.ops.spec import Reach
+from eqsat_fusion.kernel.description import AccessMap
 from eqsat_fusion.targets.addresses import Arena, first_fit
 from eqsat_fusion.targets.npu.tiling import intervals as intervals
 from tests.checks import parsed
@@ -68,9 +68,9 @@ def test_no_function_grows_with_the_square(make, monkeypatch):
 @given(st.integers(-1100, 50), st.integers(1, 200), st.integers(257, 1000), st.integers(1, 3))
 @settings(derandomize=True, database=None, deadline=None)
 def test_a_part_is_measured_over_its_own_pieces(start, size, pieces, unit):
-    part = intervals.through(intervals.Interval(0, 0, 1000), Reach(0, start=start), size)
+    part = intervals.through(intervals.Interval(0, 0, 1000), AccessMap(0, start=start), size)
     split = intervals.Split(pieces, 1 + size % 2)
-    for interval in (part, intervals.through(part, Reach(0, start=-1, width=3), size)):
+    for interval in (part, intervals.through(part, AccessMap(0, start=-1, width=3), size)):
         low, high = intervals.ranges(interval, split)
         lengths = -((low - high) // unit)
         assert intervals.measure(interval, split, unit) == (lengths.sum(), lengths.max(), pieces)

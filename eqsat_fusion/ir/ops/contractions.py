@@ -2,27 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.dims import conflict
-from eqsat_fusion.ir.ops.spec import (
-    Kind,
-    Product,
-    Reach,
-    Regions,
-    Sizes,
-    aligned,
-    define,
-    rounding_once,
-)
+from eqsat_fusion.ir.dims import Shape, conflict
+from eqsat_fusion.ir.ops.spec import Kind, aligned, define, rounding_once
 from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes, common_dtype
-
-DEPTH = Reach(reduced=0)
-
-
-def add_chunks(_: Attrs, so_far: np.ndarray, chunk: np.ndarray, share: float) -> np.ndarray:
-    return so_far + chunk
+from eqsat_fusion.kernel.description import SUM, AccessMap, Description, multiply
 
 
 def _matmul_type(_: Attrs, a: TensorType, b: TensorType) -> TensorType:
@@ -33,30 +17,14 @@ def _matmul_type(_: Attrs, a: TensorType, b: TensorType) -> TensorType:
     return TensorType(batch + a.shape[-2:-1] + columns, common_dtype(a, b))
 
 
-def _matmul_regions(_: Attrs, output: Sizes, a: Sizes, b: Sizes) -> Regions:
-    batch = output[: max(len(a), len(b), 2) - 2]
-    left = [*aligned(batch, a[:-2]), Reach(len(batch)), DEPTH] if len(a) > 1 else [DEPTH]
-    right = [*aligned(batch, b[:-2]), DEPTH, Reach(len(output) - 1)] if len(b) > 1 else [DEPTH]
-    return [left, right]
+def _matmul(_: Attrs, output: Shape, a: Shape, b: Shape) -> Description:
+    batch, k = output[: max(len(a), len(b), 2) - 2], AccessMap(reduced=0)
+    left = [*aligned(batch, a[:-2]), AccessMap(len(batch)), k] if len(a) > 1 else [k]
+    right = [*aligned(batch, b[:-2]), k, AccessMap(len(output) - 1)] if len(b) > 1 else [k]
+    return Description([left, right], multiply, a[-1:], SUM)
 
 
-def _matmul_product(attrs: Attrs, output: Sizes, a: Sizes, b: Sizes) -> Product:
-    # Batch axes that share one right-hand matrix are just more rows.
-    of_right = {reach.axis for reach in _matmul_regions(attrs, output, a, b)[1]}
-    rows = tuple(axis for axis in range(len(output)) if axis not in of_right)
-    return Product(rows, len(output) - 1 if len(b) > 1 else None, a[-1])
-
-
-define(
-    "MatMul",
-    Kind.CONTRACTION,
-    2,
-    infer=_matmul_type,
-    regions=_matmul_regions,
-    evaluate=lambda _, frame, a, b: np.matmul(a, b),
-    product=_matmul_product,
-    merge=add_chunks,
-)
+define("MatMul", Kind.CONTRACTION, 2, infer=_matmul_type, description=_matmul)
 
 
 def _gemm_type(attrs: Attrs, a: TensorType, b: TensorType, *bias: TensorType) -> TensorType:

@@ -1,4 +1,4 @@
-"""Element-wise ops. A new one is one line here: its arity, its cycles and its formula."""
+"""Element-wise ops. A new one is one line here: its arity, its cycles and its body."""
 
 import math
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.ops import numpy_math
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, aligned, define
 from eqsat_fusion.ir.types import BOOL, FLOATS, Attrs, TensorType, broadcast_shapes, common_dtype
+from eqsat_fusion.kernel.description import Description
 
 
 def _same(_: Attrs, *types: TensorType) -> np.dtype:
@@ -41,7 +41,7 @@ def _op(
     name: str,
     arity: int,
     cycles: float,
-    formula: Callable[..., Any],
+    body: Callable[..., Any],
     dtype: Callable[..., np.dtype] = _same,
     on_store: bool = False,
     **defaults: Any,
@@ -54,9 +54,9 @@ def _op(
             broadcast_shapes(*(operand.shape for operand in types)), dtype(attrs, *types)
         ),
         defaults=defaults,
-        regions=lambda _, output, *inputs: [aligned(output, shape) for shape in inputs],
-        evaluate=lambda attrs, _, *arrays: formula(numpy_math, attrs, *arrays),
-        formula=formula,
+        description=lambda attrs, output, *inputs: Description(
+            [aligned(output, shape) for shape in inputs], lambda m, *x: body(m, attrs, *x)
+        ),
         cycles=cycles,
         on_store=on_store,
     )
@@ -89,7 +89,7 @@ def _shift(_: Any, attrs: Attrs, x: Any, y: Any) -> Any:
     return x << y if attrs["direction"] == "LEFT" else x >> y
 
 
-# In a formula, `m` holds the primitives of numpy_math.py and `a` the attributes.
+# In a body, `m` holds the primitives of numpy_math.py and `a` the attributes.
 _op("Add", 2, 1, lambda m, a, x, y: x + y)
 _op("Sub", 2, 1, lambda m, a, x, y: x - y)
 _op("Mul", 2, 1, lambda m, a, x, y: x * y)

@@ -5,19 +5,11 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error, unknown
-from eqsat_fusion.ir.dims import Symbolic, conflict
-from eqsat_fusion.ir.ops.spec import (
-    REQUIRED,
-    WHOLE,
-    Frame,
-    Kind,
-    Reach,
-    Regions,
-    Sizes,
-    check_axes,
-    define,
-)
+from eqsat_fusion.ir.dims import Shape, Symbolic, conflict, symbols
+from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, check_axes, define
 from eqsat_fusion.ir.types import INTEGERS, Attrs, TensorType, common_dtype
+from eqsat_fusion.kernel.description import WHOLE, AccessMap, Description
+from eqsat_fusion.kernel.interpreter import Frame
 
 
 def _concat_type(attrs: Attrs, *parts: TensorType) -> TensorType:
@@ -36,14 +28,13 @@ def _concat_type(attrs: Attrs, *parts: TensorType) -> TensorType:
     return TensorType(tuple(shape), common_dtype(*parts))
 
 
-def _concat_regions(attrs: Attrs, output: Sizes, *parts: Sizes) -> Regions:
-    regions, position = [], 0
+def _concat(attrs: Attrs, output: Shape, *parts: Any) -> Description:
+    maps, position = [], 0
     for part in parts:
-        reach = [Reach(axis) for axis in range(len(output))]
-        reach[attrs["axis"]] = Reach(attrs["axis"], start=-position)
-        regions.append(reach)
+        maps.append([AccessMap(axis) for axis in range(len(output))])
+        maps[-1][attrs["axis"]] = AccessMap(attrs["axis"], start=-position)
         position += part[attrs["axis"]]
-    return regions
+    return Description(maps)
 
 
 define(
@@ -52,8 +43,8 @@ define(
     (1, None),
     defaults={"axis": REQUIRED},
     infer=_concat_type,
-    regions=_concat_regions,
-    evaluate=lambda attrs, _, *parts: np.concatenate(parts, attrs["axis"]),
+    description=_concat,
+    move=lambda attrs, _, *parts: np.concatenate(parts, attrs["axis"]),
 )
 
 PAD_MODES = ("constant", "edge", "reflect")
@@ -72,44 +63,12 @@ def _pad_type(attrs: Attrs, x: TensorType) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-def _pad_regions(attrs: Attrs, *_: Sizes) -> Regions:
-    reach = []
-    for axis, (before, after) in enumerate(zip(attrs["before"], attrs["after"], strict=True)):
-        if attrs["mode"] == "reflect":
-            reach.append(Reach(axis, start=-before - 2 * after, width=2 * (before + after) + 1))
-        else:
-            reach.append(Reach(axis, start=-before, clamp=attrs["mode"] == "edge"))
-    return [reach]
-
-
-def fit(x: np.ndarray, held: Any, wanted: Any, fill: Any = 0) -> np.ndarray:
-    """The box `wanted` of a tensor of which `x` is the box `held`, with `fill` around it."""
-    if tuple(held) == tuple(wanted):
-        return x
-    result = np.full([high - low for low, high in wanted], fill, x.dtype)
-    source, target = [], []
-    for (held_low, held_high), (low, high) in zip(held, wanted, strict=True):
-        first = max(held_low, low)
-        last = max(first, min(held_high, high))
-        source.append(slice(first - held_low, last - held_low))
-        target.append(slice(first - low, last - low))
-    result[tuple(target)] = x[tuple(source)]
-    return result
-
-
-def _pad(attrs: Attrs, frame: Frame, x: np.ndarray) -> np.ndarray:
-    wanted = [
-        (low - before, high - before)
-        for (low, high), before in zip(frame.output, attrs["before"], strict=True)
+def _pad(attrs: Attrs, *_: Shape) -> Description:
+    maps = [
+        AccessMap(axis, start=-before, border=attrs["mode"]) if before or after else AccessMap(axis)
+        for axis, (before, after) in enumerate(zip(attrs["before"], attrs["after"], strict=True))
     ]
-    if attrs["mode"] == "constant":
-        return fit(x, frame.inputs[0], wanted, attrs["value"])
-    for axis, size in enumerate(frame.shapes[0]):
-        index = np.arange(*wanted[axis])
-        if attrs["mode"] == "reflect" and size > 1:
-            index = size - 1 - np.abs(index % (2 * size - 2) - (size - 1))
-        x = x.take(index.clip(0, size - 1) - frame.inputs[0][axis][0], axis)
-    return x
+    return Description([maps], fill=attrs["value"])
 
 
 define(
@@ -118,8 +77,7 @@ define(
     1,
     defaults={"before": REQUIRED, "after": REQUIRED, "mode": "constant", "value": 0},
     infer=_pad_type,
-    regions=_pad_regions,
-    evaluate=_pad,
+    description=_pad,
 )
 
 RESIZE_CHOICES = {
@@ -162,21 +120,26 @@ def resize_taps(attrs: Attrs, axis: int, size: int) -> list[tuple[np.ndarray, np
     return [(nearest.astype(int), np.ones(length, np.float32))]
 
 
-def _resize_regions(attrs: Attrs, output: Sizes, x: Sizes) -> Regions:
-    reach = []
-    for axis, (length, size) in enumerate(zip(output, x, strict=True)):
+def _resize_bounds(attrs: Attrs, output: Any, x: Any) -> Description:
+    def bound(axis: int, length: int, size: int) -> AccessMap:
+        if attrs["scales"][axis] == 1 and length == size:
+            return AccessMap(axis)
+        if symbols((length, size)):
+            return WHOLE
         proportional = np.arange(length) * size // length
         strays = [index - proportional for index, _ in resize_taps(attrs, axis, size)]
         low, high = int(np.min(strays)), int(np.max(strays))
-        reach.append(Reach(axis, size, low * length, (high - low) * length + 1, length))
-    return [reach]
+        return AccessMap(axis, size, low * length, (high - low) * length + 1, length)
+
+    maps = [*map(bound, range(len(x)), output, x)]
+    return Description([maps], blended=4 if attrs["mode"] == "linear" else 1)
 
 
 def _resize(attrs: Attrs, frame: Frame, x: np.ndarray) -> np.ndarray:
     for axis, (low, high) in enumerate(frame.output):
-        if attrs["scales"][axis] == 1 and attrs["sizes"][axis] == frame.shapes[0][axis]:
+        if attrs["scales"][axis] == 1 and attrs["sizes"][axis] == frame.shapes[1][axis]:
             continue
-        taps = resize_taps(attrs, axis, frame.shapes[0][axis])
+        taps = resize_taps(attrs, axis, frame.shapes[1][axis])
         parts = [x.take(index[low:high] - frame.inputs[0][axis][0], axis) for index, _ in taps]
         x = parts[0]
         if len(taps) > 1:
@@ -192,9 +155,8 @@ define(
     defaults={"sizes": REQUIRED, "scales": REQUIRED}
     | {key: choices[0] for key, choices in RESIZE_CHOICES.items()},
     infer=_resize_type,
-    regions=_resize_regions,
-    evaluate=_resize,
-    taps=lambda attrs, *_: 4 if attrs["mode"] == "linear" else 1,
+    description=_resize_bounds,
+    move=_resize,
 )
 
 
@@ -217,12 +179,10 @@ def _gather_type(attrs: Attrs, data: TensorType, indices: TensorType) -> TensorT
     return TensorType(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)
 
 
-def _gather_regions(attrs: Attrs, output: Sizes, _: Sizes, indices: Sizes) -> Regions:
-    axis, reach = attrs["axis"], [Reach(axis) for axis in range(len(output))]
-    return [
-        [*reach[:axis], WHOLE, *reach[axis + len(indices) :]],
-        reach[axis : axis + len(indices)],
-    ]
+def _gather(attrs: Attrs, output: Shape, _: Shape, indices: Shape) -> Description:
+    first, last = attrs["axis"], attrs["axis"] + len(indices)
+    maps = [AccessMap(axis) for axis in range(len(output))]
+    return Description([[*maps[:first], WHOLE, *maps[last:]], maps[first:last]])
 
 
 define(
@@ -231,8 +191,8 @@ define(
     2,
     defaults={"axis": 0},
     infer=_gather_type,
-    regions=_gather_regions,
-    evaluate=lambda attrs, _, data, indices: data.take(
+    description=_gather,
+    move=lambda attrs, _, data, indices: data.take(
         in_range(indices, data.shape[attrs["axis"]]), attrs["axis"]
     ),
 )
@@ -246,9 +206,9 @@ def _gather_nd_type(_: Attrs, data: TensorType, indices: TensorType) -> TensorTy
     return TensorType(indices.shape[:-1] + data.shape[depth:], data.dtype)
 
 
-def _gather_nd_regions(_: Attrs, output: Sizes, data: Sizes, indices: Sizes) -> Regions:
-    leading, reach = len(indices) - 1, [Reach(axis) for axis in range(len(output))]
-    return [[WHOLE] * indices[-1] + reach[leading:], [*reach[:leading], WHOLE]]
+def _gather_nd(_: Attrs, output: Shape, data: Shape, indices: Any) -> Description:
+    leading, maps = len(indices) - 1, [AccessMap(axis) for axis in range(len(output))]
+    return Description([[WHOLE] * indices[-1] + maps[leading:], [*maps[:leading], WHOLE]])
 
 
 define(
@@ -256,8 +216,8 @@ define(
     Kind.GATHER,
     2,
     infer=_gather_nd_type,
-    regions=_gather_nd_regions,
-    evaluate=lambda _, frame, data, indices: data[
+    description=_gather_nd,
+    move=lambda _, frame, data, indices: data[
         tuple(in_range(indices[..., axis], data.shape[axis]) for axis in range(indices.shape[-1]))
     ],
 )

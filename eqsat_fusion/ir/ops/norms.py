@@ -5,35 +5,30 @@ from typing import Any
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import conflict, exact_quotient
-from eqsat_fusion.ir.ops import numpy_math
-from eqsat_fusion.ir.ops.spec import (
-    REQUIRED,
-    WHOLE,
-    Kind,
-    aligned,
-    check_axes,
-    define,
-    rounding_once,
-)
+from eqsat_fusion.ir.ops import tensor_math
+from eqsat_fusion.ir.ops.reductions import unstacked
+from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, aligned, check_axes, define, rounding_once
 from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType, broadcast_shapes, common_dtype, widened
+from eqsat_fusion.kernel.description import WHOLE, Description
 
 EPSILON = 1e-5
 
 
-def _second_half(name: str, cycles: float, formula: Callable[..., Any], **defaults: Any) -> None:
-    """An op on x and its two stacked statistics. The formula takes those two apart."""
+def _second_half(name: str, cycles: float, body: Callable[..., Any], **defaults: Any) -> None:
+    """An op on x and its two stacked statistics. The body takes those two apart."""
     define(
         name,
         Kind.ELEMENTWISE,
         2,
         defaults=defaults,
         infer=lambda _, x, pair: TensorType(broadcast_shapes(x.shape, pair.shape[1:]), x.dtype),
-        regions=lambda _, output, x, pair: [
-            aligned(output, x),
-            [WHOLE, *aligned(output, pair[1:])],
-        ],
-        evaluate=lambda attrs, _, x, pair: formula(numpy_math, attrs, x, pair[0], pair[1]),
-        formula=formula,
+        description=lambda attrs, output, x, pair: Description(
+            [aligned(output, x), [WHOLE, *aligned(output, pair[1:])]],
+            lambda m, x, pair: body(m, attrs, x, pair[0], pair[1]),
+        ),
+        decompose=lambda attrs, x, pair: body(
+            tensor_math, attrs, x.astype(pair.dtype), *unstacked(pair)
+        ).astype(x.dtype),
         cycles=cycles,
         internal=True,
     )

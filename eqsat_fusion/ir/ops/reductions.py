@@ -1,26 +1,30 @@
-"""Reductions. Each can stream: `merge` joins the results of two chunks."""
+"""Reductions over some axes. A new one is one call of `_reduction`."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.ir.ops.spec import (
-    REQUIRED,
-    Frame,
-    Kind,
-    Reach,
-    Regions,
-    Sizes,
-    check_axes,
-    define,
+from eqsat_fusion.ir.dims import Shape, product
+from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, check_axes, define
+from eqsat_fusion.ir.types import FLOATS, HALVES, Attrs, TensorType, widened
+from eqsat_fusion.kernel.description import (
+    MAXIMUM,
+    MEAN,
+    MINIMUM,
+    SUM,
+    AccessMap,
+    Description,
+    Reducer,
+    State,
 )
-from eqsat_fusion.ir.types import BOOL, FLOATS, HALVES, Attrs, TensorType, widened
+
+OVER_AXES = {"axes": REQUIRED, "keepdims": True}  # axes are sorted and not negative
 
 
-def _reduced_type(attrs: Attrs, x: TensorType) -> TensorType:
+def reduced_type(attrs: Attrs, x: TensorType) -> TensorType:
     axes = attrs["axes"]
     check_axes(axes, x.rank)
     if attrs.get("keepdims", True):
@@ -28,46 +32,31 @@ def _reduced_type(attrs: Attrs, x: TensorType) -> TensorType:
     return TensorType(tuple(d for a, d in enumerate(x.shape) if a not in axes), x.dtype)
 
 
-def _regions(attrs: Attrs, x: Sizes, first: int) -> Regions:
-    reach, position = [], first
+def over_axes(attrs: Attrs, x: Shape, first: int = 0, **parts: Any) -> Description:
+    """Reduces x over the attributes' axes. Its other axes are the output's from `first` on."""
+    axes, maps, position = attrs["axes"], [], first
     for axis in range(len(x)):
-        reduced = axis in attrs["axes"]
-        reach.append(Reach(reduced=axis) if reduced else Reach(position))
-        position += not reduced or bool(attrs.get("keepdims", True))
-    return [reach]
-
-
-def _count(attrs: Attrs, _: Sizes, x: Sizes) -> int:
-    return math.prod(x[axis] for axis in attrs["axes"])
+        maps.append(AccessMap(reduced=axes.index(axis)) if axis in axes else AccessMap(position))
+        position += axis not in axes or bool(attrs.get("keepdims", True))
+    return Description([maps], extents=tuple(x[axis] for axis in axes), **parts)
 
 
 def _reduction(
-    name: str, reduce: Callable[..., Any], merge: Callable[..., Any], **fields: Any
+    name: str, parts: Callable[[Attrs], Mapping[str, Any]] | Reducer, **fields: Any
 ) -> None:
-    define(
-        name,
-        Kind.REDUCTION,
-        1,
-        defaults={"axes": REQUIRED, "keepdims": True},  # axes are sorted and not negative
-        infer=_reduced_type,
-        regions=lambda attrs, _, x: _regions(attrs, x, 0),
-        evaluate=lambda attrs, _, x: reduce(x, axis=attrs["axes"], keepdims=attrs["keepdims"]),
-        merge=merge,
-        taps=_count,
-        **fields,
-    )
-
-
-def extreme(dtype: np.dtype, largest: bool) -> Any:
-    if dtype == BOOL:
-        return largest
-    if dtype in FLOATS:
-        return math.inf if largest else -math.inf
-    return np.iinfo(dtype).max if largest else np.iinfo(dtype).min
+    """`parts` is the reducer, or gives those fields of the description from the attributes."""
+    usual = {
+        "defaults": OVER_AXES,
+        "infer": reduced_type,
+        "description": lambda attrs, _, x: over_axes(
+            attrs, x, **parts(attrs) if callable(parts) else {"reducer": parts}
+        ),
+    }
+    define(name, Kind.REDUCTION, 1, **usual | fields)
 
 
 def _in_float32(name: str, attrs: Attrs, x: Any) -> Any:
-    """Partial sums of half-precision values would be rounded at every chunk."""
+    """Partial results of half-precision values would be rounded at every chunk."""
     if x.dtype not in HALVES:
         return None
     return x.astype("float32").apply(name, **attrs).astype(x.dtype)
@@ -77,32 +66,13 @@ def _expand_mean(attrs: Attrs, x: Any) -> Any:
     if x.dtype in FLOATS:
         return _in_float32("ReduceMean", attrs, x)
     total = x.astype("int64").apply("ReduceSum", **attrs)
-    return total.apply("Div", _count(attrs, (), x.shape)).astype(x.dtype)
+    return total.apply("Div", product(x.shape[axis] for axis in attrs["axes"])).astype(x.dtype)
 
 
-def _mean(x: np.ndarray, axis: Sizes, keepdims: bool) -> Any:
-    return x.sum(axis, np.float64, keepdims=keepdims) / _count(Attrs(axes=axis), (), x.shape)
-
-
-_reduction(
-    "ReduceSum",
-    lambda x, **how: x.sum(dtype=np.float64 if x.dtype.kind == "f" else x.dtype, **how),
-    lambda _, a, b, share: a + b,
-    expand=lambda attrs, x: _in_float32("ReduceSum", attrs, x),
-)
-_reduction(
-    "ReduceMean", _mean, lambda _, a, b, share: a * (1 - share) + b * share, expand=_expand_mean
-)
-_reduction(
-    "ReduceMax",
-    lambda x, **how: x.max(initial=extreme(x.dtype, largest=False), **how),
-    lambda _, a, b, share: np.maximum(a, b),
-)
-_reduction(
-    "ReduceMin",
-    lambda x, **how: x.min(initial=extreme(x.dtype, largest=True), **how),
-    lambda _, a, b, share: np.minimum(a, b),
-)
+_reduction("ReduceSum", SUM, expand=functools.partial(_in_float32, "ReduceSum"))
+_reduction("ReduceMean", MEAN, expand=_expand_mean)
+_reduction("ReduceMax", MAXIMUM)
+_reduction("ReduceMin", MINIMUM)
 
 
 def _sum(attrs: Attrs, x: Any) -> Any:
@@ -113,7 +83,7 @@ def _log_sum_exp(attrs: Attrs, x: Any) -> Any:
     limit = float(np.finfo(x.dtype).max)  # an infinite maximum would make the differences NaN
     top = x.apply("ReduceMax", axes=attrs["axes"]).apply("Clip", min=-limit, max=limit)
     total = (x - top).apply("Exp").apply("ReduceSum", axes=attrs["axes"]).apply("Log") + top
-    return total if attrs["keepdims"] else total.reshape(_reduced_type(attrs, x.type).shape)
+    return total if attrs["keepdims"] else total.reshape(reduced_type(attrs, x.type).shape)
 
 
 # Of floating-point values only.
@@ -132,14 +102,8 @@ def _expand_sum(name: str, attrs: Attrs, x: Any) -> Any:
 
 
 for _name in SUMS_OF_FUNCTIONS:
-    define(
-        _name,
-        Kind.REDUCTION,
-        1,
-        defaults={"axes": REQUIRED, "keepdims": True},
-        infer=_reduced_type,
-        expand=functools.partial(_expand_sum, _name),
-    )
+    _expand = functools.partial(_expand_sum, _name)
+    define(_name, Kind.REDUCTION, 1, defaults=OVER_AXES, infer=reduced_type, expand=_expand)
 
 
 def _spatial(x: Any) -> Attrs:
@@ -151,60 +115,92 @@ for _name, _reduce in (("GlobalAveragePool", "ReduceMean"), ("GlobalMaxPool", "R
         _name,
         Kind.REDUCTION,
         1,
-        infer=lambda _, x: _reduced_type(_spatial(x), x),
+        infer=lambda _, x: reduced_type(_spatial(x), x),
         expand=lambda _, x, reduce=_reduce: x.apply(reduce, **_spatial(x)),
     )
 
 
-def _statistics(name: str, cycles: float, defaults: dict[str, Any], **fields: Any) -> None:
+def _statistics(
+    name: str,
+    cycles: float,
+    body: Callable[..., State],
+    reducer: Reducer,
+    in_two_passes: Callable[..., tuple[Any, Any]],
+    **defaults: Any,
+) -> None:
     """A reduction to two values, stacked on a new first axis, in at least float32."""
+
+    def description(attrs: Attrs, _: Shape, x: Shape) -> Description:
+        term, pair = lambda m, x: body(attrs, x), (2, *[1] * len(x))
+        return over_axes(attrs, x, 1, body=term, reducer=reducer, alignment=pair)
+
+    def decompose(attrs: Attrs, x: Any) -> Any:
+        first, second = in_two_passes(attrs, x.astype(widened(x.dtype)))
+        return first[None].apply("Concat", second[None], axis=0)
+
     define(
         name,
         Kind.REDUCTION,
         1,
         defaults={"axes": REQUIRED, **defaults},
-        infer=lambda attrs, x: TensorType((2, *_reduced_type(attrs, x).shape), widened(x.dtype)),
-        regions=lambda attrs, _, x: _regions(attrs, x, 1),
-        alignment=lambda _, output, x: (2, *[1] * len(x)),
-        taps=_count,
+        infer=lambda attrs, x: TensorType((2, *reduced_type(attrs, x).shape), widened(x.dtype)),
+        description=description,
+        decompose=decompose,
         cycles=cycles / 2,
         internal=True,
-        **fields,
     )
 
 
-def _moments(attrs: Attrs, _: Frame, x: np.ndarray) -> np.ndarray:
-    mean = _mean(x, attrs["axes"], True)
-    if not attrs["centred"]:
-        mean = np.zeros_like(mean)
-    return np.stack([mean, _mean(np.square(x - mean), attrs["axes"], True)])
+def unstacked(pair: Any) -> list[Any]:
+    """The two statistics. Where `decompose` has just stacked them, they are taken from there."""
+    if pair.producer and pair.producer.op == "Concat" and len(pair.producer.inputs) == 2:
+        views = [half.producer for half in pair.producer.inputs]
+        if all(v and v.op == "Reshape" and v.inputs[0].shape == pair.shape[1:] for v in views):
+            return [view.inputs[0] for view in views]
+    return [pair[0], pair[1]]
 
 
-def _merge_moments(_: Attrs, a: np.ndarray, b: np.ndarray, share: float) -> np.ndarray:
-    """Chan's update, which stays accurate where E[x²] − E[x]² cancels."""
-    step = b[0] - a[0]
-    variance = a[1] * (1 - share) + b[1] * share + step * step * (share * (1 - share))
-    return np.stack([a[0] + step * share, variance])
+def _combine_moments(m: Any, a: State, b: State) -> State:
+    """Chan's update of (count, mean, variance), which is accurate where E[x²] − E[x]² cancels."""
+    share, step = b[0] / (a[0] + b[0]), b[1] - a[1]
+    variance = a[2] * (1 - share) + b[2] * share + step * step * (share * (1 - share))
+    return a[0] + b[0], a[1] + step * share, variance
+
+
+def _moments(attrs: Attrs, x: Any) -> tuple[Any, Any]:
+    mean = x.apply("ReduceMean", axes=attrs["axes"]) if attrs["centred"] else None
+    x = x if mean is None else x - mean
+    square = (x * x).apply("ReduceMean", axes=attrs["axes"])
+    return x.lift(0).apply("Expand", shape=square.shape) if mean is None else mean, square
 
 
 # The mean and the variance; if not `centred`, zero and the mean square.
-_statistics("Moments", 3, {"centred": True}, evaluate=_moments, merge=_merge_moments)
+_statistics(
+    "Moments",
+    3,
+    lambda attrs, x: (1, x, 0) if attrs["centred"] else (1, 0, x * x),
+    Reducer((0, 0, 0), _combine_moments, lambda m, state, _: state[1:], is_weighted=True),
+    _moments,
+    centred=True,
+)
 
 
-def _shifted_exp(x: np.ndarray, top: np.ndarray) -> np.ndarray:
-    # A chunk that is all -inf must add nothing to the sum, not NaN.
-    return np.exp(x - np.where(top == -np.inf, 0, top))
+def _combine_softmax(m: Any, a: State, b: State) -> State:
+    top = m.maximum(a[0], b[0])
+    shift = m.where(top > -math.inf, top, 0)  # terms that are all -inf must add 0, not NaN
+    return top, a[1] * m.exp(a[0] - shift) + b[1] * m.exp(b[0] - shift)
 
 
-def _softmax_statistics(attrs: Attrs, _: Frame, x: np.ndarray) -> np.ndarray:
-    top = x.max(attrs["axes"], keepdims=True, initial=-np.inf)
-    return np.stack([top, _shifted_exp(x, top).sum(attrs["axes"], keepdims=True)])
+def _softmax_statistics(attrs: Attrs, x: Any) -> tuple[Any, Any]:
+    top = x.apply("ReduceMax", axes=attrs["axes"])
+    return top, (x - top).apply("Exp").apply("ReduceSum", axes=attrs["axes"])
 
 
-def _merge_softmax(_: Attrs, a: np.ndarray, b: np.ndarray, share: float) -> np.ndarray:
-    top = np.maximum(a[0], b[0])
-    return np.stack([top, a[1] * _shifted_exp(a[0], top) + b[1] * _shifted_exp(b[0], top)])
-
-
-# The maximum, and the sum of exp(x − maximum).
-_statistics("SoftmaxStatistics", 5, {}, evaluate=_softmax_statistics, merge=_merge_softmax)
+# The maximum, and the sum of exp(x − maximum). That sum means nothing if the maximum is -inf.
+_statistics(
+    "SoftmaxStatistics",
+    5,
+    lambda _, x: (x, 1),
+    Reducer((-math.inf, 0), _combine_softmax, lambda m, state, _: state),
+    _softmax_statistics,
+)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -11,8 +12,11 @@ import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Shape
-from eqsat_fusion.ir.strided import Box, Strided, box_shape, whole
+from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import HALVES, Attrs, TensorType, widened
+from eqsat_fusion.kernel import bounds, interpreter, numpy_math
+from eqsat_fusion.kernel.description import WHOLE, AccessMap, Description, Maps, Product
+from eqsat_fusion.kernel.interpreter import Frame
 
 Sizes: TypeAlias = tuple[int, ...]
 REQUIRED = object()
@@ -28,80 +32,29 @@ class Kind(enum.Enum):
     WINDOW = "window"
 
 
-class Reach(NamedTuple):
-    """The part of one input axis that a range [low, high) of an output axis needs.
-
-    It is from (low·scale + start) // divisor to ((high − 1)·scale + start + width − 1) // divisor,
-    inclusive, cut to the input's size. With no `axis`, the whole input axis is needed.
-    """
-
-    axis: int | None = None
-    scale: int = 1
-    start: int = 0
-    width: int = 1
-    divisor: int = 1
-    clamp: bool = False  # a range outside the input still needs the nearest element
-    reduced: int | None = None  # may stream in chunks, together with the axes of the same number
-
-
-WHOLE = Reach()
-Regions: TypeAlias = list[list[Reach]]  # by input, then by its axis
-
-
-class Product(NamedTuple):
-    """An op as matrix products on the array. Output axes not named here are separate products."""
-
-    rows: tuple[int, ...]
-    columns: int | None
-    depth: int  # the products summed into one output element
-    group: int = 0  # if only so many columns share their left operand
-
-
-class Frame(NamedTuple):
-    """Where the tiles given to `evaluate` lie in their tensors."""
-
-    output: Box
-    inputs: tuple[Box, ...]
-    shapes: tuple[Sizes, ...]  # of the whole inputs
-
-    @property
-    def output_shape(self) -> Sizes:
-        return box_shape(self.output)
-
-
-def _one(*_: Any) -> int:
-    return 1
-
-
 def _nothing(*_: Any) -> None:
     return None
 
 
 @dataclass(frozen=True, eq=False)
 class OpSpec:
-    """One op. It has either `regions` and `evaluate`, or `expand` into ops that have."""
+    """One op. It has a `description`, or else it can `expand` into ops that have."""
 
     name: str
     kind: Kind
     arity: tuple[int, int | None]  # fewest and most inputs; optional ones come last
     infer: Callable[..., TensorType]  # (attrs, *types)
     defaults: Mapping[str, Any] = field(default_factory=dict)  # every attribute, or REQUIRED
-    regions: Callable[..., Regions] | None = None  # (attrs, output sizes, *input sizes)
-    evaluate: Callable[..., Any] | None = None  # (attrs, frame, *arrays), on a tile or the whole
+    description: Callable[..., Description] | None = None  # (attrs, output shape, *input shapes)
     # (attrs, *tensors): the same value from simpler ops, or None where it is simple already.
     expand: Callable[..., Any] = _nothing
-    # (math, attrs, *operands), for an element-wise op: `math` is numpy or a code generator.
-    formula: Callable[..., Any] | None = None
-    cycles: float = 1  # of one vector lane, for each unit of work
-    taps: Callable[..., int] = _one  # (attrs, output sizes, *input sizes): work an output element
-    product: Callable[..., Product | None] = (
-        _nothing  # same arguments; None runs on the vector unit
-    )
-    alignment: Callable[..., Sizes | None] = _nothing  # same; tiles of the output align to these
-    # (attrs, so_far, chunk, share): joins the results of two chunks of a reduced axis, where
-    # `share` is the new chunk's part of all the elements seen.
-    merge: Callable[..., Any] | None = None
+    # (attrs, *tensors): the value from ONNX's ops, for a target that has no form for this one.
+    decompose: Callable[..., Any] | None = None
+    # (attrs, frame, *arrays): picks the elements of a tile, where the access maps only bound them.
+    move: Callable[..., Any] | None = None
+    cycles: float = 1  # of one vector lane, for each term
     restride: Callable[[Attrs, Strided], Strided | None] | None = None  # for a view
+    keeps_order: bool = False  # a view that leaves the elements in row-major order
     on_store: bool = False  # an activation that the store engine applies
     internal: bool = False  # not an ONNX op
 
@@ -121,15 +74,50 @@ class OpSpec:
             raise Error(f"it has {len(types)} inputs, and takes {fewest} to {most or 'any number'}")
         return self.infer(attrs, *types)
 
+    def describe(self, attrs: Attrs, *shapes: Shape) -> Description:
+        """Here and below, the shapes are the output's and then the inputs'."""
+        return _derived(self, attrs, shapes).description
+
+    def regions(self, attrs: Attrs, *shapes: Shape) -> Maps:
+        return _derived(self, attrs, shapes).regions
+
+    def taps(self, attrs: Attrs, *shapes: Shape) -> Any:
+        return _derived(self, attrs, shapes).taps if self.description else 1
+
+    def product(self, attrs: Attrs, *shapes: Shape) -> Product | None:
+        return _derived(self, attrs, shapes).product if self.description else None
+
     def run(
         self, attrs: Attrs, frame: Frame, arrays: Sequence[np.ndarray], dtype: np.dtype
     ) -> np.ndarray:
         """Evaluate a tile. Half precision computes in float32 and rounds once."""
-        assert self.evaluate is not None
         if self.kind not in (Kind.VIEW, Kind.GATHER):
-            arrays = [a.astype(np.float32) if a.dtype in HALVES else a for a in arrays]
+            arrays = in_float32(arrays)
         with np.errstate(all="ignore"):
-            return np.asarray(self.evaluate(attrs, frame, *arrays)).astype(dtype, copy=False)
+            if self.move is not None:
+                result = self.move(attrs, frame, *arrays)
+            elif self.kind is Kind.ELEMENTWISE:  # numpy's broadcasting follows these maps
+                result = self.describe(attrs, *frame.shapes).body(numpy_math, *arrays)
+            else:
+                result = interpreter.evaluate(self.describe(attrs, *frame.shapes), frame, arrays)
+            return np.asarray(result).astype(dtype, copy=False)
+
+
+class _Derived(NamedTuple):
+    description: Description
+    regions: Maps
+    taps: Any
+    product: Product | None
+
+
+@functools.lru_cache(1 << 12)
+def _derived(spec: OpSpec, attrs: Attrs, shapes: tuple[Shape, ...]) -> _Derived:
+    if spec.description is None:
+        raise Error(f"{spec.name} has no description of its own; expand it first")
+    found = spec.description(attrs, *shapes)
+    return _Derived(
+        found, bounds.regions(found, *shapes), found.taps, found.product(len(shapes[0]))
+    )
 
 
 OPS: dict[str, OpSpec] = {}
@@ -142,21 +130,21 @@ def define(name: str, kind: Kind, arity: int | tuple[int, int | None], **fields:
 def rounding_once(expand: Callable[..., Any]) -> Callable[..., Any]:
     """The expansion, with half precision kept in float32 from its operands to its result."""
 
-    def in_float32(attrs: Attrs, x: Any, *others: Any) -> Any:
+    def rounded(attrs: Attrs, x: Any, *others: Any) -> Any:
         wide = (operand.astype(widened(operand.dtype)) for operand in (x, *others))
         return expand(attrs, *wide).astype(x.dtype)
 
-    return in_float32
+    return rounded
 
 
-def whole_frame(output: Sizes, inputs: Sequence[Sizes]) -> Frame:
-    return Frame(whole(output), tuple(map(whole, inputs)), tuple(inputs))
+def in_float32(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [x.astype(np.float32) if x.dtype in HALVES else x for x in arrays]
 
 
-def aligned(output: Shape, operand: Shape) -> list[Reach]:
-    """The reach of an operand that is broadcast, as in numpy, to the output."""
+def aligned(output: Shape, operand: Shape) -> list[AccessMap]:
+    """The access maps of an operand that is broadcast, as in numpy, to the output."""
     first = len(output) - len(operand)
-    return [WHOLE if size == 1 else Reach(axis) for axis, size in enumerate(operand, first)]
+    return [WHOLE if size == 1 else AccessMap(axis) for axis, size in enumerate(operand, first)]
 
 
 def check_axes(axes: Sequence[int], rank: int) -> None:

@@ -6,20 +6,11 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.dims import Symbolic, conflict, product
-from eqsat_fusion.ir.ops.spec import (
-    REQUIRED,
-    WHOLE,
-    Frame,
-    Kind,
-    Reach,
-    Regions,
-    Sizes,
-    aligned,
-    define,
-)
+from eqsat_fusion.ir.dims import Shape, Symbolic, conflict, product, symbols
+from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, Sizes, aligned, define
 from eqsat_fusion.ir.strided import Strided, reshape_groups
 from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes
+from eqsat_fusion.kernel.description import WHOLE, AccessMap, Description
 
 
 def _reshape_type(attrs: Attrs, x: TensorType) -> TensorType:
@@ -34,21 +25,21 @@ def _inner_size(shape: Sizes, group: list[int]) -> int:
     return math.prod(shape[axis] for axis in group[1:])
 
 
-def _reshape_regions(_: Attrs, output: Sizes, x: Sizes) -> Regions:
-    reach = [WHOLE] * len(x)
-    for old, new in reshape_groups(x, output):
-        step = _inner_size(output, new)
-        reach[old[0]] = Reach(new[0], scale=step, width=step, divisor=_inner_size(x, old))
-    return [reach]
-
-
-def _reshape_alignment(_: Attrs, output: Sizes, x: Sizes) -> Sizes:
+def _reshape(_: Attrs, output: Any, x: Any) -> Description:
     """A tile is a box on both sides only if it takes the inner axes of each group whole."""
-    alignment = list(output)
-    for old, new in reshape_groups(x, output):
-        inner = _inner_size(x, old)
-        alignment[new[0]] = inner // math.gcd(inner, _inner_size(output, new))
-    return tuple(alignment)
+    maps, alignment = [WHOLE] * len(x), list(output)
+    for old, new in _kept_axes(x, output) if symbols(x) or 0 in x else reshape_groups(x, output):
+        step, inner = _inner_size(output, new), _inner_size(x, old)
+        maps[old[0]] = AccessMap(new[0], scale=step, width=step, divisor=inner)
+        alignment[new[0]] = inner // math.gcd(inner, step)
+    return Description([maps], alignment=tuple(alignment))
+
+
+def _kept_axes(x: Shape, output: Shape) -> list[tuple[list[int], list[int]]]:
+    """The axes that keep their size and what lies before them, whatever the symbols are."""
+    places = {(product(output[:axis]), size): axis for axis, size in enumerate(output)}
+    keys = [(product(x[:axis]), size) for axis, size in enumerate(x)]
+    return [([axis], [places[key]]) for axis, key in enumerate(keys) if key in places]
 
 
 define(
@@ -57,9 +48,9 @@ define(
     1,
     defaults={"shape": REQUIRED},  # every size written out: no 0 and no -1
     infer=_reshape_type,
-    regions=_reshape_regions,
-    alignment=_reshape_alignment,
-    evaluate=lambda _, frame, x: x.reshape(frame.output_shape),
+    description=_reshape,
+    keeps_order=True,
+    move=lambda _, frame, x: x.reshape(frame.output_shape),
     restride=lambda attrs, view: view.reshape(attrs["shape"]),
 )
 
@@ -76,8 +67,9 @@ define(
     1,
     defaults={"perm": REQUIRED},
     infer=_transpose_type,
-    regions=lambda attrs, _, x: [[Reach(attrs["perm"].index(axis)) for axis in range(len(x))]],
-    evaluate=lambda attrs, _, x: x.transpose(attrs["perm"]),
+    description=lambda attrs, _, x: Description(
+        [[AccessMap(attrs["perm"].index(axis)) for axis in range(len(x))]]
+    ),
     restride=lambda attrs, view: view.transpose(attrs["perm"]),
 )
 
@@ -88,23 +80,8 @@ def _slice_type(attrs: Attrs, x: TensorType) -> TensorType:
     return TensorType(attrs["sizes"], x.dtype)
 
 
-def _slice_regions(attrs: Attrs, *_: Sizes) -> Regions:
-    return [
-        [
-            Reach(axis, scale=step, start=start) if step > 0 else WHOLE
-            for axis, (start, step) in enumerate(zip(attrs["starts"], attrs["steps"], strict=True))
-        ]
-    ]
-
-
-def _slice(attrs: Attrs, frame: Frame, x: np.ndarray) -> Any:
-    index = []
-    for axis, (low, high) in enumerate(frame.output):
-        step = attrs["steps"][axis]
-        first = attrs["starts"][axis] + low * step - frame.inputs[0][axis][0]
-        stop = first + (high - low) * step
-        index.append(slice(first, stop if stop >= 0 else None, step) if high > low else slice(0))
-    return x[tuple(index)]
+def _slice(attrs: Attrs, output: Shape, _: Shape) -> Description:
+    return Description([[*map(AccessMap, range(len(output)), attrs["steps"], attrs["starts"])]])
 
 
 def _slice_strides(attrs: Attrs, view: Strided) -> Strided:
@@ -120,8 +97,7 @@ define(
     # One entry an axis, with starts inside the input: element i is x[start + i·step].
     defaults={"starts": REQUIRED, "sizes": REQUIRED, "steps": REQUIRED},
     infer=_slice_type,
-    regions=_slice_regions,
-    evaluate=_slice,
+    description=_slice,
     restride=_slice_strides,
 )
 
@@ -138,7 +114,6 @@ define(
     1,
     defaults={"shape": REQUIRED},
     infer=lambda attrs, x: TensorType(broadcast_shapes(x.shape, attrs["shape"]), x.dtype),
-    regions=lambda _, output, x: [aligned(output, x)],
-    evaluate=lambda _, frame, x: np.broadcast_to(x, frame.output_shape),
+    description=lambda _, output, x: Description([aligned(output, x)]),
     restride=_expand_strides,
 )

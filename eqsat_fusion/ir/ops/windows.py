@@ -3,32 +3,17 @@
 `strides`, `dilations`, `before` and `after` (the pads) have one entry for each spatial axis.
 """
 
-import itertools
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, conflict
-from eqsat_fusion.ir.ops.contractions import DEPTH, add_chunks
-from eqsat_fusion.ir.ops.moves import fit
 from eqsat_fusion.ir.ops.norms import per_channel
-from eqsat_fusion.ir.ops.reductions import extreme
-from eqsat_fusion.ir.ops.spec import (
-    REQUIRED,
-    WHOLE,
-    Frame,
-    Kind,
-    Product,
-    Reach,
-    Regions,
-    Sizes,
-    define,
-    rounding_once,
-)
+from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, define, rounding_once
 from eqsat_fusion.ir.types import Attrs, TensorType, common_dtype
+from eqsat_fusion.kernel.description import MAXIMUM, MEAN, SUM, AccessMap, Description, multiply
 
 GEOMETRY = dict.fromkeys(("strides", "dilations", "before", "after"), REQUIRED)
 
@@ -60,31 +45,6 @@ def _positions(attrs: Attrs, x: TensorType, kernel: Sequence[Dim]) -> Shape:
     return shape
 
 
-def _window_reach(attrs: Attrs, kernel: Sizes) -> list[Reach]:
-    return [
-        Reach(axis, scale=stride, start=-before, width=extent)
-        for axis, (extent, stride, before, _) in enumerate(_axes(attrs, kernel), 2)
-    ]
-
-
-def _taps(attrs: Attrs, kernel: Sizes, counts: Sizes) -> Iterator[tuple[Any, ...]]:
-    """For each place in the window, the index of the elements that it meets."""
-    for tap in itertools.product(*map(range, kernel)):
-        steps = zip(tap, attrs["dilations"], attrs["strides"], counts, strict=True)
-        yield (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps))
-
-
-def _windows(attrs: Attrs, frame: Frame, x: np.ndarray, kernel: Sizes, fill: Any) -> list[Any]:
-    wanted = [
-        (low * stride - before, (high - 1) * stride - before + extent)
-        for (low, high), (extent, stride, before, _) in zip(
-            frame.output[2:], _axes(attrs, kernel), strict=True
-        )
-    ]
-    padded = fit(x, frame.inputs[0], (*frame.inputs[0][:2], *wanted), fill)
-    return [padded[index] for index in _taps(attrs, kernel, frame.output_shape[2:])]
-
-
 def _check_bias(channels: Dim, bias: Sequence[TensorType]) -> None:
     if any(b.rank != 1 or conflict(b.shape[0], channels) for b in bias):
         raise Error(f"the bias {bias[0]} needs one value for each of {channels} channels")
@@ -98,67 +58,6 @@ def _conv_type(attrs: Attrs, x: TensorType, w: TensorType, *bias: TensorType) ->
         raise Error(f"the weights {w} in {groups} group(s) do not match the channels of {x}")
     _check_bias(w.shape[0], bias)
     return TensorType((x.shape[0], w.shape[0], *positions), common_dtype(x, w, *bias))
-
-
-def _group_reach(groups: int, outputs: int, inputs: int) -> Reach:
-    return Reach(1, scale=inputs // groups, width=inputs // groups, divisor=outputs // groups)
-
-
-def _conv_regions(attrs: Attrs, output: Sizes, x: Sizes, w: Sizes) -> Regions:
-    dense = attrs["groups"] == 1
-    channels = DEPTH if dense else _group_reach(attrs["groups"], output[1], x[1])
-    return [
-        [Reach(0), channels, *_window_reach(attrs, w[2:])],
-        [Reach(1), DEPTH if dense else WHOLE, *[WHOLE] * len(w[2:])],
-    ]
-
-
-def _group_alignment(attrs: Attrs, output: Sizes, *_: Sizes) -> Sizes | None:
-    if attrs["groups"] == 1:
-        return None
-    return (1, output[1] // attrs["groups"], *[1] * len(output[2:]))
-
-
-def _pixels_by_channels(attrs: Attrs, output: Sizes, x: Sizes, depth: int) -> Product | None:
-    groups = attrs["groups"]
-    if x[1] == groups and output[1] == groups:
-        return None  # depthwise: there is nothing for the array's columns to share
-    return Product((0, *range(2, len(output))), 1, depth, output[1] // groups * (groups > 1))
-
-
-def _conv(attrs: Attrs, frame: Frame, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    groups = x.shape[1] // w.shape[1] if w.shape[1] else 1
-    windows = _windows(attrs, frame, x, w.shape[2:], 0)
-    if w.shape[:2] == (groups, 1):
-        weights = w.reshape(groups, -1, *[1] * (x.ndim - 2))
-        return np.asarray(sum(window * weights[:, tap] for tap, window in enumerate(windows)))
-    depth, pixels = math.prod(w.shape[1:]), math.prod(frame.output_shape[2:])
-    patches = np.stack(windows, 2).reshape(x.shape[0], groups, depth, pixels)
-    return (w.reshape(groups, w.shape[0] // groups, depth) @ patches).reshape(frame.output_shape)
-
-
-def _without_bias(name: str, attrs: Attrs, *operands: Any) -> Any:
-    def with_add(attrs: Attrs, x: Any, w: Any, bias: Any) -> Any:
-        y = x.apply(name, w, **attrs)
-        return y + per_channel(y, bias)[0]
-
-    return rounding_once(with_add)(attrs, *operands) if len(operands) == 3 else None
-
-
-define(
-    "Conv",
-    Kind.CONTRACTION,
-    (2, 3),
-    defaults={**GEOMETRY, "groups": 1},
-    infer=_conv_type,
-    expand=lambda *arguments: _without_bias("Conv", *arguments),
-    regions=_conv_regions,
-    alignment=_group_alignment,
-    evaluate=_conv,
-    product=lambda attrs, output, x, w: _pixels_by_channels(attrs, output, x, math.prod(w[1:])),
-    taps=lambda _, output, x, w: math.prod(w[1:]),
-    merge=add_chunks,
-)
 
 
 def _transposed_type(attrs: Attrs, x: TensorType, w: TensorType, *bias: TensorType) -> TensorType:
@@ -176,86 +75,89 @@ def _transposed_type(attrs: Attrs, x: TensorType, w: TensorType, *bias: TensorTy
     return TensorType((x.shape[0], channels, *positions), common_dtype(x, w, *bias))
 
 
-def _transposed_regions(attrs: Attrs, output: Sizes, x: Sizes, w: Sizes) -> Regions:
-    dense = attrs["groups"] == 1
-    channels = DEPTH if dense else _group_reach(attrs["groups"], output[1], x[1])
-    spatial = [
-        Reach(axis, start=before - extent + stride, width=extent - stride + 1, divisor=stride)
-        for axis, (extent, stride, before, _) in enumerate(_axes(attrs, w[2:]), 2)
+def _window(attrs: Attrs, is_transposed: bool = False) -> Iterator[AccessMap]:
+    """The spatial axes of x. The window's are the first reduced axes."""
+    for r, stride in enumerate(attrs["strides"]):
+        dilation, before = attrs["dilations"][r], attrs["before"][r]
+        if is_transposed:
+            yield AccessMap(2 + r, start=before, divisor=stride, reduced=r, dilation=-dilation)
+        else:
+            yield AccessMap(2 + r, scale=stride, start=-before, reduced=r, dilation=dilation)
+
+
+def _convolution(
+    is_transposed: bool, attrs: Attrs, output: Shape, x: Shape, w: Shape, is_dense: bool = False
+) -> Description:
+    groups, rank = attrs["groups"], len(x) - 2
+    inputs, outputs = x[1] // groups, output[1] // groups
+    source = channel = AccessMap(reduced=rank)
+    if not is_dense and (groups > 1 or inputs == outputs == 1):
+        source = AccessMap(1, scale=inputs, group=outputs, reduced=rank)
+    weights = [AccessMap(1), channel]
+    if is_transposed:
+        weights = [source, AccessMap(1, modulo=outputs if groups > 1 else 0)]
+    maps = [
+        [AccessMap(0), source, *_window(attrs, is_transposed)],
+        [*weights, *(AccessMap(reduced=r) for r in range(rank))],
     ]
-    return [
-        [Reach(0), channels, *spatial],
-        [channels, Reach(1) if dense else WHOLE, *[WHOLE] * len(spatial)],
-    ]
+    alignment = (1, outputs, *[1] * rank) if groups > 1 else None
+    return Description(maps, multiply, (*w[2:], inputs), SUM, alignment=alignment)
 
 
-def _transposed_taps(attrs: Attrs, _: Sizes, x: Sizes, w: Sizes) -> int:
-    met = (-(-size // stride) for size, stride in zip(w[2:], attrs["strides"], strict=True))
-    return w[0] // attrs["groups"] * math.prod(met)
+def _without_bias(name: str, attrs: Attrs, *operands: Any) -> Any:
+    def with_add(attrs: Attrs, x: Any, w: Any, bias: Any) -> Any:
+        y = x.apply(name, w, **attrs)
+        return y + per_channel(y, bias)[0]
+
+    return rounding_once(with_add)(attrs, *operands) if len(operands) == 3 else None
 
 
-def _conv_transpose(attrs: Attrs, frame: Frame, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    if x.size == 0:
-        return np.zeros(frame.output_shape, x.dtype)
-    batch, channels = frame.output_shape[:2]
-    groups = channels // w.shape[1]
-    weights = w.reshape(groups, w.shape[0] // groups, -1).transpose(0, 2, 1)
-    spread = weights @ x.reshape(batch, groups, w.shape[0] // groups, -1)
-    spread = spread.reshape(batch, channels, -1, *x.shape[2:])
-    reached = [
-        (low * stride - before, (high - 1) * stride - before + extent)
-        for (low, high), (extent, stride, before, _) in zip(
-            frame.inputs[0][2:], _axes(attrs, w.shape[2:]), strict=True
+def _define_convolution(name: str, infer: Callable[..., TensorType], is_transposed: bool) -> None:
+    """Also Batched<name>: one for each group, along axis 1 of the images and 0 of the weights."""
+    describe = functools.partial(_convolution, is_transposed)
+
+    def batched_type(attrs: Attrs, x: TensorType, w: TensorType) -> TensorType:
+        image = TensorType((x.shape[0], *x.shape[2:]), x.dtype)
+        one = infer(attrs, image, TensorType(w.shape[1:], w.dtype)).shape
+        return TensorType((one[0], x.shape[1], *one[1:]), x.dtype)
+
+    def batched(attrs: Attrs, output: Shape, x: Shape, w: Shape) -> Description:
+        one = describe(attrs, (output[0], *output[2:]), (x[0], *x[2:]), w[1:], is_dense=True)
+        image, weights = (
+            [access._replace(axis=access.axis + 1) if access.axis else access for access in maps]
+            for maps in one.maps
         )
-    ]
-    y = np.zeros((batch, channels, *(high - low for low, high in reached)), x.dtype)
-    for tap, index in enumerate(_taps(attrs, w.shape[2:], x.shape[2:])):
-        y[index] += spread[:, :, tap]
-    return fit(y, (*frame.output[:2], *reached), frame.output)
+        return one._replace(maps=[[image[0], AccessMap(1), *image[1:]], [AccessMap(1), *weights]])
+
+    enter = functools.partial(define, kind=Kind.CONTRACTION, defaults={**GEOMETRY, "groups": 1})
+    expand = functools.partial(_without_bias, name)
+    enter(name, arity=(2, 3), infer=infer, description=describe, expand=expand)
+    enter(f"Batched{name}", arity=2, infer=batched_type, description=batched, internal=True)
 
 
-define(
-    "ConvTranspose",  # ONNX's output_padding is taken off `after`, which may then be negative
-    Kind.CONTRACTION,
-    (2, 3),
-    defaults={**GEOMETRY, "groups": 1},
-    infer=_transposed_type,
-    expand=lambda *arguments: _without_bias("ConvTranspose", *arguments),
-    regions=_transposed_regions,
-    alignment=_group_alignment,
-    evaluate=_conv_transpose,
-    product=lambda attrs, output, x, w: _pixels_by_channels(
-        attrs, output, x, _transposed_taps(attrs, output, x, w)
-    ),
-    taps=_transposed_taps,
-    merge=add_chunks,
-)
+_define_convolution("Conv", _conv_type, is_transposed=False)
+# ONNX's output_padding is taken off `after`, which may then be negative.
+_define_convolution("ConvTranspose", _transposed_type, is_transposed=True)
 
 
-def _max_pool(attrs: Attrs, frame: Frame, x: np.ndarray) -> np.ndarray:
-    lowest = extreme(x.dtype, largest=False)
-    return np.maximum.reduce(_windows(attrs, frame, x, attrs["kernel"], lowest))
-
-
-def _average_pool(attrs: Attrs, frame: Frame, x: np.ndarray) -> np.ndarray:
-    total = sum(_windows(attrs, frame, x, attrs["kernel"], 0))
-    padding = int(attrs["count_include_pad"])
-    return np.divide(total, sum(_windows(attrs, frame, np.ones_like(x), attrs["kernel"], padding)))
-
-
-for _name, _evaluate, _extra in (
-    ("MaxPool", _max_pool, {}),
-    ("AveragePool", _average_pool, {"count_include_pad": False}),
-):
+def _pool(name: str, parts: Callable[[Attrs], dict[str, Any]], **defaults: Any) -> None:
     define(
-        _name,
+        name,
         Kind.WINDOW,
         1,
-        defaults={**GEOMETRY, "kernel": REQUIRED, **_extra},
+        defaults={**GEOMETRY, "kernel": REQUIRED, **defaults},
         infer=lambda attrs, x: TensorType(
             x.shape[:2] + _positions(attrs, x, attrs["kernel"]), x.dtype
         ),
-        regions=lambda attrs, *_: [[Reach(0), Reach(1), *_window_reach(attrs, attrs["kernel"])]],
-        evaluate=_evaluate,
-        taps=lambda attrs, *_: math.prod(attrs["kernel"]),
+        description=lambda attrs, *_: Description(
+            [[AccessMap(0), AccessMap(1), *_window(attrs)]], extents=attrs["kernel"], **parts(attrs)
+        ),
     )
+
+
+_pool("MaxPool", lambda _: {"reducer": MAXIMUM, "fill": -math.inf})
+_pool(
+    "AveragePool",
+    lambda attrs: {"reducer": MEAN, "counts_fill": attrs["count_include_pad"]},
+    count_include_pad=False,
+)

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.passes.copying import copy_graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs
 
 
 def add_primitives(graph: Graph, op: str, inputs: Sequence[Tensor], attrs: Attrs) -> Tensor:
-    """Append `op` to the graph as ops that have regions and an evaluation of their own."""
+    """Append `op` to the graph as ops that have a description of their own."""
     first = len(graph.nodes)
     result = OPS[op].expand(attrs, *inputs)
     if result is None:
@@ -27,14 +28,9 @@ def add_primitives(graph: Graph, op: str, inputs: Sequence[Tensor], attrs: Attrs
 def primitives(graph: Graph) -> Graph:
     """A graph of table ops, in primitives. Its inputs and outputs keep their names and order."""
     result = Graph(graph.name)
-    copies = {tensor: result.add_input(tensor.name, tensor.type) for tensor in graph.inputs}
-    for node in graph.nodes:
-        for tensor in node.inputs:
-            if tensor.constant is not None and tensor not in copies:
-                copies[tensor] = result.add_constant(tensor.name, tensor.constant)
-        operands = [copies[tensor] for tensor in node.inputs]
-        copy = copies[node.output] = add_primitives(result, node.op, operands, node.attrs)
-        if node.output.name not in result.tensors:
-            copy.named(node.output.name)
-    result.outputs = [(name, copies[tensor]) for name, tensor in graph.outputs]
-    return result
+
+    def visit(node: Node, *operands: Tensor) -> Tensor:
+        copy = add_primitives(result, node.op, operands, node.attrs)
+        return copy if node.output.name in result.tensors else copy.named(node.output.name)
+
+    return copy_graph(graph, result, visit)

@@ -15,8 +15,8 @@ from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant, Recipe
 from eqsat_fusion.ir.dims import Dim, Symbolic, call, is_nonnegative
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.ops import OPS, Kind
-from eqsat_fusion.ir.ops.spec import whole_frame
 from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.kernel.interpreter import Frame
 
 # Large constants are computed anew at each read, so the ops behind one read are bounded.
 _MAX_STEPS = 64
@@ -141,12 +141,17 @@ def on_sizes(
             function = functools.partial(function, nonnegative=nonnegative)
         values = np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
         return None if any(v is None or is_unwieldy(v) for v in values.flat) else values
+    spec, frame = OPS[op], Frame.whole(result.sizes, *(array.shape for array in arrays))
     if op == "Gather" and not has_symbols(arrays[1]):
         arrays = [arrays[0], arrays[1].astype(np.int64)]
-    elif OPS[op].kind is not Kind.VIEW and op != "Concat":
+    elif spec.kind is Kind.REDUCTION and spec.description:
+        # Sizes can be added and multiplied, but not compared or divided.
+        reducer = spec.describe(attrs, *frame.shapes).reducer
+        if reducer is None or reducer.selects or reducer.finish:
+            return None
+    elif spec.kind is not Kind.VIEW and op != "Concat":
         return None
-    frame = whole_frame(result.sizes, [array.shape for array in arrays])
-    return OPS[op].run(attrs, frame, arrays, np.dtype(object))
+    return spec.run(attrs, frame, arrays, np.dtype(object))
 
 
 def has_symbols(values: np.ndarray) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from eqsat_fusion.frontends.onnx.importer.folding import Folder
 from eqsat_fusion.ir.dims import substitute, symbols
 from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.passes.copying import copy_graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType
 
@@ -20,15 +21,17 @@ def rebuilt(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     for tensor in graph.tensors.values():
         if tensor.constant is not None and tensor not in copies:
             copies[tensor] = result.add_constant(tensor.name, tensor.constant)
-    for node in graph.nodes:
-        outputs = _copy(node, [copies[tensor] for tensor in node.inputs], result, sizes, folder)
+
+    def visit(node: Node, *operands: Tensor) -> tuple[Tensor, ...]:
+        outputs = _copy(node, list(operands), result, sizes, folder)
         if outputs[0].producer is not None:
             outputs[0].producer.source = node.source
-        copies.update(zip(node.outputs, outputs, strict=True))
+        return outputs
+
+    copy_graph(graph, result, visit, copies, graph.nodes)
     for tensor, copy in copies.items():
         copy.is_anonymous = tensor.is_anonymous
     result.tensors |= {name: copies[t] for name, t in graph.tensors.items() if t in copies}
-    result.outputs = [(name, copies[tensor]) for name, tensor in graph.outputs]
     return result
 
 

@@ -1,4 +1,4 @@
-"""The primitives of the op table's formulas (see numpy_math.py), on Halide expressions."""
+"""The primitives of the op table's bodies (see numpy_math.py), on Halide expressions."""
 
 import math
 from collections.abc import Sequence
@@ -18,18 +18,22 @@ SMALL_POWER = 8
 class Arithmetic:
     """Exact operations, on values that are functions of `variables`.
 
-    `zero` is an argument of the pipeline that is always 0, which the compiler cannot know.
+    `zero` is an argument of the pipeline that is always 0, which the compiler cannot know. An
+    accumulator's update reads itself, so it can name nothing, and has None for `variables`.
     """
 
-    def __init__(self, variables: Sequence[Any], zero: Any) -> None:
-        self.variables = list(variables)
+    def __init__(self, variables: Sequence[Any] | None, zero: Any) -> None:
+        self.variables = variables
         self.zero = zero
 
     def bind(self, x: Value, is_strict: bool = True) -> Value:
         """Name `x`, so that reading it twice does not copy it. This settles its strictness."""
-        func = hl.Func()
-        func[self.variables] = hl.strict_float(x.expr) if is_strict else x.expr
-        return Value(func[self.variables], x.dtype, x.number)
+        expr = hl.strict_float(x.expr) if is_strict else x.expr
+        if self.variables is None:
+            return Value(expr, x.dtype, x.number)
+        func, variables = hl.Func(), list(self.variables)
+        func[variables] = expr
+        return Value(func[variables], x.dtype, x.number)
 
     def opaque(self, x: Value) -> Value:
         """Hide where `x` came from: LLVM takes a result of fast maths never to be NaN."""
@@ -44,6 +48,9 @@ class Arithmetic:
             return x
         stored = self.bind(Value(self.bind(x).stored(dtype), stored_dtype(dtype)))
         return Value.loaded(stored.expr, dtype)
+
+    def constant(self, number: Any, dtype: np.dtype) -> Value:
+        return Value.of(number, dtype)
 
     def where(self, condition: Value, x: Value, y: Any) -> Value:
         return Value(hl.select(condition.expr, x.expr, x.lift(y).expr), x.dtype)

@@ -11,11 +11,13 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import widened
+from eqsat_fusion.kernel.description import WHOLE, AccessMap
 from eqsat_fusion.targets.cpu.codegen.arithmetic import INT64
 from eqsat_fusion.targets.cpu.codegen.functions import Math
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
-from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, regions_of
+from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 from eqsat_fusion.targets.cpu.schedule.packing import Packing
 
 Index: TypeAlias = Sequence[Any]  # an expression or a number for each axis
@@ -88,27 +90,14 @@ class Elements:
             arguments = [hl.i32(at) for at in sources.arguments_of(tensor, index)]
             return Value.loaded(sources.funcs[tensor][arguments], tensor.dtype)
         node = tensor.producer
-        if node.op == "Concat":
+        if is_concat(node):
             value = self._concatenated(node, index)
-        elif node.op == "Pad":
-            value = self._padded(node, index)
         elif node.spec.kind is Kind.GATHER:
             value = self._gathered(node, index)
         else:
-            operands = [
-                self.at(x, at)
-                for x, at in zip(node.inputs, aligned_indices(node, index), strict=True)
-            ]
-            value = node.spec.formula(self.math, node.attrs, *operands)
-            value = self.math.rounded(value, tensor.dtype)
+            operands = map(self.at, node.inputs, operand_indices(node, index))
+            value = self.math.rounded(node.description.body(self.math, *operands), tensor.dtype)
         return self.math.bind(value)
-
-    def _padded(self, node: Node, index: Index) -> Value:
-        source = list(index)
-        for axis, size in enumerate(node.inputs[0].type.sizes):
-            if size != node.output.shape[axis]:
-                source[axis] = clamped(index[axis] - node.attrs["before"][axis], size)
-        return self.at(node.inputs[0], source)
 
     def _concatenated(self, node: Node, index: Index) -> Value:
         axis, start, result = node.attrs["axis"], 0, None
@@ -125,9 +114,9 @@ class Elements:
 
     def _gathered(self, node: Node, index: Index) -> Value:
         data, indices = node.inputs
-        source, chosen = aligned_indices(node, index)
+        source, chosen = operand_indices(node, index)
         for axis in indexed_axes(node):
-            if node.op == "GatherND":
+            if WHOLE in node.regions[1]:  # the last axis holds an index for each indexed axis
                 chosen[-1] = axis
             size = data.type.sizes[axis]
             at = hl.i32(self.math.cast(self.at(indices, chosen), INT64).expr)
@@ -139,12 +128,17 @@ def clamped(at: Any, size: int) -> Any:
     return hl.clamp(hl.i32(at), 0, size - 1) if size > 1 else 0
 
 
-def indexed_axes(gather: Node) -> range:
-    if gather.op == "GatherND":
-        return range(gather.inputs[1].type.sizes[-1])
-    return range(gather.attrs["axis"], gather.attrs["axis"] + 1)
+def indexed_axes(gather: Node) -> list[int]:
+    return [axis for axis, region in enumerate(gather.regions[0]) if region.axis is None]
 
 
-def aligned_indices(node: Node, index: Index) -> list[list[Any]]:
-    """Each operand's index, with 0 for the axes that follow none of the output's."""
-    return [[0 if r.axis is None else index[r.axis] for r in axes] for axes in regions_of(node)]
+def operand_indices(node: Node, index: Index, steps: Index = ()) -> list[list[Any]]:
+    """What the access maps give for an element, and for `steps` along the reduced axes."""
+
+    def coordinate(access: AccessMap, size: int) -> Any:
+        i = 0 if access.axis is None else index[access.axis]
+        at = access.index(i, 0 if access.reduced is None else steps[access.reduced])
+        return clamped(at, size) if access.border == "edge" else at
+
+    operands = zip(node.description.maps, node.inputs, strict=True)
+    return [[*map(coordinate, maps, x.type.sizes)] for maps, x in operands]

@@ -35,7 +35,7 @@ ERF_SERIES_TERMS = 100
 
 
 class Math(Arithmetic):
-    """What the op table's formulas take as `math`."""
+    """What the op table's bodies and reducers take as `m`."""
 
     def _in_float64(self, function: Any, x: Value) -> Value:
         return self.cast(self.builtin(function, self.cast(x, FLOAT64)), x.dtype)

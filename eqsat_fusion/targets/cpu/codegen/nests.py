@@ -11,8 +11,9 @@ import halide as hl
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, clamped
-from eqsat_fusion.targets.cpu.codegen.sums import Sum, TilePosition, schedule_tile
+from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, TilePosition, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, RegisterTile
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
@@ -39,7 +40,7 @@ class StageFunc:
             self.func.bound_storage(pure[0], self.view.strides[-2])
         self._task: Any = None  # the loop over threads
         self._updates = 0
-        if anchor is not None and anchor.op == "Concat":
+        if anchor is not None and is_concat(anchor):
             start = 0
             for part in anchor.inputs:
                 self._add_update(part, start)
@@ -94,7 +95,7 @@ class StageFunc:
         if anchor is not None and part is not result:
             elements.assume(anchor.output, index, elements.at(part, inside))
         elif anchor is not None:
-            total = Sum(anchor, tile, self.sources, point, index)
+            total = Accumulator(anchor, tile, self.sources, point, index)
             elements.assume(anchor.output, index, total.value)
             accumulators = total.funcs
         body = hl.Func()

@@ -5,25 +5,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import halide as hl
-import numpy as np
 
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
-from eqsat_fusion.ir.ops.reductions import extreme
 from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
+from eqsat_fusion.ir.types import widened
+from eqsat_fusion.kernel.description import State, as_state, typed
+from eqsat_fusion.targets.cpu.codegen.arithmetic import INT64
 from eqsat_fusion.targets.cpu.codegen.elements import (
     Argument,
     Elements,
     Index,
     Sources,
-    aligned_indices,
+    operand_indices,
+    position,
 )
 from eqsat_fusion.targets.cpu.codegen.functions import Math
 from eqsat_fusion.targets.cpu.codegen.prefetch import Prefetch
 from eqsat_fusion.targets.cpu.codegen.values import Value
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
-from eqsat_fusion.targets.cpu.schedule.layouts import group_size, regions_of
 from eqsat_fusion.targets.cpu.schedule.packing import Packing
 from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, RegisterTile, inside_panels
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
@@ -34,7 +34,6 @@ UNROLLED_STEPS = (1, 2, 3, 4)  # of a longer sum, to spare the loop's own instru
 # A reduction that adds more terms to one float32 accumulator takes a float64 one.
 LONGEST_FLOAT32_SUM = 2048
 LONGEST_FLOAT32_PRODUCT = 1 << 15  # far past real layers, since float64 halves the speed
-EXTREMES = {"ReduceMax": True, "MaxPool": True, "ReduceMin": False}  # whether it is the largest
 
 
 class TilePosition(NamedTuple):
@@ -52,7 +51,7 @@ class TilePosition(NamedTuple):
         return [*self[:-1], *self.outer]
 
 
-class Sum:
+class Accumulator:
     """An anchor's element at `index`, as `value`. `funcs` are to be computed for each tile."""
 
     def __init__(
@@ -63,25 +62,42 @@ class Sum:
         self.math = Math(point.variables, sources.zero)
         self.funcs: list[Any] = []
         self._prefetch: Prefetch | None = None
-        self.dtype = widened(node.output.dtype)
-        total = self._across_lanes(tile.summed_lanes) if tile.summed_lanes else self._in_tile()
-        total = self.math.cast(self.math.opaque(total), node.output.dtype)
-        if node.op == "AveragePool":
-            total = total / math.prod(node.attrs["kernel"])
-        self.value = self.math.bind(self.math.rounded(total, node.output.dtype))
+        self.description = description = node.description
+        assert description.reducer is not None
+        self.reducer, self.axes = description.reducer, self._loop_order()
+        extents = [description.extents[axis] for axis in self.axes] or [1]
+        operands = [widened(x.dtype) for x in node.inputs]
+        self.dtypes = self.reducer.dtypes(*operands, in_float64=self._is_too_long(extents))
+        state = self._across_lanes(extents) if tile.summed_lanes else self._in_tile(extents)
+        state = tuple(
+            map(self.math.cast, map(self.math.opaque, state), self.reducer.dtypes(*operands))
+        )
+        result = self.reducer.result(self.math, state, math.prod(extents))
+        self.value = self.math.bind(self.math.rounded(result, node.output.dtype))
 
-    def _in_tile(self) -> Value:
-        node, point = self.node, self.point
-        if node.spec.kind is Kind.REDUCTION:
-            extents, term = [node.inputs[0].type.sizes[a] for a in self._axes()], self._reduced
-        elif node.op == "MatMul":
-            extents, term = [node.inputs[0].type.sizes[-1]], self._product
-        elif node.op == "Conv":
-            _, depth, *window = node.inputs[1].type.sizes
-            extents, term = [depth, *window[::-1]], self._convolved
-        else:
-            extents, term = node.attrs["kernel"][::-1], self._pooled
-        func, steps = self._accumulate(point.variables, extents, term)
+    def _loop_order(self) -> list[int]:
+        """The reduced axes, innermost first: as a reduction's operand lies, or as stated."""
+        extents, maps = self.description.extents, self.description.maps[0]
+        if self.node.spec.kind is not Kind.REDUCTION:
+            return list(range(len(extents)))[::-1]
+        order = [maps[axis].reduced for axis in self.sources.layouts.order(self.node.inputs[0])]
+        axes = [axis for axis, extent in enumerate(extents) if extent > 1]
+        return sorted(axes, key=lambda axis: -order.index(axis) if axis in order else 1)
+
+    def _is_too_long(self, extents: Sequence[int]) -> bool:
+        """For a float32 accumulator. Each lane has its own, and takes its share of the terms."""
+        terms = ceil_div(extents[0], self._width(extents[0])) * math.prod(extents[1:])
+        is_plain = self.node.spec.kind is Kind.REDUCTION
+        longest = LONGEST_FLOAT32_SUM if is_plain else LONGEST_FLOAT32_PRODUCT
+        return terms > longest and not self.reducer.selects
+
+    def _width(self, length: int) -> int:
+        lanes = self.tile.summed_lanes * INDEPENDENT_SUMS // 2
+        return min(lanes, 1 << length.bit_length() - 1) or 1
+
+    def _in_tile(self, extents: Sequence[int]) -> State:
+        point = self.point
+        func, steps = self._accumulate(point.variables, extents, self._term)
         func.update().reorder(point.lane, point.vector, point.row, *steps)
         for stage in (func, func.update()):
             schedule_tile(stage, self.tile.columns.width, point.lane, point.vector, point.row)
@@ -93,113 +109,97 @@ class Sum:
                 func.update().unroll(step)
             elif count == 1:
                 func.update().unroll(step, max(n for n in UNROLLED_STEPS if extents[0] % n == 0))
-        return Value(func[point.variables], self.dtype)
+        return self._state(func[point.variables])
 
-    def _across_lanes(self, lanes: int) -> Value:
-        """Each lane sums its share of a row. Then the vector is folded in half, down to one."""
-        length, *others = (self.node.inputs[0].type.sizes[axis] for axis in self._axes())
-        width = min(lanes * INDEPENDENT_SUMS // 2, 1 << length.bit_length() - 1)
-        lane, rest = hl.Var(), self.point.variables
+    def _across_lanes(self, extents: Sequence[int]) -> State:
+        """Each lane takes its share of a row. Then the vector is folded in half, down to one."""
+        length, *others = extents
+        width, lane, rest = self._width(length), hl.Var(), self.point.variables
 
-        def term(elements: Elements, steps: Sequence[Any]) -> Value:
+        def term(elements: Elements, steps: Sequence[Any]) -> State:
             first = steps[0] * width
             if length % width == 0:
-                return self._reduced(elements, [first + lane, *steps[1:]])
+                return self._term(elements, [first + lane, *steps[1:]])
             at = hl.min(first, length - width) + lane
-            value = self._reduced(elements, [at, *steps[1:]])
-            return Value(hl.select(at < first, self._start().expr, value.expr), self.dtype)
+            pairs = zip(self._start(), self._term(elements, [at, *steps[1:]]), strict=True)
+            return tuple(Value(hl.select(at < first, a.expr, b.expr), a.dtype) for a, b in pairs)
 
         func, steps = self._accumulate([lane, *rest], [ceil_div(length, width), *others], term)
         func.bound(lane, 0, width).vectorize(lane)
         func.update().reorder(lane, *steps).vectorize(lane)
         while width := width // 2:
-            halves = [Value(func[[at, *rest]], self.dtype) for at in (lane, lane + width)]
+            halves = [func[[at, *rest]] for at in (lane, lane + width)]
             func = hl.Func()
             func[[lane, *rest]] = self._combined(*halves)
             if width > 1:
                 self.funcs.append(func.bound(lane, 0, width).vectorize(lane))
-        return Value(func[[hl.i32(0), *rest]], self.dtype)
+        return self._state(func[[hl.i32(0), *rest]])
 
     def _accumulate(
-        self, variables: list[Any], extents: Sequence[int], term: Callable[..., Value]
+        self, variables: list[Any], extents: Sequence[int], term: Callable[..., State]
     ) -> tuple[Any, list[Any]]:
         """The accumulator and its loops. `extents` are innermost first."""
-        longest = LONGEST_FLOAT32_SUM if self.node.op == "ReduceSum" else LONGEST_FLOAT32_PRODUCT
-        if self.node.op not in EXTREMES and self.dtype == FLOAT32 and math.prod(extents) > longest:
-            self.dtype = FLOAT64
-        extents = list(extents) or [1]
         free = [hl.Var() for _ in extents]
         terms, func = hl.Func(), hl.Func()
-        value = term(Elements(self.sources, [*variables, *free]), free)
-        terms[[*variables, *free]] = hl.cast(self._start().expr.type(), value.expr)
+        state = term(Elements(self.sources, [*variables, *free]), free)
+        terms[[*variables, *free]] = _definition([value.expr for value in state])
         domain = hl.RDom([(0, extent) for extent in extents])
         steps = [domain[number] for number in range(len(extents))]
-        func[variables] = self._start().expr
-        operands = func[variables], terms[[*variables, *steps]]
-        func[variables] = self._combined(*(Value(x, self.dtype) for x in operands))
+        func[variables] = _definition([value.expr for value in self._start()])
+        func[variables] = self._combined(func[variables], terms[[*variables, *steps]])
         self.funcs.append(func)
         return func, steps
 
-    def _start(self) -> Value:
-        if self.node.op in EXTREMES:
-            dtype = np.dtype(self.dtype)
-            return Value.of(extreme(dtype, largest=not EXTREMES[self.node.op]), dtype)
-        return Value.of(0, self.dtype)
+    def _start(self) -> State:
+        return tuple(map(Value.of, map(typed, self.reducer.start, self.dtypes), self.dtypes))
 
-    def _combined(self, so_far: Value, term: Value) -> Any:
-        if self.node.op in EXTREMES:
-            choose = self.math.maximum if EXTREMES[self.node.op] else self.math.minimum
-            return hl.strict_float(choose(so_far, term).expr)
-        total = (so_far + term).expr
+    def _state(self, call: Any) -> State:
+        if len(self.dtypes) == 1:
+            return (Value(call, self.dtypes[0]),)
+        return tuple(Value(call[place], dtype) for place, dtype in enumerate(self.dtypes))
+
+    def _combined(self, first: Any, second: Any) -> Any:
+        m = Math(None, self.sources.zero)
+        state = map(
+            m.cast, self.reducer.combine(m, self._state(first), self._state(second)), self.dtypes
+        )
         # Only a product may be fused with its addition.
-        return total if self.node.spec.kind is Kind.CONTRACTION else hl.strict_float(total)
+        is_strict = not self.description.is_sum_of_products
+        return _definition([hl.strict_float(x.expr) if is_strict else x.expr for x in state])
 
-    def _axes(self) -> list[int]:
-        """The reduced axes, innermost in memory first."""
-        order = self.sources.layouts.order(self.node.inputs[0])
-        axes = [a for a in self.node.attrs["axes"] if self.node.inputs[0].type.sizes[a] > 1]
-        return sorted(axes, key=lambda axis: -order.index(axis) if axis in order else 1)
+    def _term(self, elements: Elements, steps: Sequence[Any]) -> State:
+        """The body at `steps`, which are in the order of the loops."""
+        node, description, m = self.node, self.description, elements.math
+        along = dict(zip(self.axes, steps, strict=False))
+        steps = [along.get(axis, 0) for axis in range(len(description.extents))]
+        indices = operand_indices(node, self.index, steps)
+        if description.is_sum_of_products:
+            for axis, access in enumerate(description.maps[0]):
+                if access.group > 1 and access.axis == self.tile.columns.axis:
+                    # A vector lies within one group, so its first lane says which.
+                    first = hl.i32(self.index[access.axis or 0] - self.point.lane)
+                    indices[0][axis] = access.index(first, steps[access.reduced or 0])
+            weight = self._weight(elements, indices[1])
+            return (m.cast(elements.at(node.inputs[0], indices[0]) * weight, self.dtypes[0]),)
+        operands = [*map(elements.at, node.inputs, indices)]
+        if description.is_indexed:
+            operands.append(Value(position(Strided.dense(description.extents), steps), INT64))
+        term = zip(as_state(description.body(m, *operands)), self.dtypes, strict=True)
+        return tuple(
+            m.bind(m.cast(x, dtype) if isinstance(x, Value) else Value.of(x, dtype))
+            for x, dtype in term
+        )
 
-    def _reduced(self, elements: Elements, steps: Sequence[Any]) -> Value:
-        (at,) = aligned_indices(self.node, self.index)
-        for axis, step in zip(self._axes(), steps, strict=False):
-            at[axis] = step
-        return elements.math.bind(self.math.cast(elements.at(self.node.inputs[0], at), self.dtype))
-
-    def _product(self, elements: Elements, steps: Sequence[Any]) -> Value:
-        left, right = aligned_indices(self.node, self.index)
-        left[-1] = right[-2] = steps[0]
-        weight = self._weight(elements, right, range(len(right)))
-        return elements.at(self.node.inputs[0], left) * weight
-
-    def _window(self, taps: Sequence[Any]) -> list[Any]:
-        attrs = self.node.attrs
-        steps = zip(self.index[2:], attrs["strides"], taps, attrs["dilations"], strict=True)
-        return [at * stride + tap * dilation for at, stride, tap, dilation in steps]
-
-    def _pooled(self, elements: Elements, steps: Sequence[Any]) -> Value:
-        return elements.at(self.node.inputs[0], [*self.index[:2], *self._window(steps[::-1])])
-
-    def _convolved(self, elements: Elements, steps: Sequence[Any]) -> Value:
-        (x, w), taps, group = self.node.inputs, steps[:0:-1], group_size(self.node)
-        channel, source = self.index[1], steps[0]
-        if self.node.attrs["groups"] > 1:
-            # A vector lies within one group, so its first lane says which.
-            first = (
-                channel - self.point.lane if group > 1 and self.tile.columns.axis == 1 else channel
-            )
-            source = source + hl.i32(first) / group * w.type.sizes[1]
-        weight = self._weight(elements, [channel, steps[0], *taps], [0, *range(2, w.ndim), 1])
-        return elements.at(x, [self.index[0], source, *self._window(taps)]) * weight
-
-    def _weight(self, elements: Elements, at: Index, order: Sequence[int]) -> Value:
+    def _weight(self, elements: Elements, at: Index) -> Value:
+        """The right factor. A constant one is packed, in the order in which the loops read it."""
         weights, columns, layouts = self.node.inputs[1], self.tile.columns, self.sources.layouts
-        reaches = regions_of(self.node)[1]
-        axis = next((a for a in order if reaches[a].axis == columns.axis), None)
+        maps = self.description.maps[1]
+        axis = next((a for a, access in enumerate(maps) if access.axis == columns.axis), None)
         if columns.axis is None or axis is None or not layouts.is_constant(weights):
             return elements.at(weights, at)
-        others = tuple(other for other in order if other != axis)
-        packing = Packing(layouts.view(weights), columns._replace(axis=axis), others)
+        depths = [-1 if access.reduced is None else access.reduced for access in maps]
+        others = sorted(set(range(len(maps))) - {axis}, key=lambda other: (depths[other], other))
+        packing = Packing(layouts.view(weights), columns._replace(axis=axis), tuple(others))
         index = packing.locate(at, self.point.panel, self.point.vector, self.point.lane)
         argument = Argument(base_of(weights), packing)
         weight = self.sources.load(argument, Strided.dense(packing.shape), index)
@@ -211,6 +211,10 @@ class Sum:
             self._prefetch = Prefetch(self.sources, argument, index, done, passes)
             weight = self._prefetch.beside(weight)
         return weight
+
+
+def _definition(values: list[Any]) -> Any:
+    return hl.Tuple(values) if values[1:] else values[0]
 
 
 def schedule_tile(stage: Any, width: int, lane: Any, vector: Any, row: Any) -> None:

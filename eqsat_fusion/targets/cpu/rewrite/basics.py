@@ -1,7 +1,7 @@
-"""Rewrites a kernel into the few ops that have code of their own.
+"""Rewrites a kernel into the ops that native code is generated for.
 
-Those are the element-wise ops, views, Concat, Pad by the edge, the gathers, ReduceSum, ReduceMax,
-ReduceMin, MatMul of matrices, and Conv, MaxPool and AveragePool without padding.
+Those are views, Concat, the gathers, and any description with one result whose access maps are
+whole multiples of the loops' indices, and stay inside the operands or clamp to their edges.
 """
 
 import itertools
@@ -12,14 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.evaluate import evaluate_op
 from eqsat_fusion.ir.graph import Graph, Node
-from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.ops.moves import resize_taps
-from eqsat_fusion.ir.ops.reductions import extreme
+from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.passes.primitives import primitives
-from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import Attrs, widened
+from eqsat_fusion.ir.tensor import Tensor, copied
+from eqsat_fusion.ir.types import widened
+from eqsat_fusion.kernel.description import typed
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, permutation
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 MOST_PHASES = 16  # of a ConvTranspose; each is a loop nest to compile
@@ -45,28 +48,42 @@ class SharingGraph(Graph):
         return self._known[key]
 
 
-def rebuild(graph: Graph, result: Graph, visit: Callable[..., Tensor]) -> Graph:
-    """Fill `result` with `visit(node, *operands)` for each node that an output needs."""
-    copies = {tensor: result.add_input(tensor.name, tensor.type) for tensor in graph.inputs}
-
-    def copy(tensor: Tensor) -> Tensor:
-        if tensor.constant is not None and tensor not in copies:
-            copies[tensor] = result.add_constant(None, tensor.constant)
-        return copies[tensor]
-
-    for node in graph.live_nodes():
-        copies[node.output] = visit(node, *map(copy, node.inputs))
-    result.outputs = [(name, copy(tensor)) for name, tensor in graph.outputs]
-    return result
+def rewritten(graph: Graph, visit: Callable[..., Tensor]) -> Graph:
+    return copy_graph(graph, SharingGraph(), visit)
 
 
 def in_basic_ops(graph: Graph) -> Graph:
-    def visit(node: Node, x: Tensor, *others: Tensor) -> Tensor:
+    def visit(node: Node, *operands: Tensor) -> Tensor:
         if node.op in REWRITES:
-            return REWRITES[node.op](node, x, *others).astype(node.output.dtype)
-        return x.apply(node.op, *others, **node.attrs)
+            return REWRITES[node.op](node, *operands).astype(node.output.dtype)
+        # Stacked statistics as plain ops share x − mean or exp(x − maximum) with their reader.
+        if node.spec.internal and node.spec.decompose:
+            return node.spec.decompose(node.attrs, *operands)
+        return repeated(node, *operands)
 
-    return rebuild(primitives(graph), SharingGraph(), visit)
+    result = rewritten(primitives(graph), visit)
+    for node in result.live_nodes():
+        if reason := _obstacle(node):
+            raise Error(f"native code cannot compute {node.op}: {reason}")
+    return result
+
+
+def _obstacle(node: Node) -> str | None:
+    if node.spec.kind in (Kind.VIEW, Kind.GATHER) or is_concat(node):
+        return None
+    if node.spec.move is not None:
+        return "its access maps only bound what it reads"
+    description, (output, *inputs) = node.description, node.shapes
+    for maps, shape in zip(description.maps, inputs, strict=True):
+        for access, size in zip(maps, shape, strict=True):
+            if access.divisor > 1 or (access.axis is access.reduced is None and size > 1):
+                return "an access map is fractional, or leaves an axis open"
+            last = 0 if access.axis is None else output[access.axis] - 1
+            taps = 0 if access.reduced is None else description.extents[access.reduced] - 1
+            corners = [access.index(i, r) for i in (0, last) for r in (0, taps)]
+            if access.border != "edge" and not 0 <= min(corners) <= max(corners) < size:
+                return "it reads outside an operand"
+    return None
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -78,44 +95,7 @@ def _filled(x: Tensor, value: Any, shape: Sequence[int]) -> Tensor:
 
 
 def _table(x: Tensor, values: np.ndarray) -> Tensor:
-    return x.graph.constant(f"table {len(x.graph.tensors)}", values)
-
-
-def _mean(x: Tensor, axes: tuple[int, ...], keepdims: bool = True) -> Tensor:
-    count = math.prod(x.type.sizes[axis] for axis in axes)
-    return x.apply("ReduceSum", axes=axes, keepdims=keepdims) / count
-
-
-def _pair(first: Tensor, second: Tensor) -> Tensor:
-    return first[None].apply("Concat", second[None], axis=0)
-
-
-def _moments(node: Node, x: Tensor) -> Tensor:
-    x, axes = _wide(x), node.attrs["axes"]
-    if not node.attrs["centred"]:
-        square = _mean(x * x, axes)
-        return _pair(_filled(x, 0, square.type.sizes), square)
-    mean = _mean(x, axes)
-    return _pair(mean, _mean((x - mean) * (x - mean), axes))
-
-
-def _softmax_statistics(node: Node, x: Tensor) -> Tensor:
-    top = _wide(x).apply("ReduceMax", axes=node.attrs["axes"])
-    return _pair(top, (_wide(x) - top).apply("Exp").apply("ReduceSum", axes=node.attrs["axes"]))
-
-
-class _TensorMath:
-    def __getattr__(self, name: str) -> Callable[[Tensor], Tensor]:
-        return lambda x: x.apply(name.capitalize())
-
-
-def _second_half(node: Node, x: Tensor, pair: Tensor) -> Tensor:
-    """As plain ops, it shares x − mean or exp(x − maximum) with the statistics."""
-    halves = [pair[0], pair[1]]
-    if node.inputs[1].producer and node.inputs[1].producer.op in REWRITES_TO_PAIRS:
-        halves = [half.producer.inputs[0] for half in pair.producer.inputs]
-    assert node.spec.formula is not None
-    return node.spec.formula(_TensorMath(), node.attrs, _wide(x), *halves)
+    return x.graph.add_constant(None, copied(values))
 
 
 def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -173,14 +153,14 @@ def _resize(node: Node, x: Tensor) -> Tensor:
     return x
 
 
-def _unpadded(op: str, attrs: Attrs, x: Tensor, fill: Any, *weights: Tensor) -> Tensor:
-    none = (0,) * (x.ndim - 2)
-    x = _padded(x, attrs["before"], attrs["after"], fill)
-    return x.apply(op, *weights, **attrs.replace(before=none, after=none))
+def _unpadded(node: Node, x: Tensor, *weights: Tensor) -> Tensor:
+    attrs, none = node.attrs, (0,) * (x.ndim - 2)
+    x = _padded(x, attrs["before"], attrs["after"], typed(node.description.fill, x.dtype))
+    return x.apply(node.op, *weights, **attrs.replace(before=none, after=none))
 
 
 def _average_pool(node: Node, x: Tensor) -> Tensor:
-    mean = _unpadded(node.op, node.attrs, _wide(x), 0)
+    mean = _unpadded(node, _wide(x))
     if node.attrs["count_include_pad"] or not any(node.attrs["before"] + node.attrs["after"]):
         return mean
     ones = np.ones((1, 1, *x.type.sizes[2:]), mean.dtype)
@@ -248,7 +228,7 @@ def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     """One column, or one row against a transposed matrix, is vectorised along the sum."""
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     last, columns, view = b.ndim - 1, b.type.sizes[-1], b.producer
-    is_transposed = view is not None and view.op == "Transpose" and view.attrs["perm"][-2] == last
+    is_transposed = view is not None and (permutation(view) or [])[-1:] == [last - 1]
     is_read_once = node.output.type.size * a.type.sizes[-1] == b.type.size
     if columns > 1 and not (is_transposed and is_read_once):
         return (a @ b).reshape(node.output.shape)
@@ -256,16 +236,13 @@ def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return terms.apply("ReduceSum", axes=(terms.ndim - 1,)).reshape(node.output.shape)
 
 
-REWRITES_TO_PAIRS = {"Moments": _moments, "SoftmaxStatistics": _softmax_statistics}
-REWRITES: dict[str, Callable[..., Tensor]] = REWRITES_TO_PAIRS | {
-    "Normalize": _second_half,
-    "SoftmaxScale": _second_half,
-    "ReduceMean": lambda node, x: _mean(x, **node.attrs),
+# By name, since each is a choice of algorithm for one op, which its description leaves open.
+REWRITES: dict[str, Callable[..., Tensor]] = {
     "Pad": _pad,
     "Resize": _resize,
     "MatMul": _matmul,
-    "Conv": lambda node, x, w: _unpadded(node.op, node.attrs, x, 0, w),
+    "Conv": _unpadded,
     "ConvTranspose": _conv_transpose,
-    "MaxPool": lambda node, x: _unpadded(node.op, node.attrs, x, extreme(x.dtype, largest=False)),
+    "MaxPool": _unpadded,
     "AveragePool": _average_pool,
 }

@@ -3,7 +3,8 @@
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.rewrite.basics import SharingGraph, rebuild
+from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
+from eqsat_fusion.targets.cpu.rewrite.forms import is_matmul
 
 TALL = 512
 # Each block reads the weights again.
@@ -12,7 +13,7 @@ BLOCK_ROWS = range(48, 129)
 
 def in_row_blocks(graph: Graph) -> Graph:
     """(…, rows, columns) becomes (…, blocks, rows, columns), for the ops that go row by row."""
-    products = [node for node in graph.live_nodes() if node.op == "MatMul"]
+    products = [node for node in graph.live_nodes() if is_matmul(node)]
     rows = max((node.output.type.sizes[-2] for node in products), default=0)
     # Register tiles have four or six rows.
     heights = [n for n in BLOCK_ROWS if rows % n == 0]
@@ -30,17 +31,19 @@ def in_row_blocks(graph: Graph) -> Graph:
     def visit(node: Node, x: Tensor, *others: Tensor) -> Tensor:
         if not _goes_by_rows(node, rows):
             return x.apply(node.op, *others, **node.attrs)
-        if node.op == "MatMul":
+        if is_matmul(node):
             result = split(x) @ others[0][..., None, :, :]
         elif node.spec.kind is Kind.REDUCTION:
-            result = split(x).apply(node.op, axes=(x.ndim,), keepdims=True)
+            result = split(x).apply(
+                node.op, *map(split, others), **node.attrs.replace(axes=(node.output.ndim,))
+            )
         else:
             result = split(x).apply(node.op, *map(split, others), **node.attrs)
         whole = result.reshape(node.output.shape)
         blocked[whole] = result
         return whole
 
-    return rebuild(graph, SharingGraph(), visit)
+    return rewritten(graph, visit)
 
 
 def _goes_by_rows(node: Node, rows: int) -> bool:
@@ -48,4 +51,4 @@ def _goes_by_rows(node: Node, rows: int) -> bool:
         return False
     if node.spec.kind is Kind.REDUCTION:
         return node.attrs["keepdims"] and node.attrs["axes"] == (node.output.ndim - 1,)
-    return node.op == "MatMul" or node.spec.kind is Kind.ELEMENTWISE
+    return is_matmul(node) or node.spec.kind is Kind.ELEMENTWISE

@@ -1,16 +1,11 @@
 """Computes only the box of each tensor that a kernel's Slices keep, as the cost model assumes."""
 
-import math
-from typing import Any
-
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
-from eqsat_fusion.ir.ops.spec import Reach
-from eqsat_fusion.ir.strided import Box, box_shape, reshape_groups, slices, whole
+from eqsat_fusion.ir.strided import Box, box_shape, slices, whole
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.rewrite.basics import SharingGraph, rebuild
-from eqsat_fusion.targets.cpu.schedule.layouts import regions_of
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
+from eqsat_fusion.kernel.bounds import needed_box
+from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
 
 
 def cropped(graph: Graph) -> Graph:
@@ -29,11 +24,13 @@ def cropped(graph: Graph) -> Graph:
             copy if box == boxes[x] else copy[slices(box, boxes[x])]
             for x, copy, box in zip(node.inputs, operands, reads[node], strict=True)
         )
-        if node.op == "Slice" and set(node.attrs["steps"]) <= {1}:
-            return first
-        return first.apply(node.op, *others, **_attrs(node, box_shape(boxes[node.output])))
+        shape = box_shape(boxes[node.output])
+        if "steps" in node.attrs:  # what is read starts and ends at the first and last element
+            return first[tuple(slice(None, None, step) for step in node.attrs["steps"])]
+        attrs = node.attrs.replace(shape=shape) if "shape" in node.attrs else node.attrs
+        return first.apply(node.op, *others, **attrs)
 
-    return rebuild(graph, SharingGraph(), visit)
+    return rewritten(graph, visit)
 
 
 def _hull(first: Box, second: Box) -> Box:
@@ -42,48 +39,14 @@ def _hull(first: Box, second: Box) -> Box:
 
 def _boxes(node: Node, wanted: Box) -> tuple[Box, list[Box]]:
     """What the node can compute at the least, and what it then reads of each operand."""
-    everything = whole(node.output.type.sizes)
-    is_general = node.op not in ("Concat", "Pad") and node.spec.kind is not Kind.GATHER
-    if node.op == "Reshape":
-        return _through_reshape(node, wanted)
-    if node.op == "Slice":
-        steps = zip(wanted, node.attrs["starts"], node.attrs["steps"], strict=True)
-        ends = [
-            (start + low * step, start + (high - 1) * step) for (low, high), start, step in steps
-        ]
-        return wanted, [tuple((min(pair), max(pair) + 1) for pair in ends)]
-    if wanted == everything or not is_general or node.attrs.get("groups", 1) > 1:
-        return everything, [whole(x.type.sizes) for x in node.inputs]
-
-    def read(reach: Reach, size: int) -> tuple[int, int]:
-        if reach.axis is None:
-            return 0, size
-        low, high = wanted[reach.axis]
-        return low * reach.scale, (high - 1) * reach.scale + reach.width
-
-    operands = zip(regions_of(node), node.inputs, strict=True)
-    return wanted, [tuple(map(read, reaches, x.type.sizes)) for reaches, x in operands]
-
-
-def _through_reshape(node: Node, wanted: Box) -> tuple[Box, list[Box]]:
-    before, after = node.inputs[0].type.sizes, node.output.type.sizes
-    read, computed = list(whole(before)), list(whole(after))
-    for old, new in reshape_groups(before, after):
-        # Only a run's outermost axis can be cut, at a place where both shapes have a border.
-        old_step, new_step = (
-            math.prod(before[a] for a in old[1:]),
-            math.prod(after[a] for a in new[1:]),
-        )
-        step, (low, high) = math.lcm(old_step, new_step), wanted[new[0]]
-        low, high = low * new_step // step * step, ceil_div(high * new_step, step) * step
-        read[old[0]] = low // old_step, high // old_step
-        computed[new[0]] = low // new_step, high // new_step
-    return tuple(computed), [tuple(read)]
-
-
-def _attrs(node: Node, shape: tuple[int, ...]) -> dict[str, Any]:
-    if node.op == "Slice":
-        steps = node.attrs["steps"]
-        starts = (max(0, (1 - size) * step) for size, step in zip(shape, steps, strict=True))
-        return {"starts": tuple(starts), "sizes": shape, "steps": steps}
-    return {"shape": shape} if node.op in ("Reshape", "Expand") else dict(node.attrs)
+    description, (output, *inputs) = node.description, node.shapes
+    # Their attributes count from the start of an axis, or cut it into groups.
+    is_fixed = node.spec.kind in (Kind.MOVE, Kind.GATHER) or node.attrs.get("groups", 1) > 1
+    if node.spec.kind is not Kind.VIEW and (is_fixed or wanted == whole(output)):
+        return whole(output), [*map(whole, inputs)]
+    if description.alignment:
+        ends = zip(wanted, description.alignment, strict=True)
+        wanted = tuple((low - low % unit, high + -high % unit) for (low, high), unit in ends)
+    # A region takes a reversed axis whole; the view's own maps are tight.
+    maps = description.maps if node.spec.kind is Kind.VIEW else node.regions
+    return wanted, [needed_box(wanted, *operand) for operand in zip(maps, inputs, strict=True)]

@@ -10,9 +10,11 @@ import numpy as np
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.rewrite.basics import SharingGraph, rebuild
+from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
+from eqsat_fusion.targets.cpu.rewrite.forms import is_clamping, is_conversion
 
-# Their extremes lie at the extremes of their operands. Div needs both to be positive.
+# Their extremes lie at the extremes of their operands, which a body does not show. Div needs both
+# to be positive.
 MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -35,7 +37,7 @@ def narrowed(graph: Graph) -> Graph:
 
     def visit(node: Node, x: Tensor, *others: Tensor) -> Tensor:
         result = x.apply(node.op, *others, **node.attrs)
-        if node.op == "Cast" and x in known:
+        if is_conversion(node) and x in known:
             result = known[x].tensor.astype(result.dtype)
         if result.dtype.kind not in "iu" or result.dtype.itemsize <= 2:
             return result
@@ -48,7 +50,7 @@ def narrowed(graph: Graph) -> Graph:
         known[result] = small
         return result
 
-    return rebuild(graph, SharingGraph(), visit)
+    return rewritten(graph, visit)
 
 
 def _small(x: Tensor) -> _Small | None:
@@ -62,9 +64,9 @@ def _small(x: Tensor) -> _Small | None:
 
 
 def _applied(node: Node, first: _Small, *others: _Small) -> _Small | None:
-    if node.op == "Cast":
+    if is_conversion(node):
         return first if first.tensor.dtype.itemsize <= 2 else None
-    if node.spec.kind is Kind.VIEW or node.op == "Pad":
+    if node.spec.kind is Kind.VIEW or is_clamping(node):
         return first._replace(tensor=first.tensor.apply(node.op, **node.attrs))
     if node.op not in MONOTONIC or len(others) != 1:
         return None

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.passes.copying import repeated
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.rewrite.basics import SharingGraph, rebuild
+from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
+from eqsat_fusion.targets.cpu.rewrite.forms import permutation
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -48,18 +50,18 @@ def with_views_last(graph: Graph) -> Graph:
     def visit(node: Node, *operands: Tensor) -> Tensor:
         if node.spec.kind is Kind.ELEMENTWISE:
             return _elementwise(node, operands, node.output.shape)
-        return operands[0].apply(node.op, *operands[1:], **node.attrs)
+        return repeated(node, *operands)
 
-    return rebuild(graph, SharingGraph(), visit)
+    return rewritten(graph, visit)
 
 
 def _elementwise(node: Node, operands: Sequence[Tensor], shape: Shape) -> Tensor:
     view = next((x.producer for x in operands if x.shape == shape and is_computed(x)), None)
-    if view is not None and view.op in ("Reshape", "Transpose"):
+    if view is not None and (view.spec.keeps_order or permutation(view)):
         earlier = [x for operand in operands if (x := _before(view, operand)) is not None]
         if len(earlier) == len(operands):
-            return _elementwise(node, earlier, view.inputs[0].shape).apply(view.op, **view.attrs)
-    return operands[0].apply(node.op, *operands[1:], **node.attrs)
+            return repeated(view, _elementwise(node, earlier, view.inputs[0].shape))
+    return repeated(node, *operands)
 
 
 def _before(view: Node, operand: Tensor) -> Tensor | None:
@@ -70,10 +72,7 @@ def _before(view: Node, operand: Tensor) -> Tensor | None:
     if operand.type.size == 1:
         return operand.reshape(())
     whole = operand.apply("Expand", shape=view.output.shape)
-    if view.op == "Reshape":
-        undone = whole.reshape(source.shape)
-    else:
-        undone = whole.transpose([view.attrs["perm"].index(a) for a in range(source.ndim)])
+    undone = whole.transpose(order) if (order := permutation(view)) else whole.reshape(source.shape)
     if is_computed(operand):
         return undone if coordinates(undone) is not None else None
     return undone if restrided(undone, Strided.dense(base_of(operand).type.sizes)) else None

@@ -138,7 +138,7 @@ def _check_indices(
 ) -> None:
     for axis, size in enumerate(sizes):
         try:
-            in_range(values[..., axis] if op == "GatherND" else values, size)
+            in_range(values[..., axis] if len(sizes) > 1 else values, size)
         except Error as error:
             nodes = ", ".join(map(repr, origins))
             raise Error(f"the {op} among the nodes {nodes}: {error}") from None

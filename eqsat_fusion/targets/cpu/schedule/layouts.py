@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from eqsat_fusion.ir.graph import Graph, Node
-from eqsat_fusion.ir.ops.spec import Regions
+from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.strided import Strided, reshape_groups
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.rewrite.basics import rebuild
+from eqsat_fusion.targets.cpu.rewrite.forms import (
+    group_size,
+    is_convolution,
+    is_matmul,
+    permutation,
+)
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, is_computed, is_view
 
 Order: TypeAlias = tuple[int, ...]  # the axes longer than 1, outermost first
@@ -33,15 +39,6 @@ def row_major(tensor: Tensor) -> Order:
     return order_of(Strided.dense(tensor.type.sizes))
 
 
-def regions_of(node: Node) -> Regions:
-    assert node.spec.regions is not None
-    return node.spec.regions(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
-
-
-def group_size(conv: Node) -> int:
-    return conv.output.type.sizes[1] // conv.attrs["groups"]
-
-
 def _dense(sizes: tuple[int, ...], order: Order, gap: int = 0) -> Strided:
     """With `gap` unused elements after each row."""
     lengths = [sizes[axis] + gap * (axis == order[-1]) for axis in order]
@@ -57,7 +54,7 @@ class Layouts:
         self._ports = ports
         self._views: dict[Tensor, Strided] = {}
         self._wanted = _wanted_orders(graph)
-        rebuild(graph, self.graph, self._visit)
+        copy_graph(graph, self.graph, self._visit)
 
     def view(self, tensor: Tensor) -> Strided:
         """Where the tensor lies in the storage of its base."""
@@ -92,15 +89,15 @@ class Layouts:
             order = self._natural_order(node, operands)
             wanted = self._wanted.get(node.output, order)
             view = _dense(node.output.type.sizes, wanted if wanted[-1:] == order[-1:] else order)
-            if node.op in ("MatMul", "Conv") and order:
+            if node.spec.kind is Kind.CONTRACTION and order:
                 operands[1] = self._with_columns_innermost(node, operands[1], order[-1])
-        result = self.graph.add(node.op, operands, node.attrs)
+        result = repeated(node, *operands)
         self._views[result] = view
         return result
 
     def _with_columns_innermost(self, node: Node, weights: Tensor, lanes: int) -> Tensor:
         """Constant weights are packed instead."""
-        columns = [axis for axis, reach in enumerate(regions_of(node)[1]) if reach.axis == lanes]
+        columns = [axis for axis, region in enumerate(node.regions[1]) if region.axis == lanes]
         if not columns or self.is_constant(weights) or self.view(weights).strides[columns[0]] == 1:
             return weights
         order = (*(axis for axis in row_major(weights) if axis not in columns), *columns)
@@ -109,9 +106,9 @@ class Layouts:
 
     def _natural_order(self, node: Node, operands: Sequence[Tensor]) -> Order:
         plain = row_major(node.output)
-        if node.op == "MatMul":
+        if is_matmul(node):
             return plain
-        if node.op == "Conv":
+        if is_convolution(node):
             if group_size(node) >= CHANNELS_LAST_FROM:
                 return (*(axis for axis in plain if axis != 1), 1)
             operands = operands[:1]
@@ -120,8 +117,8 @@ class Layouts:
             return len(self.order(operands[position])), is_computed(operands[position])
 
         position = max(range(len(operands)), key=weight)
-        reaches = regions_of(node)[position]
-        followed = [reaches[axis].axis for axis in self.order(operands[position])]
+        regions = node.regions[position]
+        followed = [regions[axis].axis for axis in self.order(operands[position])]
         known = [axis for axis in followed if axis is not None and axis in plain]
         if known == sorted(known):
             return plain
@@ -133,9 +130,9 @@ def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
     wanted = {tensor: row_major(tensor) for _, tensor in graph.outputs if is_view(tensor)}
     for node in reversed(graph.live_nodes()):
         source = node.inputs[0]
-        if node.op == "Transpose" and node.output in wanted:
-            wanted[source] = tuple(node.attrs["perm"][axis] for axis in wanted[node.output])
-        elif node.op == "Reshape" and is_view(source):
+        if node.output in wanted and (order := permutation(node)):
+            wanted[source] = tuple(map(order.index, wanted[node.output]))
+        elif node.spec.keeps_order and is_view(source):
             groups = reshape_groups(source.type.sizes, node.output.type.sizes)
             if any(len(merged) > 1 for merged, _ in groups):
                 wanted[source] = row_major(source)

@@ -8,41 +8,13 @@ from typing import NamedTuple
 
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
-from eqsat_fusion.ir.ops.spec import Reach
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.schedule.layouts import regions_of
+from eqsat_fusion.kernel.bounds import composed, joined
+from eqsat_fusion.kernel.description import AccessMap
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.cpu.schedule.tiles import CACHE_WAYS, RegisterTile
 from eqsat_fusion.targets.host import Core
-
-
-class _Link(NamedTuple):
-    """Index i of a loop needs the indices from scale·i + first to scale·i + last of `axis`."""
-
-    axis: int
-    scale: int = 1
-    first: int = 0
-    last: int = 0
-
-    @property
-    def width(self) -> int:
-        return self.last - self.first + 1
-
-    @property
-    def overlaps(self) -> bool:
-        return self.width > self.scale
-
-    def through(self, reaches: Sequence[Reach]) -> _Link | None:
-        for axis, reach in enumerate(reaches):
-            if reach.axis == self.axis and reach.divisor == 1:
-                first, last = (end * reach.scale + reach.start for end in (self.first, self.last))
-                return _Link(axis, self.scale * reach.scale, first, last + reach.width - 1)
-        return None
-
-    def joined(self, other: _Link | None) -> _Link | None:
-        if other is None or (other.axis, other.scale) != (self.axis, self.scale):
-            return None
-        return self._replace(first=min(self.first, other.first), last=max(self.last, other.last))
 
 
 class Window(NamedTuple):
@@ -79,23 +51,23 @@ def place_stages(
             continue
         around = [enclosing(reader) for reader in stage.readers]
         for host in around[0]:
-            if host.anchor is not None and host.anchor.op == "Concat":
+            if is_concat(host.anchor):
                 continue  # it has a nest for each part
             loops = tiles[host].outer[: min(depths.get(host, 0) for depths in around)]
             links = [_links(nodes, host.result, axis).get(stage.result) for axis in loops]
             if not (followed := _in_step(links, tiles[stage])):
                 continue
-            link = followed[-1]
-            window = (
-                Window(link.axis, 1 << (link.width - 1).bit_length()) if link.overlaps else None
-            )
+            axes, link = frozenset(link.axis or 0 for link in followed), followed[-1]
+            window = None
+            if link.axis is not None and link.width > link.scale:
+                window = Window(link.axis, 1 << (link.width - 1).bit_length())
             if window and _is_better_whole(stage, window, core):
                 break
             # A host that itself runs in pieces starts afresh for each. That must repeat nothing.
             if host not in places or (
                 not window and places[host].axes <= {*loops[: len(followed)]}
             ):
-                places[stage] = Placement(host, frozenset(link.axis for link in followed), window)
+                places[stage] = Placement(host, axes, window)
                 break
     return places
 
@@ -112,25 +84,25 @@ def _is_better_whole(stage: Stage, window: Window, core: Core) -> bool:
     return window.size > CACHE_WAYS and stage.bytes <= 4 * core.cache_bytes
 
 
-def _in_step(links: Sequence[_Link | None], tile: RegisterTile) -> list[_Link]:
+def _in_step(links: Sequence[AccessMap | None], tile: RegisterTile) -> list[AccessMap]:
     """The host's loops that the stage can follow without computing anything twice."""
     followed = []
     for link in itertools.takewhile(lambda link: link and link.axis in tile.outer, links):
         assert link is not None
         followed.append(link)
-        if link.overlaps:
+        if link.width > link.scale:
             break
     return followed
 
 
-def _links(nodes: Sequence[Node], result: Tensor, axis: int) -> dict[Tensor, _Link | None]:
+def _links(nodes: Sequence[Node], result: Tensor, axis: int) -> dict[Tensor, AccessMap | None]:
     """For each tensor that `result` needs, the axis that moves with this one, if one does."""
-    links: dict[Tensor, _Link | None] = {result: _Link(axis)}
+    links: dict[Tensor, AccessMap | None] = {result: AccessMap(axis)}
     for node in reversed(nodes):
         if node.output not in links:
             continue
         own = links[node.output]
-        for operand, reaches in zip(node.inputs, regions_of(node), strict=True):
-            link = own and own.through(reaches)
-            links[operand] = link and link.joined(links.get(operand, link))
+        for operand, regions in zip(node.inputs, node.regions, strict=True):
+            link = own and composed(own, regions)
+            links[operand] = joined(link, links.get(operand, link))
     return links

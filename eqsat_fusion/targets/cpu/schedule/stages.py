@@ -9,10 +9,17 @@ from typing import NamedTuple
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.rewrite.forms import (
+    group_size,
+    is_clamping,
+    is_concat,
+    is_conversion,
+    is_convolution,
+    is_matmul,
+)
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates
-from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, group_size
+from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 
-SUMMING = (Kind.REDUCTION, Kind.CONTRACTION, Kind.WINDOW)
 # An inlined Concat evaluates all its parts for each element.
 MOST_INLINED_PARTS = 3
 
@@ -22,7 +29,7 @@ class Stage:
     """`result` is its `anchor`, if it has one, and the element-wise ops that follow it."""
 
     result: Tensor
-    anchor: Node | None = None  # a sum, a maximum, or a Concat that is written part by part
+    anchor: Node | None = None  # an op with a reducer, or a Concat that is written part by part
     readers: list[Stage] = field(default_factory=list)
     inlined: list[Node] = field(default_factory=list)
     needs_storage: bool = False  # it is read from outside the kernel, or as flat memory
@@ -65,16 +72,16 @@ def cut_into_stages(layouts: Layouts) -> list[Stage]:
 
 
 def _is_anchor(node: Node, use: _Use, layouts: Layouts) -> bool:
-    if node.op == "Concat":
+    if is_concat(node):
         return use.stage.result is node.output or _needs_loops(node, layouts)
-    return node.spec.kind in SUMMING
+    return node.description.reducer is not None
 
 
 def _needs_loops(node: Node, layouts: Layouts) -> bool:
-    if node.op == "Concat":
+    if is_concat(node):
         across_lanes = layouts.order(node.output)[-1:] == (node.attrs["axis"],)
         return across_lanes or len(node.inputs) > MOST_INLINED_PARTS
-    return node.spec.kind in SUMMING
+    return node.description.reducer is not None
 
 
 def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
@@ -85,10 +92,10 @@ def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
     if len(uses) > 1 or uses[0].repeats:
         # Converting or clamping a stored value again costs less than storing the result.
         return (
-            node.op in ("Cast", "Pad")
+            (is_conversion(node) or is_clamping(node))
             and base_of(node.inputs[0]).producer is None
             and layouts.order(node.output)[-1:] == layouts.order(node.inputs[0])[-1:]
-            and not any(step.op == "MatMul" for use in uses for step, _ in use.path)
+            and not any(is_matmul(step) for use in uses for step, _ in use.path)
         )
     if not _needs_loops(node, layouts):
         return True
@@ -99,12 +106,14 @@ def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
 
 def _is_cheap_padding(node: Node, use: _Use, layouts: Layouts) -> bool:
     """A pool or a depthwise Conv has too little work for each element to pay for a padded copy."""
-    if node.op != "Concat" or _needs_loops(node, layouts) or not use.path:
+    if not is_concat(node) or _needs_loops(node, layouts) or not use.path:
         return False
     window, *steps = (step for step, _ in use.path)
-    is_light = window.spec.kind is Kind.WINDOW or (window.op == "Conv" and group_size(window) == 1)
+    is_light = window.spec.kind is Kind.WINDOW or (
+        is_convolution(window) and group_size(window) == 1
+    )
     is_padding = sum(base_of(part).constant is None for part in node.inputs) == 1
-    return is_light and is_padding and all(step.op == "Concat" for step in steps)
+    return is_light and is_padding and all(is_concat(step) for step in steps)
 
 
 def _through(node: Node, operand: Tensor, use: _Use) -> _Use:

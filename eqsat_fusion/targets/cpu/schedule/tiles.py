@@ -10,7 +10,8 @@ from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.types import widened
 from eqsat_fusion.targets.cpu.rewrite.blocking import BLOCK_ROWS, TALL
-from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, group_size, regions_of
+from eqsat_fusion.targets.cpu.rewrite.forms import group_size, is_concat, is_convolution, is_matmul
+from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.host import Core
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
@@ -96,7 +97,7 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Reg
     columns = rows = AxisSplit()
     if order and not across_lanes:
         columns = AxisSplit(order[-1], lanes).within(sizes[order[-1]])
-        if anchor is not None and anchor.op == "Concat":
+        if anchor is not None and is_concat(anchor):
             rows = AxisSplit(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
         elif anchor is not None:
             columns, rows = _register_tile(anchor, layouts, order, columns, core)
@@ -124,8 +125,8 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Reg
 
 def _lanes(stage: Stage, core: Core) -> int:
     narrowest = min(widened(node.output.dtype).itemsize for node in stage.inlined)
-    if stage.anchor is not None and stage.anchor.op != "Concat":
-        narrowest = widened(stage.anchor.output.dtype).itemsize
+    if stage.anchor is not None and not is_concat(stage.anchor):
+        narrowest = widened(stage.anchor.inputs[0].dtype).itemsize
     return core.vector_bytes // narrowest
 
 
@@ -143,7 +144,11 @@ def _widened(columns: AxisSplit, stage: Stage, core: Core) -> AxisSplit:
 
 def _sums_across_lanes(anchor: Node, layouts: Layouts) -> bool:
     order = layouts.order(anchor.inputs[0])
-    if anchor.spec.kind is not Kind.REDUCTION or not order or order[-1] not in anchor.attrs["axes"]:
+    if (
+        anchor.spec.kind is not Kind.REDUCTION
+        or not order
+        or anchor.regions[0][order[-1]].reduced is None
+    ):
         return False
     return anchor.inputs[0].type.sizes[order[-1]] >= SHORTEST_ACROSS_LANES
 
@@ -163,14 +168,14 @@ def _register_tile(
 ) -> tuple[AxisSplit, AxisSplit]:
     """The vectors and rows that take the fewest cycles."""
     sizes, shared = anchor.output.type.sizes, _kept_outside(anchor)
-    is_product = anchor.op == "MatMul"
-    if anchor.op == "Conv" and columns.axis == 1 and (group := group_size(anchor)) > 1:
-        is_product = anchor.attrs["groups"] == 1
+    is_product = is_matmul(anchor)
+    if is_convolution(anchor) and columns.axis == 1 and (group := group_size(anchor)) > 1:
+        is_product = group == sizes[1]
         if not is_product:  # a vector must not straddle two groups
             columns = AxisSplit(1, math.gcd(columns.width, group))
     free = sorted(axis for axis in order[:-1] if axis not in shared)
     length = sizes[order[-1]]
-    if anchor.op == "Conv" and columns.axis != 1 and columns.pieces(length) >= INDEPENDENT_SUMS:
+    if is_convolution(anchor) and columns.axis != 1 and columns.pieces(length) >= INDEPENDENT_SUMS:
         free = []  # a stencil goes line by line, so that others can run in step with it
     axis = free[-1] if free else None
     mergers = {(), tuple(free[:-1])} if is_product else {()}
@@ -202,16 +207,16 @@ def _kept_outside(anchor: Node) -> set[int | None]:
     """The axes that one panel of the weights does not span: its own, and blocks of many rows."""
     if anchor.spec.kind is not Kind.CONTRACTION:
         return set()
-    axes, sizes = {reach.axis for reach in regions_of(anchor)[1]}, anchor.output.type.sizes
-    if anchor.op == "MatMul" and sizes[-2] >= BLOCK_ROWS.start and math.prod(sizes[:-1]) >= TALL:
+    axes, sizes = {region.axis for region in anchor.regions[1]}, anchor.output.type.sizes
+    if is_matmul(anchor) and sizes[-2] >= BLOCK_ROWS.start and math.prod(sizes[:-1]) >= TALL:
         axes.update(range(len(sizes) - 2))
     return axes
 
 
 def _most_rows(anchor: Node, layouts: Layouts, axis: int | None) -> int:
     x = anchor.inputs[0]
-    for reach, stride in zip(regions_of(anchor)[0], layouts.view(x).strides, strict=True):
-        if reach.axis == axis and stride * reach.scale * x.dtype.itemsize % CACHE_WAY_BYTES == 0:
+    for region, stride in zip(anchor.regions[0], layouts.view(x).strides, strict=True):
+        if region.axis == axis and stride * region.scale * x.dtype.itemsize % CACHE_WAY_BYTES == 0:
             return CACHE_WAYS
     return MOST_ROWS
 
@@ -220,16 +225,15 @@ def _has_large_weights(anchor: Node, core: Core) -> bool:
     if anchor.spec.kind is not Kind.CONTRACTION:
         return False
     weights = anchor.inputs[1]
-    shared = weights.type.sizes[-2:] if anchor.op == "MatMul" else weights.type.sizes
+    shared = weights.type.sizes[-2:] if is_matmul(anchor) else weights.type.sizes
     return math.prod(shared) * weights.dtype.itemsize > core.cache_bytes // 4
 
 
 def _work(stage: Stage) -> float:
     work = sum(node.spec.cycles for node in stage.inlined)
     if (anchor := stage.anchor) is not None:
-        arguments = (anchor.attrs, *(x.type.sizes for x in (anchor.output, *anchor.inputs)))
-        product = anchor.spec.product(*arguments)
-        work += product.depth / 2 if product else anchor.spec.taps(*arguments)
+        is_product = anchor.spec.product(anchor.attrs, *anchor.shapes) is not None
+        work += anchor.description.taps / (2 if is_product else 1)
     return work * stage.result.type.size
 
 

@@ -17,7 +17,7 @@ def ceil_div(amount: Any, unit: Any) -> Any:
 
 
 def itemsize(hardware: Hardware, dtype: np.dtype) -> int:
-    return hardware.element_bytes or dtype.itemsize
+    return (hardware.element_bytes or 0) * len(dtype.names or [dtype]) or dtype.itemsize
 
 
 def holds_outputs(hardware: Hardware) -> bool:

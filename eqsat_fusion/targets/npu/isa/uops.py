@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.ir.ops.spec import Product
 from eqsat_fusion.ir.strided import Box, Strided, volume
 from eqsat_fusion.ir.types import Attrs
+from eqsat_fusion.kernel.description import Product
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 

@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.ops import OPS, Kind
-from eqsat_fusion.ir.ops.spec import Regions
 from eqsat_fusion.ir.strided import Box, Strided, box_shape, slices, volume, whole
+from eqsat_fusion.kernel.bounds import needed_range
 from eqsat_fusion.targets.addresses import Extent
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.isa.uops import Operation, Tile, Uop
-from eqsat_fusion.targets.npu.tiling.intervals import needed_range
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 
 UNWRITTEN = -1
@@ -80,7 +79,6 @@ class _Checker:
         self.overwritten: dict[int, Tile] = {}  # the last tile lost at each address
         self.stored = {port: np.zeros(routine.ports[port].size, bool) for port in routine.outputs}
         self.fetched: dict[int, Tile] = {}
-        self.regions: dict[Operation, Regions] = {}
 
     def check(self, uop: Uop) -> None:
         for tile in uop.tiles:
@@ -124,23 +122,20 @@ class _Checker:
 
     def _operands(self, uop: Uop, operation: Operation, output: Box) -> _Chunk:
         """Each operand is the part of its tensor that the op's regions ask for."""
-        if operation not in self.regions:
-            regions = OPS[operation.op].regions
-            assert regions is not None
-            self.regions[operation] = regions(operation.attrs, *operation.shapes)
+        regions = OPS[operation.op].regions(operation.attrs, *operation.shapes)
         boxes = [s.box if isinstance(s, Tile) else None for s in uop.sources]
         if uop.remote is not None:
             boxes.insert(0, uop.remote.box)
         chunk: _Chunk = {}
         matches = _inside(output, whole(operation.shapes[0]))
-        operands = zip(self.regions[operation], operation.shapes[1:], boxes, strict=True)
-        for reaches, shape, box in operands:
+        operands = zip(regions, operation.shapes[1:], boxes, strict=True)
+        for maps, shape, box in operands:
             matches = matches and len(box or shape) == len(shape)
-            for reach, size, pair in zip(reaches, shape, box or (), strict=False):
-                if matches and reach.axis is not None:
-                    matches = pair == needed_range(output[reach.axis], reach, size)
-                elif matches and reach.reduced is not None and uop.chunk.of > 1:
-                    matches = pair == chunk.setdefault(reach.reduced, (pair, size))[0]
+            for region, size, pair in zip(maps, shape, box or (), strict=False):
+                if matches and region.axis is not None:
+                    matches = pair == needed_range(output[region.axis], region, size)
+                elif matches and region.reduced is not None and uop.chunk.of > 1:
+                    matches = pair == chunk.setdefault(region.reduced, (pair, size))[0]
                 else:
                     matches = matches and pair == (0, size)
         if not matches:
@@ -226,5 +221,6 @@ def _is_partition(boxes: list[Box], sizes: list[int]) -> bool:
 def _works_in_place(uop: Uop, source: Tile) -> bool:
     if uop.engine is not Engine.VECTOR or uop.operation is None or uop.target is None:
         return False
-    by_element = OPS[uop.operation.op].kind is Kind.ELEMENTWISE or uop.operation.op == "Reshape"
+    spec = OPS[uop.operation.op]
+    by_element = spec.kind is Kind.ELEMENTWISE or spec.keeps_order
     return by_element and source.address == uop.target.address

@@ -16,6 +16,7 @@ from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import Attrs, TensorType
 from eqsat_fusion.targets.npu.hardware.sections import LARGEST
 from eqsat_fusion.targets.npu.isa.uops import Operation, Remote, Tile, Uop
+from eqsat_fusion.targets.npu.tiling.accumulators import fields, record
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 
 
@@ -117,7 +118,9 @@ def dump_form(uop: Uop) -> dict[str, Any]:
     """What a uOp shares with the others of its step: all but its addresses, boxes and chunk."""
 
     def operand(source: Tile | np.ndarray) -> Any:
-        return [source.value, str(source.dtype)] if isinstance(source, Tile) else dump_array(source)
+        if not isinstance(source, Tile):
+            return dump_array(source)
+        return [source.value, *map(str, fields(source.dtype))]
 
     data: dict[str, Any] = {"engine": uop.engine.value, "sources": list(map(operand, uop.sources))}
     if uop.target is not None:
@@ -140,7 +143,8 @@ def read_form(data: Any) -> Uop:
     def operand(entry: Any) -> Any:
         if isinstance(entry, dict):
             return read_array(entry)
-        return Tile(natural(entry[0]), _read_dtype(entry[1]), 0, (), ())
+        dtypes = [*map(_read_dtype, entry[1:])]
+        return Tile(natural(entry[0]), record(dtypes) if dtypes[1:] else dtypes[0], 0, (), ())
 
     engine = Engine(data["engine"])
     uop = Uop(engine, (), None, tuple(map(operand, data["sources"])))
@@ -154,15 +158,17 @@ def read_form(data: Any) -> Uop:
     shapes = tuple(tuple(map(natural, shape)) for shape in data["shapes"])
     operation = Operation(data["op"], _read_attrs(data["op"], data["attrs"]), shapes)
     spec = OPS[operation.op]
-    product = spec.product(operation.attrs, *operation.shapes)
+    if spec.description is None or operands != len(shapes) - 1:
+        raise ValueError(f"{spec.name} is no primitive op of {operands} operands")
+    try:
+        axes = {region.axis for maps in spec.regions(operation.attrs, *shapes) for region in maps}
+    except (IndexError, ValueError):
+        axes = {-1}
+    if not axes <= {None, *range(len(shapes[0]))}:
+        raise ValueError(f"the attributes of {spec.name} do not suit its shapes")
+    product = spec.product(operation.attrs, *shapes)
     runs_on = Engine.LOAD if spec.kind is Kind.GATHER else Engine.VECTOR
     is_activation = engine is Engine.STORE and spec.on_store
     if engine is not (Engine.MATRIX if product else runs_on) and not is_activation:
         raise ValueError(f"{spec.name} does not run on the {engine.value} engine")
-    if spec.regions is None or operands != len(operation.shapes) - 1:
-        raise ValueError(f"{spec.name} is no primitive op of {operands} operands")
-    regions = spec.regions(operation.attrs, *shapes)
-    axes = {reach.axis for reaches in regions for reach in reaches} - {None}
-    if [*map(len, regions)] != [*map(len, shapes[1:])] or not axes <= {*range(len(shapes[0]))}:
-        raise ValueError(f"the attributes of {spec.name} do not suit its shapes")
     return uop._replace(operation=operation, product=product)

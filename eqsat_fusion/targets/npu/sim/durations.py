@@ -65,9 +65,24 @@ def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardw
         cycles = cycles - (turns == 0) * hardware.array.fill_and_drain
         return UopWork(np.maximum(cycles, 1), touched, macs=macs)
     assert uop.operation and uop.target
-    op, attrs, _ = uop.operation
-    work = volume(uop.target.box) * OPS[op].taps(attrs, *map(_shape, (uop.target, *uop.sources)))
-    return UopWork(rates.vector_cycles(hardware, op, work), touched, vector_ops=work)
+    work = volume(uop.target.box) * _terms(uop)
+    return UopWork(rates.vector_cycles(hardware, uop.operation.op, work), touched, vector_ops=work)
+
+
+def _terms(uop: Uop) -> Any:
+    """Of one output element: the whole op's, in proportion to the chunks of the reduced axes."""
+    assert uop.operation is not None
+    op, attrs, shapes = uop.operation
+    terms, chunks = OPS[op].taps(attrs, *shapes), {}
+    for operand in zip(
+        OPS[op].regions(attrs, *shapes), map(_shape, uop.sources), shapes[1:], strict=True
+    ):
+        for region, length, size in zip(*operand, strict=True):
+            if region.reduced is not None:
+                chunks[region.reduced] = length, size
+    for length, size in chunks.values():
+        terms = terms // size * length
+    return terms
 
 
 def _array_still_holds(form: Form, turns: np.ndarray, hardware: Hardware) -> np.ndarray:
@@ -84,13 +99,7 @@ def _folds(uop: Uop, hardware: Hardware) -> tuple[Any, Any, Any]:
     """How many array tiles a product is cut into, the cycles that each streams, and the MACs."""
     assert uop.product and uop.operation and uop.target
     product, array, output = uop.product, hardware.array, box_shape(uop.target.box)
-    # A tile's depth is the whole product's, in proportion to the chunk of the summed axis.
-    spec, (_, attrs, shapes) = OPS[uop.operation.op], uop.operation
-    assert spec.regions is not None
-    depth, reaches = product.depth, spec.regions(attrs, *shapes)[0]
-    for reach, length, size in zip(reaches, _shape(uop.sources[0]), shapes[1], strict=True):
-        if reach.reduced is not None:
-            depth = depth // size * length
+    depth = _terms(uop)
     rows = math.prod(output[axis] for axis in product.rows)
     columns = 1 if product.columns is None else output[product.columns]
     group = product.group or columns
@@ -108,10 +117,8 @@ def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> U
     if uop.target and uop.operation:
         # A gather fetches a run for each index, along the axes that it does not index.
         op, attrs, shapes = uop.operation
-        regions = OPS[op].regions
-        assert regions is not None
-        reaches = regions(attrs, *shapes)[0]
-        lengths = [1 if r.axis is None else n for r, n in zip(reaches, lengths, strict=True)]
+        data = OPS[op].regions(attrs, *shapes)[0]
+        lengths = [1 if r.axis is None else n for r, n in zip(data, lengths, strict=True)]
         elements = moved = volume(uop.target.box)
     else:
         elements = volume(box)

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.ops import OPS, Kind
-from eqsat_fusion.ir.ops.spec import Frame
+from eqsat_fusion.ir.ops.spec import in_float32
 from eqsat_fusion.ir.strided import Box, box_shape, slices
 from eqsat_fusion.ir.types import widened
+from eqsat_fusion.kernel import interpreter, numpy_math
+from eqsat_fusion.kernel.bounds import needed_box
+from eqsat_fusion.kernel.interpreter import Frame
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
-from eqsat_fusion.targets.npu.isa.uops import Operation, Remote, Tile, Uop
-from eqsat_fusion.targets.npu.tiling.intervals import needed_range
+from eqsat_fusion.targets.npu.isa.uops import Chunk, Operation, Remote, Tile, Uop
 
 WIDEST_ITEM = 8
 
@@ -36,7 +38,7 @@ class Memory:
 def execute(uops: Iterable[Uop], sram: Memory, tensors: Sequence[np.ndarray]) -> None:
     """`tensors` are the routine's ports, each contiguous."""
     for uop in uops:
-        arrays = [sram.tile(s) if isinstance(s, Tile) else s for s in uop.sources]
+        arrays = [_result(sram.tile(s)) if isinstance(s, Tile) else s for s in uop.sources]
         boxes = [s.box if isinstance(s, Tile) else None for s in uop.sources]
         if uop.target is None:
             assert uop.remote is not None
@@ -47,33 +49,56 @@ def execute(uops: Iterable[Uop], sram: Memory, tensors: Sequence[np.ndarray]) ->
                 arrays, boxes = [_far_end(uop.remote, tensors), *arrays], [uop.remote.box, *boxes]
             result, destination, box = arrays[0], sram.tile(uop.target), uop.target.box
         with np.errstate(all="ignore"):
-            if uop.operation is not None:
-                result = _compute(uop.operation, box, boxes, arrays, widened(destination.dtype))
-            if uop.chunk.number:
-                assert uop.operation is not None
-                merge = OPS[uop.operation.op].merge
-                assert merge is not None
-                result = merge(uop.operation.attrs, destination, result, uop.chunk.share)
-            destination[...] = result
+            if uop.operation is None:
+                destination[...] = result
+                continue
+            frame = _frame(uop.operation, box, boxes, arrays)
+            if uop.chunk.of > 1:
+                _accumulate(uop.operation, uop.chunk, frame, arrays, destination)
+            else:
+                destination, spec = _result(destination), OPS[uop.operation.op]
+                dtype = widened(destination.dtype)
+                destination[...] = spec.run(uop.operation.attrs, frame, arrays, dtype)
 
 
 def _far_end(remote: Remote, tensors: Sequence[np.ndarray]) -> np.ndarray:
     return remote.view.crop(remote.box).of(tensors[remote.port])
 
 
-def _compute(
-    operation: Operation, box: Box, boxes: list[Any], arrays: list[np.ndarray], dtype: np.dtype
-) -> np.ndarray:
+def _result(tile: np.ndarray) -> np.ndarray:
+    return tile[tile.dtype.names[0]] if tile.dtype.names else tile
+
+
+def _frame(operation: Operation, box: Box, boxes: list[Any], arrays: list[np.ndarray]) -> Frame:
     """A constant has no box. A tile of a Concat or a Pad may need none of its one element."""
     op, attrs, shapes = operation
-    spec = OPS[op]
-    if None in boxes and spec.kind is not Kind.ELEMENTWISE:
-        assert spec.regions is not None
-        for index, reaches in enumerate(spec.regions(attrs, *shapes)):
+    if None in boxes and OPS[op].kind is not Kind.ELEMENTWISE:
+        for index, regions in enumerate(OPS[op].regions(attrs, *shapes)):
             if boxes[index] is None:
-                boxes[index] = tuple(
-                    (0, 1) if reach.axis is None else needed_range(box[reach.axis], reach, 1)
-                    for reach in reaches
-                )
+                boxes[index] = needed_box(box, regions, shapes[1 + index])
                 arrays[index] = np.broadcast_to(arrays[index], box_shape(boxes[index]))
-    return spec.run(attrs, Frame(box, tuple(boxes), shapes[1:]), arrays, dtype)
+    return Frame(box, boxes, shapes)
+
+
+def _accumulate(
+    operation: Operation, chunk: Chunk, frame: Frame, arrays: list[np.ndarray], tile: np.ndarray
+) -> None:
+    """The tile holds the reducer's state (see accumulators.py) until the last chunk finishes it."""
+    description = OPS[operation.op].describe(operation.attrs, *operation.shapes)
+    reducer = description.reducer
+    assert reducer is not None
+    state = interpreter.accumulated(description, frame, in_float32(arrays))[reducer.is_weighted :]
+    if tile.dtype.names:
+        held = [tile[name] for name in tile.dtype.names[1:]]
+    else:
+        held = np.split(tile, len(state)) if state[1:] else [tile]
+    earlier: tuple[Any, ...] = tuple(in_float32(held))
+    if reducer.is_weighted:
+        earlier, state = (1 - chunk.share, *earlier), (chunk.share, *state)
+    if chunk.number:
+        state = reducer.combine(numpy_math, earlier, state)
+    if chunk.number == chunk.of - 1:
+        _result(tile)[...] = interpreter.finished(description, frame, state)
+    else:
+        for place, value in zip(held, state[reducer.is_weighted :], strict=True):
+            place[...] = value

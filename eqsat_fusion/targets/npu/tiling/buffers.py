@@ -103,8 +103,8 @@ def _same_tile(a: Step, b: Step) -> bool:
 
 def _overwrites(step: Step, source: Step) -> bool:
     assert step.node is not None
-    if step.node.op != "Reshape" and step.node.spec.kind is not Kind.ELEMENTWISE:
+    if not step.node.spec.keeps_order and step.node.spec.kind is not Kind.ELEMENTWISE:
         return False
     if any(o.step is source and o.access != source.access for o in step.operands):
         return False
-    return step.dtype == source.dtype if step.node.op == "Reshape" else _same_tile(step, source)
+    return step.dtype == source.dtype if step.node.spec.keeps_order else _same_tile(step, source)

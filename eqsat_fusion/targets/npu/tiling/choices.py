@@ -123,10 +123,10 @@ def _alignments(nest: Nest, hardware: Hardware) -> list[int]:
     for step in nest.steps:
         for interval in step.access:
             if (
-                interval.reach is not None
-                and interval.reach.width == interval.reach.scale > interval.slope == 1
+                interval.region is not None
+                and interval.region.width == interval.region.scale > interval.slope == 1
             ):
-                align(interval, interval.reach.scale)
+                align(interval, interval.region.scale)
         if step.product is None:
             continue
         if step.product.columns is not None:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from eqsat_fusion.ir.ops.spec import Reach
+from eqsat_fusion.kernel.bounds import needed_range, needed_ranges
+from eqsat_fusion.kernel.description import AccessMap
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 NO_LOOP = -1
@@ -34,7 +35,7 @@ class Split(NamedTuple):
 class Interval(NamedTuple):
     """A fixed range, a loop's own range, or a range derived from `sources`.
 
-    With a `reach` it is what an op needs for its source. Without one, it is the hull of several
+    With a `region` it is what an op needs for its source. Without one, it is the hull of several
     sources, or the micro-panels of one.
     """
 
@@ -43,8 +44,8 @@ class Interval(NamedTuple):
     high: int
     slope: float = 1  # how far it moves when the loop's range moves by one
     sources: tuple[Interval, ...] = ()
-    reach: Reach | None = None
-    size: int = 0  # of the axis that a reach is cut to
+    region: AccessMap | None = None
+    size: int = 0  # of the axis that a region is cut to
 
 
 class _HullParts(tuple[Interval, ...]):
@@ -65,31 +66,17 @@ def fixed(low: int, high: int) -> Interval:
     return Interval(NO_LOOP, low, high)
 
 
-def _reached(low: Any, high: Any, reach: Reach, size: int) -> tuple[Any, Any]:
-    first = (low * reach.scale + reach.start) // reach.divisor
-    last = ((high - 1) * reach.scale + reach.start + reach.width - 1) // reach.divisor + 1
-    first = np.minimum(np.maximum(first, 0), size - reach.clamp)
-    last = np.minimum(np.maximum(last, first + reach.clamp), size)
-    return first, first + (last - first) * (high > low)
-
-
 @functools.lru_cache(1 << 14)
-def needed_range(output: tuple[int, int], reach: Reach, size: int) -> tuple[int, int]:
-    low, high = _reached(*output, reach, size)
-    return int(low), int(high)
-
-
-@functools.lru_cache(1 << 14)
-def through(interval: Interval, reach: Reach, size: int) -> Interval:
-    """What `reach` needs of an axis of `size`, when its output axis has `interval`."""
-    reach = reach._replace(axis=0)
-    if reach == Reach(0, clamp=reach.clamp) and interval.high <= size:
+def through(interval: Interval, region: AccessMap, size: int) -> Interval:
+    """What `region` needs of an axis of `size`, when its output axis has `interval`."""
+    region = region._replace(axis=0)
+    if region == AccessMap(0, border=region.border) and interval.high <= size:
         return interval
-    low, high = needed_range((interval.low, interval.high), reach, size)
+    low, high = needed_range((interval.low, interval.high), region, size)
     if interval.loop == NO_LOOP:
         return fixed(low, high)
-    slope = interval.slope * reach.scale / reach.divisor
-    return Interval(interval.loop, low, high, slope, (interval,), reach, size)
+    slope = interval.slope * region.scale / region.divisor
+    return Interval(interval.loop, low, high, slope, (interval,), region, size)
 
 
 def widened(interval: Interval, alignment: int, size: int) -> Interval:
@@ -98,8 +85,8 @@ def widened(interval: Interval, alignment: int, size: int) -> Interval:
         return fixed(0, size)
     if alignment == 1:
         return interval
-    blocks = through(interval, Reach(divisor=alignment), ceil_div(size, alignment))
-    return through(blocks, Reach(scale=alignment, width=alignment), size)
+    blocks = through(interval, AccessMap(divisor=alignment), ceil_div(size, alignment))
+    return through(blocks, AccessMap(scale=alignment, width=alignment), size)
 
 
 def micro_panels(interval: Interval, loop: int) -> Interval:
@@ -107,17 +94,17 @@ def micro_panels(interval: Interval, loop: int) -> Interval:
 
 
 def is_micro_panel(interval: Interval) -> bool:
-    return len(interval.sources) == 1 and interval.reach is None
+    return len(interval.sources) == 1 and interval.region is None
 
 
 def unsliced(interval: Interval, loop: int) -> Interval | None:
     """The interval for all the micro-panels of `loop` together. A hull of micro-panels has none."""
     if interval.loop != loop:
         return interval
-    if interval.reach is None:
+    if interval.region is None:
         return interval.sources[0] if is_micro_panel(interval) else None
     source = unsliced(interval.sources[0], loop)
-    return source and through(source, interval.reach, interval.size)
+    return source and through(source, interval.region, interval.size)
 
 
 def contains(outer: Access, inner: Access) -> bool:
@@ -174,9 +161,9 @@ def ranges(
     """Both ends in each iteration of the interval's loop, or in some evenly spaced ones."""
     if interval.loop == NO_LOOP:
         return np.array([interval.low]), np.array([interval.high])
-    if interval.reach is not None:
-        return _reached(
-            *ranges(interval.sources[0], split, is_sample), interval.reach, interval.size
+    if interval.region is not None:
+        return needed_ranges(
+            *ranges(interval.sources[0], split, is_sample), interval.region, interval.size
         )
     if len(interval.sources) > 1:
         lows, highs = zip(
@@ -212,13 +199,13 @@ def _ranges_of_a_part(interval: Interval, split: Split) -> tuple[np.ndarray, np.
 
     Else each of a wide Concat's parts would be measured over the pieces of all the others.
     """
-    if interval.reach is None:
+    if interval.region is None:
         return None
-    source, start = interval.sources[0], interval.reach.start
+    source, start = interval.sources[0], interval.region.start
     if source.sources:
         inner = _ranges_of_a_part(source, split)
-        return inner and _reached(*inner, interval.reach, interval.size)
-    if interval.reach != Reach(0, start=start) or split.outer is not None:
+        return inner and needed_ranges(*inner, interval.region, interval.size)
+    if interval.region != AccessMap(0, start=start) or split.outer is not None:
         return None
     alignments = ceil_div(source.high, split.alignment)
     first, last = (
@@ -228,7 +215,7 @@ def _ranges_of_a_part(interval: Interval, split: Split) -> tuple[np.ndarray, np.
     if last - first > SAMPLES or alignments * split.pieces >= 1 << 62:
         return None
     ends = np.minimum(_cut(source.high, split, np.arange(first, last + 1)), source.high)
-    return _reached(ends[:-1], ends[1:], interval.reach, interval.size)
+    return needed_ranges(ends[:-1], ends[1:], interval.region, interval.size)
 
 
 def covers(interval: Interval, size: int) -> bool:
@@ -238,6 +225,6 @@ def covers(interval: Interval, size: int) -> bool:
 
 @functools.lru_cache(1 << 12)
 def _is_gapless(interval: Interval) -> bool:
-    if interval.reach is not None and interval.reach.width < interval.reach.scale:
+    if interval.region is not None and interval.region.width < interval.region.scale:
         return False
     return all(map(_is_gapless, interval.sources))

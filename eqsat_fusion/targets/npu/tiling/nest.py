@@ -16,11 +16,13 @@ import numpy as np
 
 from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.ir.graph import Graph, Node
-from eqsat_fusion.ir.ops.spec import Kind, Product, Reach
+from eqsat_fusion.ir.ops.spec import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOAT32, FLOAT64, widened
+from eqsat_fusion.ir.types import widened
+from eqsat_fusion.kernel.description import AccessMap, Product
 from eqsat_fusion.targets.npu.tiling import intervals as intervals
+from eqsat_fusion.targets.npu.tiling.accumulators import accumulator_dtype
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval
 
 
@@ -262,9 +264,7 @@ class _Builder:
         return view.reshape([tensor.type.size]) == Strided.dense([tensor.type.size])
 
     def _compute(self, step: Step, node: Node, is_root: bool) -> None:
-        spec, shapes = node.spec, [x.type.sizes for x in (node.output, *node.inputs)]
-        assert spec.regions is not None
-        regions = spec.regions(node.attrs, *shapes)
+        spec, shapes, regions = node.spec, node.shapes, node.regions
         step.product = spec.product(node.attrs, *shapes)
         step.engine = Engine.MATRIX if step.product else Engine.VECTOR
         kind = LoopKind.REDUCTION
@@ -273,14 +273,14 @@ class _Builder:
         # A reduction of values that the kernel needs again takes whole rows, to read them once.
         streams = kind is LoopKind.DEPTH or self.frugal or is_root or node.output not in self.reread
         chunks: dict[int, Interval] = {}
-        for reaches, shape in zip(regions, shapes[1:], strict=True):
-            for axis, (reach, size) in enumerate(zip(reaches, shape, strict=True)):
-                if streams and reach.reduced is not None and reach.reduced not in chunks:
-                    chunks[reach.reduced] = self._loop(kind, size, step)
-                elif self.fills_rows and not streams and reach.reduced is not None:
-                    self.row_axes[node.inputs[0]] = axis
-        if kind is LoopKind.REDUCTION and step.own_loops and step.dtype == FLOAT32:
-            step.dtype = FLOAT64  # a running mean would drift if it were rounded at every chunk
+        for maps, operand in zip(regions, node.inputs, strict=True):
+            for axis, (region, size) in enumerate(zip(maps, operand.type.sizes, strict=True)):
+                if streams and region.reduced is not None and region.reduced not in chunks:
+                    chunks[region.reduced] = self._loop(kind, size, step)
+                elif self.fills_rows and not streams and region.reduced is not None:
+                    self.row_axes[operand] = axis
+        if kind is LoopKind.REDUCTION and step.own_loops:
+            step.dtype = accumulator_dtype(node)
         if step.product and step.own_loops and step.product.columns is not None:
             # The right operand streams a few columns at a time past a held left operand.
             self._cut_into_micro_panels(step, step.product.columns)
@@ -288,11 +288,11 @@ class _Builder:
         if row is not None and spec.kind is Kind.ELEMENTWISE and step.access[row].loop == NO_LOOP:
             self._cut_into_micro_panels(step, row)
 
-        def needed(reach: Reach, size: int) -> Interval:
-            if reach.axis is not None:
-                return intervals.through(step.written[reach.axis], reach, size)
+        def needed(region: AccessMap, size: int) -> Interval:
+            if region.axis is not None:
+                return intervals.through(step.written[region.axis], region, size)
             return chunks.get(
-                -1 if reach.reduced is None else reach.reduced, intervals.fixed(0, size)
+                -1 if region.reduced is None else region.reduced, intervals.fixed(0, size)
             )
 
         accesses = [tuple(map(needed, *pair)) for pair in zip(regions, shapes[1:], strict=True)]
@@ -328,7 +328,7 @@ class _Builder:
 
 def _alignment(tensor: Tensor) -> tuple[int, ...] | None:
     node = tensor.producer
-    return node and node.spec.alignment(node.attrs, *(x.type.sizes for x in (tensor, *node.inputs)))
+    return node and node.description.alignment
 
 
 def _moving_axes(operand: Operand) -> tuple[int, int]:
@@ -341,12 +341,13 @@ def _moving_axes(operand: Operand) -> tuple[int, int]:
 
 
 def _undo(node: Node | None, view: Strided) -> Strided | None:
-    """Where the input of a Reshape or Transpose goes, when its output goes to `view`."""
-    if node is not None and node.op == "Reshape":
+    """Where a view's input goes when its output goes to `view`, if it only reorders elements."""
+    if node is None or node.spec.kind is not Kind.VIEW:
+        return None
+    if node.spec.keeps_order:
         return view.reshape(node.inputs[0].type.sizes)
-    if node is not None and node.op == "Transpose":
-        return view.transpose(np.argsort(node.attrs["perm"]).tolist())
-    return None
+    order = node.description.permutation(*node.shapes)
+    return None if order is None else view.transpose(order)
 
 
 def _visit(step: Step, order: dict[Step, None]) -> None:

@@ -49,7 +49,7 @@ class Workload:
             return self._array_work(step)
         node = step.node
         assert node is not None
-        taps = node.spec.taps(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
+        taps = node.spec.taps(node.attrs, *node.shapes)
         cycles = rates.vector_cycles(self.hardware, node.op, self.extents.mean(step.access) * taps)
         return [(step.loops, Work(cycles))]
 
@@ -163,10 +163,8 @@ class Workload:
 
 
 def indexed_axes(gather: Step) -> list[bool]:
-    node = gather.node
-    assert node is not None and node.spec.regions is not None
-    regions = node.spec.regions(node.attrs, *(x.type.sizes for x in (node.output, *node.inputs)))
-    return [reach.axis is None for reach in regions[0]]
+    assert gather.node is not None
+    return [region.axis is None for region in gather.node.regions[0]]
 
 
 def _upstream(step: Step) -> set[Step]:

@@ -1,62 +1,25 @@
 """Ops in terms of simpler ones, where ONNX or the chosen opset has no node for them."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from eqsat_fusion.ir.dims import product
-from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops import OPS, tensor_math
 from eqsat_fusion.ir.ops.norms import per_channel
 from eqsat_fusion.ir.ops.spec import rounding_once
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import HALVES, Attrs, widened
 
 
-def _unary(op: str) -> Callable[[Tensor], Tensor]:
-    return lambda x: x.apply(op)
+def _body(op: str) -> Callable[..., Tensor]:
+    """An element-wise op's body, written out."""
 
+    def expand(attrs: Attrs, *operands: Tensor) -> Tensor:
+        return OPS[op].describe(attrs, (), *[()] * len(operands)).body(tensor_math, *operands)
 
-# The primitives that the table's formulas are written in, as ops on tensors.
-_MATH = SimpleNamespace(
-    **{op.lower(): _unary(op) for op in ("Erf", "Exp", "Log", "Sqrt", "Tanh")},
-    maximum=lambda x, y: x.apply("Max", y),
-    minimum=lambda x, y: x.apply("Min", y),
-    where=lambda condition, x, y: condition.apply("Where", x, y),
-)
-
-
-def _formula(op: str) -> Callable[..., Tensor]:
-    formula: Any = OPS[op].formula
-    return lambda attrs, *operands: formula(_MATH, attrs, *operands)
-
-
-def _second_half(op: str) -> Callable[..., Tensor]:
-    return lambda attrs, x, pair: _formula(op)(
-        attrs, x.astype(pair.dtype), pair[0], pair[1]
-    ).astype(x.dtype)
-
-
-def _stacked(first: Tensor, second: Tensor) -> Tensor:
-    return first[None].apply("Concat", second[None], axis=0)
-
-
-def _moments(attrs: Attrs, x: Tensor) -> Tensor:
-    x = x.astype(widened(x.dtype))
-    mean = x.apply("ReduceMean", axes=attrs["axes"])
-    if attrs["centred"]:
-        x = x - mean
-    else:
-        mean = x.lift(0).apply("Expand", shape=mean.shape)
-    return _stacked(mean, (x * x).apply("ReduceMean", axes=attrs["axes"]))
-
-
-def _softmax_statistics(attrs: Attrs, x: Tensor) -> Tensor:
-    x = x.astype(widened(x.dtype))
-    top = x.apply("ReduceMax", axes=attrs["axes"])
-    shift = top.apply("Equal", -np.inf).apply("Where", x.lift(0), top)
-    return _stacked(top, (x - shift).apply("Exp").apply("ReduceSum", axes=attrs["axes"]))
+    return expand
 
 
 def affine(x: Tensor, *parameters: Tensor) -> Tensor:
@@ -116,6 +79,10 @@ def softmax_of_rows(op: str) -> Callable[..., Tensor]:
     return expand
 
 
+def over_a_new_axis(op: str) -> Callable[..., Tensor]:
+    return lambda attrs, x: x[None].apply(op, **attrs.replace(axes=(0,), keepdims=False))
+
+
 def in_wider_type(op: str) -> Callable[..., Tensor]:
     """For an element type that ONNX's op does not take."""
 
@@ -134,7 +101,7 @@ def wider(dtype: Any) -> np.dtype:
 
 
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
-    **{op: _formula(op) for op in ("Gelu", "Dropout")},
+    **{op: _body(op) for op in ("Gelu", "Dropout")},
     "LayerNormalization": _norm(centred=True),
     "RMSNormalization": _norm(centred=False),
     "GroupNormalization": _group_norm,
@@ -145,11 +112,8 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
 }
 EXPANSIONS: dict[str, Callable[..., Tensor]] = {
     **{op: rounding_once(expand) for op, expand in _ARITHMETIC.items()},
-    **{op: _formula(op) for op in ("Clip", "Relu")},
-    **{op: _second_half(op) for op in ("Normalize", "SoftmaxScale")},
+    **{op: _body(op) for op in ("Clip", "Relu")},
     **{op: softmax_of_rows(op) for op in ("Softmax", "LogSoftmax")},
-    "Moments": _moments,
-    "SoftmaxStatistics": _softmax_statistics,
     "Gemm": OPS["Gemm"].expand,
     "LessOrEqual": lambda _, x, y: x.apply("Less", y).apply("Or", x.apply("Equal", y)),
     "GreaterOrEqual": lambda _, x, y: x.apply("Greater", y).apply("Or", x.apply("Equal", y)),

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN, attributes, onnx_dtype
+from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN, attribute_kinds, attributes, onnx_dtype
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph, Node
@@ -40,6 +40,8 @@ def _spells(*ops: str) -> Callable[[Spelling], Spelling]:
 
 
 def spell(out: Emitter, node: Node) -> str:
+    if node.spec.decompose is not None:
+        return _expanded(out, node, node.spec.decompose)
     if is_ort_op(node, out.target.dialect):
         return out.emit(
             "QuickGelu", *node.inputs, domain=ORT_DOMAIN, alpha=node.attrs["alpha"] * 1.0
@@ -61,6 +63,12 @@ def spell(out: Emitter, node: Node) -> str:
         return _SPELLINGS[node.op](out, node)
     defaults = node.spec.defaults
     changed = {key: value for key, value in node.attrs.items() if value != defaults[key]}
+    if "axes" in changed and "axis" in attribute_kinds(node.op, out.opset)[0]:
+        if len(changed["axes"]) != 1:
+            raise Error(f"ONNX's {node.op} takes one axis, not {list(changed['axes'])}")
+        (changed["axis"],) = changed.pop("axes")
+    elif changed.get("axes") == ():  # which ONNX takes for all axes
+        return _expanded(out, node, expansions.over_a_new_axis(node.op))
     return out.emit(node.op, *node.inputs, **changed)
 
 
@@ -77,7 +85,8 @@ def _expanded(out: Emitter, node: Node, expand: Callable[..., Tensor]) -> str:
         if tensor.constant is None:
             out.bind(operands[-1], out.name(tensor))
     result = expand(node.attrs, *operands)
-    for step in scratch.nodes:
+    scratch.outputs = [("", result)]
+    for step in scratch.live_nodes():
         constants = [tensor.constant for tensor in step.inputs if tensor.constant is not None]
         if len(constants) == len(step.inputs) and step.output.type.is_static:
             step.output.constant = fold(step.op, step.attrs, constants)

@@ -1,6 +1,6 @@
-"""The primitives that element-wise formulas are written in, on numpy arrays.
+"""The primitives that bodies and reducers are written in, on numpy arrays.
 
-A code generator supplies an object with the same names. Formulas also use Python's operators.
+A code generator supplies an object with the same names. They also use Python's operators.
 """
 
 import math
@@ -29,9 +29,9 @@ from numpy import (
 )
 
 __all__ = [
-    "absolute", "cast", "ceil", "cos", "divide", "erf", "exp", "floor", "fmod", "isnan", "log",
-    "log1p", "logical_not", "maximum", "minimum", "mod", "power", "rint", "sign", "sin", "sqrt",
-    "tanh", "where",
+    "absolute", "cast", "ceil", "constant", "cos", "divide", "erf", "exp", "floor", "fmod", "isnan",
+    "log", "log1p", "logical_not", "maximum", "minimum", "mod", "power", "rint", "rounded", "sign",
+    "sin", "sqrt", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -58,3 +58,6 @@ def power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 
 def cast(x: np.ndarray, dtype: str) -> np.ndarray:
     return np.asarray(x).astype(dtype)
+
+
+constant = rounded = cast

@@ -1,0 +1,20 @@
+"""Some primitives of kernel/numpy_math.py as ops on tensors, to write a body out as a graph."""
+
+import operator
+from typing import Any
+
+erf, exp, log, sqrt, tanh = (
+    operator.methodcaller("apply", op) for op in ("Erf", "Exp", "Log", "Sqrt", "Tanh")
+)
+
+
+def maximum(x: Any, y: Any) -> Any:
+    return x.apply("Max", y)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    return x.apply("Min", y)
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    return condition.apply("Where", x, y)
