@@ -79,12 +79,23 @@ IDLE = LoopTiming()
 
 @dataclass(frozen=True)
 class Prediction:
+    predictor: Predictor
+    order: tuple[int, ...]
     cycles: Any
     dram_bytes: Any
     channel_cycles: Any
     iterations: Any  # of the busiest loop
     doubled: Doubled
     tree: LoopTree
+
+    @functools.cached_property
+    def energy_pj(self) -> Any:
+        moved, workload = self.dram_bytes, self.predictor.workload
+        energy = rates.energy_pj(workload.hardware, sram_bytes=moved, dram_bytes=moved)
+        for step in workload.nest.steps:
+            if not is_zero(each := self.predictor.fitting(workload.energy_pj(step))):
+                energy = energy + self.tree.count(step.loops) * each
+        return energy
 
 
 def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
@@ -105,7 +116,7 @@ def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
 
 class Predictor:
     def __init__(self, workload: Workload, buffers: list[Buffer], capacity: int) -> None:
-        self.workload = workload
+        self.workload, self.buffers = workload, buffers
         self.nest = workload.nest
         self.capacity = capacity
         self.latency = workload.hardware.dram.latency_cycles
@@ -116,14 +127,14 @@ class Predictor:
         # From here on, an array has one entry for each tiling that fits: these knob settings.
         self.settings = _coarsest(np.broadcast_to(needed <= capacity, workload.shape), workload)
         self._indices: dict[tuple[int, ...], np.ndarray] = {}
-        self.sram_bytes = self._fitting(needed)
+        self.sram_bytes = self.fitting(needed)
         # The bytes that second copies would take, by the loops and the kind of their buffers.
         copies: dict[tuple[frozenset[int], Buffering], Any] = defaultdict(int)
         for buffer, size in zip(buffers, sizes, strict=True):
             if buffer.gains_from_a_copy and (loops := buffer.steps[0].loops):
                 copies[loops, buffer.level] = total(copies[loops, buffer.level], size)
-        self.copies = {key: self._fitting(size) for key, size in copies.items()}
-        self.trips = list(map(self._fitting, workload.trips))
+        self.copies = {key: self.fitting(size) for key, size in copies.items()}
+        self.trips = list(map(self.fitting, workload.trips))
         self.has_product = any(step.product for step in self.nest.steps)
         self.has_chained_products = any(step.product for step in self.early)
         # Whose buffers are worked on in place until they are stored.
@@ -137,7 +148,7 @@ class Predictor:
             for step in self.early.intersection(buffer.steps)
         }
 
-    def _fitting(self, values: Any) -> Any:
+    def fitting(self, values: Any) -> Any:
         if not getattr(values, "ndim", 0):
             return values
         if values.shape not in self._indices:
@@ -161,7 +172,7 @@ class Predictor:
                 if before := groups.get(key):
                     work = Work(*map(total, before, work))
                 groups[key] = work
-        return {key: Work(*map(self._fitting, work)) for key, work in groups.items()}
+        return {key: Work(*map(self.fitting, work)) for key, work in groups.items()}
 
     def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
         tree, banking = LoopTree(self.nest, order, self.trips), self.nest.banking
@@ -171,7 +182,7 @@ class Predictor:
             banking
             and (turns := tree.turns_back(banking, doubled[Buffering.OPERANDS])) is not False
         ):
-            spared = when(turns, self._fitting(self.workload.share_spared(banking)))
+            spared = when(turns, self.fitting(self.workload.share_spared(banking)))
         busy, dram_bytes = self._busy(tree, spared)
         timings: dict[int, LoopTiming] = {}
         for loop in reversed(tree.runs):
@@ -190,15 +201,7 @@ class Predictor:
         cycles = self._cold(once, inner, 1) + self.workload.hardware.launch_cycles
         channel = total(inner.channel, once.early_load, once.late_load, once.store)
         iterations = functools.reduce(maximum, tree.runs.values())
-        return Prediction(cycles, dram_bytes, channel, iterations, doubled, tree)
-
-    def energy_pj(self, prediction: Prediction) -> Any:
-        moved = prediction.dram_bytes
-        energy = rates.energy_pj(self.workload.hardware, sram_bytes=moved, dram_bytes=moved)
-        for step in self.nest.steps:
-            if not is_zero(each := self._fitting(self.workload.energy_pj(step))):
-                energy = energy + prediction.tree.count(step.loops) * each
-        return energy
+        return Prediction(self, order, cycles, dram_bytes, channel, iterations, doubled, tree)
 
     def _busy(self, tree: LoopTree, spared: Any) -> tuple[dict[int, Busy], Any]:
         """By loop, before any load is spared; and the DRAM bytes of all, after that."""

@@ -96,80 +96,50 @@ def search_tilings(
         best = search.best(build_nest(batched, Rows.STREAMED, on_chip))
     if best is None:
         raise TooLarge(int(search.needed), search.capacity, hardware.name)
-    tilings = (option.tiling(naive) for option in (_front(search.grids) if tradeoffs else [best]))
+    tilings = (option.tiling(naive) for option in (_front(search.scored) if tradeoffs else [best]))
     return {tiling.cost: tiling for tiling in tilings}
 
 
-@dataclass(eq=False)
-class _Grid:
-    """The tilings of one nest that fit, under one order of its loops."""
+class _Option:
+    """One of the tilings of a prediction."""
 
-    predictor: Predictor
-    order: tuple[int, ...]
-    prediction: Prediction
-    scores: Any
-
-    @functools.cached_property
-    def energy_pj(self) -> Any:
-        return self.predictor.energy_pj(self.prediction)
-
-
-class _Option(NamedTuple):
-    """One tiling of a grid."""
-
-    grid: _Grid
-    at: int
-
-    def of(self, values: Any) -> float:
-        return float(values[self.at] if getattr(values, "ndim", 0) else values)
-
-    @property
-    def score(self) -> float:
-        return self.of(self.grid.scores)
-
-    @property
-    def dram_bytes(self) -> int:
-        return round(self.of(self.grid.prediction.dram_bytes))
-
-    @property
-    def cycles(self) -> int:
-        return round(self.of(self.grid.prediction.cycles))
-
-    @property
-    def nest(self) -> Nest:
-        return self.grid.predictor.nest
-
-    @property
-    def splits(self) -> tuple[Split, ...]:
-        settings, knobs = self.grid.predictor.settings, self.grid.predictor.workload.knobs
-        return tuple(knob.splits[settings[knob.axis][self.at]] for knob in knobs)
+    def __init__(self, prediction: Prediction, scores: Any, index: int) -> None:
+        self.prediction, self.index, predictor = prediction, index, prediction.predictor
+        self.score, self.nest = self._of(scores), predictor.nest
+        self.cycles = round(self._of(prediction.cycles))
+        self.dram_bytes = round(self._of(prediction.dram_bytes))
+        self.splits = tuple(
+            knob.splits[predictor.settings[knob.axis][index]] for knob in predictor.workload.knobs
+        )
 
     def tiling(self, is_naive: bool) -> Tiling:
-        doubled = self.grid.prediction.doubled
-        buffering = Buffering(sum(level for level, fits in doubled.items() if self.of(fits)))
-        cost = Cost(1, self.dram_bytes, self.cycles, round(self.of(self.grid.energy_pj)))
-        return Tiling(self.nest, self.splits, self.grid.order, buffering, cost, is_naive)
+        prediction = self.prediction
+        doubled = sum(level for level, fits in prediction.doubled.items() if self._of(fits))
+        cost = Cost(1, self.dram_bytes, self.cycles, round(self._of(prediction.energy_pj)))
+        return Tiling(self.nest, self.splits, prediction.order, Buffering(doubled), cost, is_naive)
+
+    def _of(self, values: Any) -> float:
+        return float(values[self.index] if getattr(values, "ndim", 0) else values)
 
 
-def _front(grids: list[_Grid]) -> list[_Option]:
+def _front(scored: list[tuple[Prediction, Any]]) -> list[_Option]:
     """Fastest first, the tilings that save bytes or energy against every faster one."""
     columns = [
-        np.broadcast_arrays(number, np.arange(np.size(grid.scores)), *figures)
-        for number, grid in enumerate(grids)
-        for figures in [(grid.scores, grid.prediction.dram_bytes, grid.energy_pj)]
+        np.broadcast_arrays(scores, number, range(np.size(scores)), it.dram_bytes, it.energy_pj)
+        for number, (it, scores) in enumerate(scored)
     ]
     table = np.concatenate(columns, axis=1, dtype=float)
-    numbers, places, _, *spent = table[:, table[2].argsort(kind="stable")]
+    _, numbers, places, *spent = table[:, table[0].argsort(kind="stable")]
     values = np.round(spent) + 1
     steps = np.ceil(np.log(values / values.min(axis=1, keepdims=True)) / math.log(TRADEOFF_STEP))
     gains = np.diff(np.minimum.accumulate(steps, axis=1), prepend=np.inf).any(axis=0)
-    return [_Option(grids[int(numbers[row])], int(places[row])) for row in np.flatnonzero(gains)]
+    return [_Option(*scored[int(numbers[row])], int(places[row])) for row in np.flatnonzero(gains)]
 
 
 def _splits_rows(option: _Option, choices: Choices) -> bool:
     """If not, it reads the right operand once, and holding that instead seldom gains."""
-    splits, knobs = option.splits, choices.knobs
-    return any(splits[loop].pieces > 1 and knobs[loop].axis == ROWS for loop in option.grid.order)
+    split = (loop for loop in option.prediction.order if option.splits[loop].pieces > 1)
+    return any(choices.knobs[loop].axis == ROWS for loop in split)
 
 
 class _Search:
@@ -183,15 +153,14 @@ class _Search:
         self.naive = naive
         self.least = least_work(graph, hardware)
         self.needed = math.inf  # by the smallest tiles so far
-        self.buffers: dict[Nest, list[Buffer]] = {}
-        self.grids: list[_Grid] = []
+        self.scored: list[tuple[Prediction, Any]] = []
         self.efforts = [Effort.NAIVE if naive else Effort.FINE]
         tile_bytes = hardware.array.rows * hardware.array.cols * (hardware.element_bytes or 4)
         if not naive and capacity >= ROOMY_TILES * tile_bytes:
             self.efforts.insert(0, Effort.COARSE)
 
     def best(self, nest: Nest) -> _Option | None:
-        buffers = self.buffers[nest] = assign_buffers(nest)
+        buffers = assign_buffers(nest)
         for effort in self.efforts:
             choices = choices_for(nest, self.hardware, effort)
             workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
@@ -251,7 +220,7 @@ class _Search:
             buffer.steps[0] not in early
             and not buffer.steps[0].product
             and buffer.steps[0].loops >= output.loops
-            for buffer in self.buffers[nest]
+            for buffer in best.prediction.predictor.buffers
         ):
             return None
         for axis, interval in enumerate(output.access):
@@ -268,5 +237,5 @@ class _Search:
         if not self.naive:
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
-        self.grids.append(_Grid(pipeline, order, prediction, score))
-        return _Option(self.grids[-1], int(np.argmin(score)))
+        self.scored.append((prediction, score))
+        return _Option(prediction, score, int(np.argmin(score)))
