@@ -1,8 +1,9 @@
 """A classic fuser: no rewriting, and only the fusions that pattern-matching compilers all have.
 
-Those are chains of element-wise ops and views (Reshape, Transpose, Slice, Expand), an op with such
-a chain after it, and such a chain with a reduction. To be fair to it, its kernels are chosen by our
-cost model and extractor, and they run under our scheduler.
+Those are chains of injective ops (element-wise ops, Transposes and other views, Concat, Pad), an op
+with such a chain after it, such a chain with a reduction, and a view with the product that reads
+it. To be fair to it, its kernels are chosen by our cost model and extractor, and they run under our
+scheduler.
 """
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
@@ -17,14 +18,21 @@ from eqsat_fusion.targets.npu.target import Accelerator
 
 
 def _is_injective(node: ENode) -> bool:
-    return kind_of(node) in (Kind.ELEMENTWISE, Kind.VIEW)
+    return kind_of(node) in (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVE)
+
+
+def _is_classic(producer: ENode, consumer: ENode) -> bool:
+    if kind_of(consumer) is Kind.CONTRACTION:
+        return kind_of(producer) is Kind.VIEW
+    if kind_of(consumer) is Kind.REDUCTION:
+        return _is_injective(producer)
+    return kind_of(producer) is not None and _is_injective(consumer)
 
 
 def _allow_classic_fusions(snapshot: Snapshot) -> None:
     for consumer in (node for eclass in snapshot.classes for node in eclass.nodes):
         for producer in (n for child in consumer.children for n in snapshot.classes[child].nodes):
-            is_post_op = kind_of(producer) is not None and _is_injective(consumer)
-            if is_post_op or (_is_injective(producer) and kind_of(consumer) is Kind.REDUCTION):
+            if _is_classic(producer, consumer):
                 snapshot.fusible[producer, consumer] = "classic"
 
 

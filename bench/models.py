@@ -14,9 +14,10 @@ from eqsat_fusion.targets.npu.target import Accelerator
 METHOD = """## Whole models
 
 Simulated on `npu` with the `best` schedule, at batch 1 and sequence 128. Unfused is one kernel an
-op. Classic has no rewriting and fuses chains of element-wise ops and views, Transposes among them:
-alone, after an op, or before a reduction. It gets our cost model, extractor and scheduler. The
-error is the largest difference between the simulator's outputs and ONNX Runtime's."""
+op. Classic has no rewriting. It fuses chains of element-wise ops, views (Transposes among them),
+Concats and Pads, whether alone, after an op or before a reduction, and it folds views into the
+operands of products. It gets our cost model, extractor and scheduler. The error is the largest
+difference between the simulator's outputs and ONNX Runtime's."""
 
 
 def main() -> None:

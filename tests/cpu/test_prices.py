@@ -47,6 +47,15 @@ def test_recomputing_is_paid_for(steps, times):
     assert sum("Tanh" in kernel.ops for kernel in kernels) == times
 
 
+def test_long_attention_is_one_kernel():
+    def attention(q, k, v):
+        return ops.softmax(q @ k) @ v
+
+    shapes = (8, 2048, 64), (8, 64, 2048), (8, 2048, 64)
+    result = ef.optimize(kernel_graph(attention, *shapes), CPU)
+    assert result.cost.dram_bytes == 4 * 8 * 2048 * 64 * 4
+
+
 def test_the_plan_can_be_simulated():
     result = ef.optimize(ef.examples.load("mlp"), "cpu")
     inputs = inputs_for(result.lower())

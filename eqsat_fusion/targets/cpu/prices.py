@@ -73,7 +73,11 @@ class Processor(Target):
         return Cost()
 
     def _has_large_weights(self, node: Node) -> bool:
-        return node.spec.kind is Kind.CONTRACTION and _bytes(node.inputs[1]) > self._cached
+        """Those of one product count, and not those of a whole batch."""
+        sizes = [x.type.sizes for x in (node.output, *node.inputs)]
+        if not (product := node.spec.product(node.attrs, *sizes)) or product.columns is None:
+            return False
+        return product.depth * sizes[0][product.columns] * node.output.dtype.itemsize > self._cached
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.tiling.banking import banked, banking_axis
-from eqsat_fusion.targets.npu.tiling.buffers import Buffer, Buffering, assign_buffers, needed_early
+from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_buffers, needed_early
 from eqsat_fusion.targets.npu.tiling.choices import ROWS, STRIPS, Choices, Effort, choices_for
 from eqsat_fusion.targets.npu.tiling.groups import with_groups_as_batches
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Split, measure
