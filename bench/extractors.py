@@ -18,7 +18,7 @@ On `npu`, from the same candidates. A cell is the predicted cycles, then the sim
 as a ratio to `auto`'s, then the seconds of extraction."""
 BY_CUTS = """### Cuts kept for each tensor
 
-Predicted cycles as a ratio to those at the model's default, which is in brackets.
+Predicted cycles as a ratio to those at the default, 8.
 Seconds are for enumerating and extracting, over all the models."""
 BY_ORDER = """### What saturation buys
 

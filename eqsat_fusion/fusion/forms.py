@@ -29,8 +29,8 @@ def is_reduction(node: ENode) -> bool:
 
 
 def is_alias(node: ENode) -> bool:
-    """By name: every view has access maps, but only this one keeps the elements in their order."""
-    return node.op == "Reshape" and not node.is_foreign
+    """A Reshape, which gives its operand's storage another shape."""
+    return kind_of(node) is Kind.VIEW and OPS[node.op].keeps_order
 
 
 def is_statistics(node: ENode) -> bool:

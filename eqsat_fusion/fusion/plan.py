@@ -90,15 +90,12 @@ class Kernel:
         return replace(step, cost=sum(inside, self.own_cost))
 
 
-def work_of(node: Node) -> int:
-    """A primitive's multiply-adds, or its operations on one element."""
-    return node.output.type.size * node.spec.taps(node.attrs, *node.shapes)
-
-
 @functools.lru_cache(1)  # a cost function asks again for each schedule of a kernel
 def _macs(graph: Graph) -> int:
     nodes = primitives(graph).nodes
-    return sum(work_of(node) for node in nodes if node.spec.kind is Kind.CONTRACTION)
+    return sum(
+        node.output.type.size * node.taps for node in nodes if node.spec.kind is Kind.CONTRACTION
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,6 +36,7 @@ class Candidate:
 
 
 def is_projection(node: ENode) -> bool:
+    """The e-graph's own node for one output of a foreign op. The op table has no entry for it."""
     return node.op == OUTPUT and not node.is_foreign
 
 

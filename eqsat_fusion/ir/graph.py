@@ -79,6 +79,10 @@ class Node:
     def regions(self) -> Maps:
         return self.spec.regions(self.attrs, *self.shapes)
 
+    @property
+    def taps(self) -> Any:
+        return self.spec.taps(self.attrs, *self.shapes)
+
     def __repr__(self) -> str:
         arguments = [tensor.name for tensor in self.inputs] + [repr(self.attrs)] * bool(self.attrs)
         return f"{', '.join(t.name for t in self.outputs)} = {self.op}({', '.join(arguments)})"

@@ -6,7 +6,7 @@ What two kernels both compute is paid for in each.
 
 from collections import defaultdict
 
-from eqsat_fusion.fusion.plan import Cost, work_of
+from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.fusion.target import Target
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
@@ -50,7 +50,7 @@ class Processor(Target):
         return Cost(0, 0, round(cycles), round(rates.energy_pj(self.hardware, sram_bytes=size)))
 
     def _arithmetic(self, node: Node) -> Cost:
-        hardware, work = self.hardware, work_of(node)
+        hardware, work = self.hardware, node.output.type.size * node.taps
         if node.spec.kind is Kind.CONTRACTION:
             cycles = work / (hardware.array.rows * hardware.array.cols)
             return Cost(0, 0, round(cycles), round(rates.energy_pj(hardware, macs=work)))
@@ -74,10 +74,10 @@ class Processor(Target):
 
     def _has_large_weights(self, node: Node) -> bool:
         """Those of one product count, and not those of a whole batch."""
-        sizes = [x.type.sizes for x in (node.output, *node.inputs)]
-        if not (product := node.spec.product(node.attrs, *sizes)) or product.columns is None:
+        if not (product := node.spec.product(node.attrs, *node.shapes)) or product.columns is None:
             return False
-        return product.depth * sizes[0][product.columns] * node.output.dtype.itemsize > self._cached
+        weights = product.depth * node.output.type.sizes[product.columns]
+        return weights * node.output.dtype.itemsize > self._cached
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -4,7 +4,6 @@ import math
 
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.rates import itemsize
@@ -21,12 +20,10 @@ def least_work(graph: Graph, hardware: Hardware) -> Cost:
 
     macs, operands = 0, 0.0
     for node in graph.nodes:
-        if node.spec.kind is Kind.CONTRACTION:
-            shapes = [tensor.type.sizes for tensor in (node.output, *node.inputs)]
-            if product := node.spec.product(node.attrs, *shapes):
-                side = math.sqrt(hardware.sram.bytes / itemsize(hardware, node.output.dtype))
-                macs += node.output.type.size * product.depth
-                operands += 2 * size(node.output) * product.depth / side
+        if node.spec.product(node.attrs, *node.shapes):
+            side = math.sqrt(hardware.sram.bytes / itemsize(hardware, node.output.dtype))
+            macs += node.output.type.size * node.taps
+            operands += 2 * size(node.output) * node.taps / side
     loaded = max(operands, sum(map(size, graph.inputs)))
     moved = int(loaded) + sum(size(tensor) for _, tensor in graph.outputs)
     peak = hardware.array.rows * hardware.array.cols

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.fusion.plan import work_of
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 from eqsat_fusion.targets.npu.tiling.choices import Knob
@@ -49,8 +48,9 @@ class Workload:
             return self._array_work(step)
         node = step.node
         assert node is not None
-        taps = node.spec.taps(node.attrs, *node.shapes)
-        cycles = rates.vector_cycles(self.hardware, node.op, self.extents.mean(step.access) * taps)
+        cycles = rates.vector_cycles(
+            self.hardware, node.op, self.extents.mean(step.access) * node.taps
+        )
         return [(step.loops, Work(cycles))]
 
     def energy_pj(self, step: Step) -> Any:
@@ -70,7 +70,7 @@ class Workload:
                 touched = touched + mean(operand.access) * size
         for loop in step.own_loops:
             touched = touched * self.trips[loop]
-        work = mean(step.access) * (work_of(node) // node.output.type.size)
+        work = mean(step.access) * node.taps
         macs, vector_ops = (work, 0) if step.product else (0, work)
         return rates.energy_pj(hardware, macs, vector_ops, touched)
 
