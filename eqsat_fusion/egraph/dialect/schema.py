@@ -61,6 +61,7 @@ TENSOR_FACTS = {
 NODE_FACTS = {
     "op": _relation("i64", "String"),
     "kind": _relation("i64", "String"),
+    "reduces-axes": _relation("i64"),
     "produces": _relation("i64", "i64"),
     "reads": _relation("i64", "i64", "i64"),
     "feeds": _relation("i64", "i64", "i64"),
@@ -97,7 +98,6 @@ def attribute_sorts(op: str) -> dict[str, str]:
     }
 
 
-@cache
 def table(name: str) -> Table | None:
     if name in OPS:
         return Table("constructor", (*[TENSOR] * slots(name), *attribute_sorts(name).values()))

@@ -60,6 +60,8 @@ def _facts(node: ENode, snapshot: Snapshot) -> Iterator[tuple[Any, ...]]:
     yield "produces", node.eclass
     for index, child in enumerate(node.children):
         yield "reads", index, child
+    if "keepdims" in node.attrs:
+        yield ("reduces-axes",)
     if "strides" in node.attrs:
         x, *weights = (snapshot.classes[child].type.shape for child in node.children)
         output = snapshot.classes[node.eclass].type.shape

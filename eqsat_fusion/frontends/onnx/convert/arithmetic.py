@@ -1,20 +1,19 @@
 """Element-wise ops, products, reductions and norms."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from eqsat_fusion.errors import unknown
 from eqsat_fusion.frontends.onnx.convert.registry import converts
-from eqsat_fusion.frontends.onnx.importer.opaque import import_opaque
-from eqsat_fusion.frontends.onnx.importer.scope import NOT_IN_TABLE, SYMBOLIC, Inexpressible, Site
-from eqsat_fusion.frontends.onnx.protos import numpy_dtype
-from eqsat_fusion.ir.dims import Symbolic, product
+from eqsat_fusion.frontends.onnx.importer.scope import SYMBOLIC, Site
+from eqsat_fusion.frontends.onnx.protos import attribute_kinds, numpy_dtype
+from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.ops import OPS, Kind
-from eqsat_fusion.ir.ops.reductions import SUMS_OF_FUNCTIONS
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import BOOL, DTYPES, FLOATS, widened
+from eqsat_fusion.kernel.description import identity
 
 _CHOICES = {"approximate": ("none", "tanh"), "direction": ("LEFT", "RIGHT")}
 
@@ -111,42 +110,29 @@ def _gemm(site: Site) -> Tensor:
     return _sum(site, scaled)
 
 
-@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
+# So does a reduction that has `keepdims`.
+@converts(*(name for name, spec in OPS.items() if "keepdims" in spec.defaults))
 def _reduce(site: Site) -> Tensor:
-    given = site.numbers(1, "axes")
-    if site.x.ndim == 0 or (not given and site.attrs.get("noop_with_empty_axes")):
-        return site.x
-    axes = tuple(sorted(set(site.axes(given or range(site.x.ndim)))))
-    # The mean of nothing is undefined, and runtimes differ.
-    site.require(
-        site.op != "ReduceMean" or all(site.x.shape[axis] != 0 for axis in axes),
-        "it averages over nothing",
-    )
-    site.require(
-        site.op != "ReduceMean" or site.x.dtype in FLOATS or site.x.type.is_static, SYMBOLIC
-    )
-    return site.add(site.op, site.x, axes=axes, keepdims=bool(site.attrs.get("keepdims", 1)))
-
-
-@converts(*SUMS_OF_FUNCTIONS)
-def _sum_of_function(site: Site) -> Tensor | Sequence[Tensor | None]:
-    # With no axis to sum over, the function still applies.
-    is_noop = site.attrs.get("noop_with_empty_axes") and not site.numbers(1, "axes")
-    site.require(
-        site.x.dtype in FLOATS and site.x.ndim and not is_noop,
-        "it takes integers, or sums over no axis",
-    )
-    return _reduce(site)
-
-
-@converts("ReduceProd")
-def _product_of_sizes(site: Site) -> Tensor:
-    values = site.values(site.x)
-    if values is None or values.ndim != 1 or site.x.dtype.kind != "i" or len(site.operands) > 1:
-        raise Inexpressible(NOT_IN_TABLE)
-    site.require(not site.attrs.get("noop_with_empty_axes"), NOT_IN_TABLE)
-    result = np.full([1] * site.attrs.get("keepdims", 1), product(values.flat), object)
-    return site.known(result, site.x.dtype, lambda: import_opaque(site, NOT_IN_TABLE)[0])
+    x, spec = site.x, OPS[site.op]
+    has_one_axis = "axis" in attribute_kinds(site.op, site.opset)[0]
+    given = (site.attrs.get("axis", 0),) if has_one_axis else site.numbers(1, "axes")
+    is_noop = not given and site.attrs.get("noop_with_empty_axes")
+    axes = () if is_noop or not x.ndim else tuple(sorted(set(site.axes(given or range(x.ndim)))))
+    # ONNX gives flags as integers.
+    settings = {k: type(v)(site.attrs.get(k, v)) for k, v in spec.defaults.items() if k != "axes"}
+    attrs = spec.attrs({**settings, "axes": axes})
+    if spec.description is None:  # with no axis to sum over, its function would still apply
+        site.require(x.dtype in FLOATS and axes, "it takes integers, or sums over no axis")
+        return site.add(site.op, x, **attrs)
+    description = spec.describe(attrs, spec.result_type(attrs, [x.type]).shape, x.shape)
+    if not axes and description.body is identity:
+        return x
+    if description.reducer and description.reducer.finish:
+        site.require(0 not in description.extents, "it is undefined over an empty axis")
+        # On integers, a finish that uses the count expands with it as a constant.
+        is_counted = x.dtype not in FLOATS and not description.reducer.selects
+        site.require(not is_counted or x.type.is_static, SYMBOLIC)
+    return site.add(site.op, x, **attrs)
 
 
 @converts("Softmax", "LogSoftmax")

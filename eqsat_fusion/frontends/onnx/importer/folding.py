@@ -24,11 +24,10 @@ MAX_SIZES = 64  # the longest tensor that is followed as a list of sizes
 
 # Ops outside the table that are folded. Quantisation is absent on purpose: runtimes match on it.
 FOLDED_FOREIGN = frozenset({
-    "Acos", "Acosh", "AffineGrid", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "Compress",
-    "Cosh", "CumSum", "DepthToSpace", "Einsum", "EyeLike", "GatherElements", "GridSample", "IsInf",
-    "LpNormalization", "Mean", "NonZero", "OneHot", "Range", "ReduceL1", "ReduceL2", "ReduceProd",
-    "ReduceSumSquare", "Resize", "ScatterElements", "ScatterND", "Sinh", "SpaceToDepth", "Tan",
-    "Tile", "Trilu",
+    "Acos", "Acosh", "AffineGrid", "Asin", "Asinh", "Atan", "Atanh", "Compress", "Cosh", "CumSum",
+    "DepthToSpace", "Einsum", "EyeLike", "GatherElements", "GridSample", "IsInf", "LpNormalization",
+    "Mean", "NonZero", "OneHot", "Range", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Resize",
+    "ScatterElements", "ScatterND", "Sinh", "SpaceToDepth", "Tan", "Tile", "Trilu",
 })  # fmt: skip
 _TRIED_ELEMENTS = 1 << 22  # up to here, such an op is run at once, to see that it can be
 
