@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Shape, product
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, check_axes, define
 from eqsat_fusion.ir.types import FLOATS, HALVES, Attrs, TensorType, widened
@@ -19,8 +20,10 @@ from eqsat_fusion.kernel.description import (
     Description,
     Reducer,
     State,
+    typed,
 )
 
+INT64 = np.dtype("int64")
 OVER_AXES = {"axes": REQUIRED, "keepdims": True}  # axes are sorted and not negative
 
 
@@ -73,6 +76,55 @@ _reduction("ReduceSum", SUM, expand=functools.partial(_in_float32, "ReduceSum"))
 _reduction("ReduceMean", MEAN, expand=_expand_mean)
 _reduction("ReduceMax", MAXIMUM)
 _reduction("ReduceMin", MINIMUM)
+_reduction(
+    "ReduceProd",
+    Reducer((1,), lambda m, a, b: (a[0] * b[0],)),
+    expand=functools.partial(_in_float32, "ReduceProd"),
+)
+
+
+def _best_position(is_largest: bool, attrs: Attrs) -> dict[str, Any]:
+    """The state is a value and its rank, and the higher rank wins a tie.
+
+    As in ONNX Runtime, a NaN in first place beats every value, and a later one loses to all.
+    """
+    best, top = math.inf if is_largest else -math.inf, typed(math.inf, INT64)
+
+    def body(m: Any, x: Any, position: Any) -> State:
+        def unless_nan(value: Any, if_first: float) -> Any:
+            first, later = (typed(number, value.dtype) for number in (if_first, -if_first))
+            stand_in = m.where(position == 0, m.constant(first, value.dtype), later)
+            return m.where(m.isnan(x), stand_in, value)
+
+        rank = position if attrs["select_last_index"] else -position
+        return unless_nan(x, best), unless_nan(rank, math.inf)
+
+    def combine(m: Any, a: State, b: State) -> State:
+        wins = (b[0] > a[0] if is_largest else b[0] < a[0]) | (b[0] == a[0]) & (b[1] > a[1])
+        return m.where(wins, b[0], a[0]), m.where(wins, b[1], a[1])
+
+    def finish(m: Any, state: State, _: Any) -> Any:
+        return m.where(state[1] < top, m.absolute(state[1]), 0)
+
+    reducer = Reducer((-best, -math.inf), combine, finish, lambda x: (x, INT64), selects=True)
+    return {"body": body, "reducer": reducer, "is_indexed": True}
+
+
+def _position_type(attrs: Attrs, x: TensorType) -> TensorType:
+    shape = reduced_type(attrs, x).shape
+    if len(attrs["axes"]) != 1:
+        raise Error(f"it takes one axis, not {list(attrs['axes'])}")
+    return TensorType(shape, INT64)
+
+
+for _name, _is_largest in (("ArgMax", True), ("ArgMin", False)):
+    _reduction(
+        _name,
+        functools.partial(_best_position, _is_largest),
+        defaults={**OVER_AXES, "select_last_index": False},
+        infer=_position_type,
+        cycles=2,
+    )
 
 
 def _sum(attrs: Attrs, x: Any) -> Any:
