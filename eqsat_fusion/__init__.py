@@ -4,6 +4,7 @@ from eqsat_fusion import examples, ops
 from eqsat_fusion.api import Result, Saturated, optimize, saturate
 from eqsat_fusion.errors import Error
 from eqsat_fusion.explore import plots
+from eqsat_fusion.ir.custom import define_op
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.sweeps import SweepTable, sweep
@@ -21,6 +22,7 @@ __all__ = [
     "Simulation",
     "SweepTable",
     "Tensor",
+    "define_op",
     "examples",
     "ops",
     "optimize",

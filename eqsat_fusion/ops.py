@@ -189,11 +189,6 @@ def resize(x: Tensor, scale: int, mode: str = "nearest") -> Tensor:
     return x.apply("Resize", sizes=sizes, scales=tuple(map(float, factors)), mode=mode)
 
 
-def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
-    listed = range(x.ndim) if axes is None else whole_numbers("the axis", axes)
-    return tuple(sorted(map(x.axis, listed)))
-
-
 # On integers and booleans these take numpy's result type, so that a count does not wrap.
 _WIDENED: dict[str, Callable[..., Any]] = {"ReduceSum": np.sum, "ReduceMean": np.mean}
 
@@ -202,7 +197,7 @@ def _reduction(op: str) -> Callable[..., Tensor]:
     def function(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         if _tensor(x).dtype not in FLOATS and op in _WIDENED:
             x = x.astype(_WIDENED[op](np.zeros(1, x.dtype)).dtype)
-        return x.apply(op, axes=_axes(x, axis), keepdims=bool(keepdims))
+        return x.apply(op, axes=x.axes(axis), keepdims=bool(keepdims))
 
     function.__doc__ = f"ONNX's {op}, over all axes unless some are given."
     return function
@@ -215,11 +210,11 @@ reduce_sum = _reduction("ReduceSum")
 
 
 def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    return _tensor(x).apply("Softmax", axes=_axes(x, axis))
+    return _tensor(x).apply("Softmax", axes=x.axes(axis))
 
 
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    return _tensor(x).apply("LogSoftmax", axes=_axes(x, axis))
+    return _tensor(x).apply("LogSoftmax", axes=x.axes(axis))
 
 
 def _given(*operands: Any) -> list[Any]:
@@ -242,11 +237,11 @@ def _norm(op: str, x: Tensor, parameters: Sequence[Any], epsilon: float, **attrs
 def layer_norm(
     x: Tensor, scale: Any = None, bias: Any = None, axis: Axes = -1, epsilon: float = 1e-5
 ) -> Tensor:
-    return _norm("LayerNormalization", _tensor(x), (scale, bias), epsilon, axes=_axes(x, axis))
+    return _norm("LayerNormalization", _tensor(x), (scale, bias), epsilon, axes=x.axes(axis))
 
 
 def rms_norm(x: Tensor, scale: Any = None, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
-    return _norm("RMSNormalization", _tensor(x), (scale,), epsilon, axes=_axes(x, axis))
+    return _norm("RMSNormalization", _tensor(x), (scale,), epsilon, axes=x.axes(axis))
 
 
 def group_norm(

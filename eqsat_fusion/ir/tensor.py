@@ -137,6 +137,11 @@ class Tensor:
             raise Error(f"{self!r} has no axis {axis!r}")
         return int(axis) % self.ndim
 
+    def axes(self, axes: Any) -> tuple[int, ...]:
+        """One axis or several, in order and counted from the front; all for None."""
+        listed = range(self.ndim) if axes is None else whole_numbers("the axis", axes)
+        return tuple(sorted(map(self.axis, listed)))
+
     def __getitem__(self, index: Any) -> Tensor:
         """Integers, slices, None and an ellipsis, as in numpy."""
         items = list(index) if isinstance(index, tuple) else [index]

@@ -16,6 +16,7 @@ from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call
 BOOL = np.dtype("bool")
 FLOAT32 = np.dtype("float32")
 FLOAT64 = np.dtype("float64")
+INT64 = np.dtype("int64")
 HALVES = (np.dtype("float16"), np.dtype(ml_dtypes.bfloat16))
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))

@@ -50,7 +50,7 @@ def evaluate(description: Description, frame: Frame, arrays: Sequence[np.ndarray
         return finished(description, frame, accumulated(description, frame, arrays))
     loops = [range(*pair) for pair in frame.output]
     result = description.body(numpy_math, *_operands(description, frame, arrays, loops))
-    return _spread(result, frame.output_shape)
+    return spread(result, frame.output_shape)
 
 
 def accumulated(description: Description, frame: Frame, arrays: Sequence[np.ndarray]) -> State:
@@ -78,7 +78,7 @@ def accumulated(description: Description, frame: Frame, arrays: Sequence[np.ndar
             operands.append(np.reshape(numbers, np.shape(numbers) + (1,) * len(frame.output)))
         shape = (*map(len, loops[:depth]), *np.broadcast(*operands).shape[depth:])
         term = map(np.asarray, as_state(description.body(numpy_math, *operands)), dtypes)
-        state = tuple(_spread(value, shape) for value in term)
+        state = tuple(spread(value, shape) for value in term)
         for _ in range(depth):
             state = folded(functools.partial(reducer.combine, numpy_math), state)
         return state
@@ -103,8 +103,8 @@ def finished(description: Description, frame: Frame, state: State) -> np.ndarray
         (count,) = accumulated(description._replace(reducer=SUM), frame, [ones])
     result, shape = description.reducer.result(numpy_math, state, count), frame.output_shape
     if isinstance(result, tuple):
-        return np.concatenate([_spread(value, (1, *shape[1:])) for value in result])
-    return _spread(result, shape)
+        return np.concatenate([spread(value, (1, *shape[1:])) for value in result])
+    return spread(result, shape)
 
 
 def folded(combine: Callable[..., State], state: State) -> State:
@@ -121,7 +121,7 @@ def folded(combine: Callable[..., State], state: State) -> State:
     return functools.reduce(combine, odd, part(0))
 
 
-def _spread(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def spread(value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return value if np.shape(value) == shape else np.broadcast_to(value, shape)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.extract import EXTRACTORS
+from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.sweeps.subjects import ModelChoice, RuleSet, model_choices, rule_set_choices
 from eqsat_fusion.sweeps.tasks import versions
 from eqsat_fusion.targets.npu.hardware import Hardware
@@ -87,10 +88,10 @@ def grid_points(
     machines = {
         machine: _key(machine.to_dict() | {"name": None}) for machine in _machines(bases, values)
     }
-    points = []
+    points, own_ops = [], sorted((name, op.digest) for name, op in OPS.items() if op.digest)
     for model, rule_set in itertools.product(model_choices(models), sets):
         identity = model.digest, model.dims, model.shapes, rule_set.digest, time_limit, versions()
-        group = Group(model, rule_set, time_limit, _key(identity))
+        group = Group(model, rule_set, time_limit, _key(identity, *own_ops))
         for machine, extractor in itertools.product(machines, dict.fromkeys(extractors)):
             key = _key(group.key, machines[machine], extractor, simulate)
             points.append(Point(group, extractor, machine, simulate, key))

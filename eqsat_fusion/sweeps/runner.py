@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.custom import definitions
 from eqsat_fusion.sweeps import tasks
 from eqsat_fusion.sweeps.grid import Group, Point
 from eqsat_fusion.sweeps.journal import Journal
@@ -85,7 +86,9 @@ class Runner:
     def _extract(self, series: _Series) -> None:
         point = series.left.popleft()
         settings = point.hardware, point.extractor, point.group.time_limit, point.simulate
-        future = self._pool.submit(tasks.extraction, series.packed, *settings)
+        future = self._pool.submit(
+            tasks.with_ops, definitions(), tasks.extraction, series.packed, *settings
+        )
         self._extracting[future] = point, series
 
     def _saturate(self, group: Group) -> None:
@@ -93,7 +96,8 @@ class Runner:
             self._release(group, saved)
         else:
             subject = group.model, group.rule_set, group.time_limit
-            self._saturating[self._local.submit(tasks.saturation, *subject)] = group
+            future = self._local.submit(tasks.with_ops, definitions(), tasks.saturation, *subject)
+            self._saturating[future] = group
 
     def _release(self, group: Group, packed: bytes) -> None:
         for _, points in itertools.groupby(self._points[group], lambda point: point.hardware):

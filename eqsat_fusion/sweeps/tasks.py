@@ -7,6 +7,7 @@ import hashlib
 import importlib.metadata
 import platform
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,18 @@ def failure(error: Exception | str) -> Figures:
     message = str(error) if is_expected else f"{type(error).__name__}: {error}"
     line = " ".join("".join(c if c.isprintable() else " " for c in message).split())
     return {"status": "failed", "error": line[:LONGEST_ERROR], **versions()}
+
+
+def with_ops(
+    definitions: Iterable[Callable[[], Any]], task: Callable[..., Any], *arguments: Any
+) -> Any:
+    """The task, once this process too has the ops of `ef.define_op`."""
+    try:
+        for define in definitions:
+            define()
+    except Error as error:
+        return failure(error)
+    return task(*arguments)
 
 
 def saturation(model: ModelChoice, rule_set: RuleSet, time_limit: float) -> bytes | Figures:

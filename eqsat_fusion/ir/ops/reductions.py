@@ -10,7 +10,7 @@ import numpy as np
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Shape, product
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, check_axes, define
-from eqsat_fusion.ir.types import FLOATS, HALVES, Attrs, TensorType, widened
+from eqsat_fusion.ir.types import FLOATS, HALVES, INT64, Attrs, TensorType, widened
 from eqsat_fusion.kernel.description import (
     MAXIMUM,
     MEAN,
@@ -23,7 +23,6 @@ from eqsat_fusion.kernel.description import (
     typed,
 )
 
-INT64 = np.dtype("int64")
 OVER_AXES = {"axes": REQUIRED, "keepdims": True}  # axes are sorted and not negative
 
 

@@ -56,6 +56,7 @@ class OpSpec:
     restride: Callable[[Attrs, Strided], Strided | None] | None = None  # for a view
     keeps_order: bool = False  # a view that leaves the elements in row-major order
     on_store: bool = False  # an activation that the store engine applies
+    digest: str = ""  # of the definition, if it is a user's
     internal: bool = False  # not an ONNX op
 
     def attrs(self, given: Mapping[str, Any]) -> Attrs:
@@ -98,6 +99,7 @@ class OpSpec:
                 result = self.move(attrs, frame, *arrays)
             elif self.kind is Kind.ELEMENTWISE:  # numpy's broadcasting follows these maps
                 result = self.describe(attrs, *frame.shapes).body(numpy_math, *arrays)
+                result = interpreter.spread(result, frame.output_shape)
             else:
                 result = interpreter.evaluate(self.describe(attrs, *frame.shapes), frame, arrays)
             return np.asarray(result).astype(dtype, copy=False)

@@ -7,10 +7,9 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from eqsat_fusion.ir.types import BOOL, FLOAT64, HALVES, widened
+from eqsat_fusion.ir.types import BOOL, FLOAT64, HALVES, INT64, widened
 from eqsat_fusion.targets.cpu.codegen.values import Value, as_bits, halide_type, stored_dtype
 
-INT64 = np.dtype("int64")
 # Powers up to this one are multiplied out.
 SMALL_POWER = 8
 

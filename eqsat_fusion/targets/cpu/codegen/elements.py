@@ -10,9 +10,8 @@ from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import widened
+from eqsat_fusion.ir.types import INT64, widened
 from eqsat_fusion.kernel.description import WHOLE, AccessMap
-from eqsat_fusion.targets.cpu.codegen.arithmetic import INT64
 from eqsat_fusion.targets.cpu.codegen.functions import Math
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat

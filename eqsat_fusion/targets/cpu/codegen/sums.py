@@ -9,9 +9,8 @@ import halide as hl
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.ir.types import widened
+from eqsat_fusion.ir.types import INT64, widened
 from eqsat_fusion.kernel.description import State, as_state, typed
-from eqsat_fusion.targets.cpu.codegen.arithmetic import INT64
 from eqsat_fusion.targets.cpu.codegen.elements import (
     Argument,
     Elements,

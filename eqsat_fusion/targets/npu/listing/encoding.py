@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.errors import unknown
+from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.frontends.onnx.foreign import dump_foreign, restore_foreign
 from eqsat_fusion.ir.dims import Call, Symbolic
 from eqsat_fusion.ir.graph import Graph, Node
@@ -84,21 +84,26 @@ def read_array(data: Any) -> np.ndarray:
     return np.frombuffer(content, tensor_type.dtype).reshape(tensor_type.sizes)
 
 
-def _dump_attrs(attrs: Attrs) -> dict[str, Any]:
-    return {key: plain(value) for key, value in attrs.items()}
+def _dump_op(op: str, attrs: Attrs) -> dict[str, Any]:
+    data = {"op": op, "attrs": {key: plain(value) for key, value in attrs.items()}}
+    return data | {"definition": OPS[op].digest} if OPS[op].digest else data
 
 
-def _read_attrs(op: str, data: Any) -> Attrs:
-    if op not in OPS:
+def _read_attrs(data: Any) -> Attrs:
+    op, digest = data["op"], data.get("definition", "")
+    if op not in OPS and not digest:
         raise unknown("op", op, OPS)
-    return OPS[op].attrs({key: frozen(value) for key, value in data.items()})
+    if op not in OPS or OPS[op].digest != digest:
+        state = "has another definition here" if op in OPS else "is not defined here"
+        raise Error(f"the op {op} {state}; call ef.define_op as the program that saved it did")
+    return OPS[op].attrs({key: frozen(value) for key, value in data["attrs"].items()})
 
 
 def dump_node(node: Node) -> dict[str, Any]:
     tensors = [[dump_type(t.type) for t in side] for side in (node.inputs, node.outputs)]
     data = {"name": node.name, "op": node.op, "types": tensors}
     if node.foreign is None:
-        return data | {"attrs": _dump_attrs(node.attrs)}
+        return data | _dump_op(node.op, node.attrs)
     return data | {"foreign": dump_foreign(node.foreign)}
 
 
@@ -110,7 +115,7 @@ def read_node(data: Any) -> Node:
     )
     name, op = str(data["name"]), str(data["op"])
     if "foreign" not in data:
-        return Node(name, op, inputs, _read_attrs(op, data["attrs"]), outputs)
+        return Node(name, op, inputs, _read_attrs(data), outputs)
     return Node(name, op, inputs, Attrs(), outputs, foreign=restore_foreign(data["foreign"]))
 
 
@@ -129,7 +134,7 @@ def dump_form(uop: Uop) -> dict[str, Any]:
         data |= {"port": uop.remote.port, "view": plain(uop.remote.view)}
     if uop.operation is not None:
         op, attrs, shapes = uop.operation
-        data |= {"op": op, "attrs": _dump_attrs(attrs), "shapes": plain(shapes)}
+        data |= {**_dump_op(op, attrs), "shapes": plain(shapes)}
     return data
 
 
@@ -156,7 +161,7 @@ def read_form(data: Any) -> Uop:
     if "op" not in data and uop.remote is not None and operands == 1:
         return uop
     shapes = tuple(tuple(map(natural, shape)) for shape in data["shapes"])
-    operation = Operation(data["op"], _read_attrs(data["op"], data["attrs"]), shapes)
+    operation = Operation(data["op"], _read_attrs(data), shapes)
     spec = OPS[operation.op]
     if spec.description is None or operands != len(shapes) - 1:
         raise ValueError(f"{spec.name} is no primitive op of {operands} operands")
