@@ -54,13 +54,13 @@ def _replaced(snapshot: Snapshot, chosen: Mapping[int, ENode], node: ENode) -> s
 def rules_used(snapshot: Snapshot, chosen: Mapping[int, ENode]) -> set[str]:
     """The rules that made the chosen e-nodes, or let one stand where another operand was."""
     used = {rule for node in chosen.values() for rule in node.rules}
-    outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
-    uses = list(zip(snapshot.output_terms, outputs, strict=False))
+    outputs = [tensor for _, tensor in snapshot.graph.outputs if tensor in snapshot.term_of]
+    uses = [(snapshot.term_of[tensor], snapshot.class_of[tensor]) for tensor in outputs]
     for node in chosen.values():
         uses += zip(node.terms[1:], node.children, strict=False)
     for term, eclass in uses:
         is_computed = eclass in chosen and chosen[eclass].terms
         other = chosen[eclass].terms[0] if is_computed else snapshot.classes[eclass].term
         if other is not None:
-            used.update(snapshot.reasons.between(term, other))
+            used.update(snapshot.terms.reasons.between(term, other))
     return used

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from eqsat_fusion.egraph.store.reasons import Reasons
+from eqsat_fusion.egraph.language.rulebook import Rulebook
+from eqsat_fusion.egraph.store.terms import Terms
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
@@ -25,7 +26,7 @@ class ENode:
     rules: tuple[str, ...] = ()  # the rules that its place in this class relies on
     bodies: tuple[Snapshot, ...] = ()  # of a foreign node, each saturated by itself
     born: int = 0  # the iteration that made it; 0 for the input graph's
-    terms: tuple[int, ...] = ()  # its own term and its operands', for `Snapshot.reasons`
+    terms: tuple[int, ...] = ()  # its own term and its operands', in `Snapshot.terms`
 
     @property
     def is_foreign(self) -> bool:
@@ -64,5 +65,11 @@ class Snapshot:
     fusible: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
     # (earlier, later): the rule that lets two contractions, windows or reductions share a kernel.
     paired: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
-    reasons: Reasons = field(default_factory=Reasons)  # why terms are equal, for `rules_used`
-    output_terms: list[int] = field(default_factory=list)
+    # What saturation left: why terms are equal, and all that an export needs to go on from there.
+    terms: Terms = field(default_factory=Terms)
+    term_of: dict[Tensor, int] = field(default_factory=dict)
+    book: Rulebook = field(default_factory=lambda: Rulebook({}, ()))
+
+    @property
+    def nodes(self) -> list[ENode]:
+        return [node for eclass in self.classes for node in eclass.nodes]

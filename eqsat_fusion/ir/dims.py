@@ -51,6 +51,7 @@ class Symbolic:
     def __add__(self, other: Dim) -> Dim:
         return _polynomial([*self.terms, *terms(other)])
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (a model has few sizes, and many tensors)
     def __mul__(self, other: Dim) -> Dim:
         return _polynomial((a + b, c * d) for a, c in self.terms for b, d in terms(other))
 

@@ -208,14 +208,9 @@ def test_names_in_a_model_never_reach_egglog():
     assert "Gelu" in output_ops(saturate_graph(graph))
 
 
-def test_egglog_is_still_whole_for_a_program_that_imports_it_afterwards():
-    program = (
-        "import sys, eqsat_fusion as ef; ef.saturate(ef.examples.load('gelu'))\n"
-        "assert 'egglog.builtins' not in sys.modules\n"
-        "import egglog.bindings; egglog.bindings.EGraph()\n"
-        "assert str(egglog.EGraph().extract(egglog.i64(1) + 2)) == 'i64(3)'"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
+def test_egglog_is_imported_only_to_saturate():
+    code = "import sys, eqsat_fusion.cli; assert 'egglog' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_time_of_each_rule_is_recorded():

@@ -1,8 +1,10 @@
 """The forms that are chosen for a runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
+import eqsat_fusion as ef
 from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.samples import sample_inputs
@@ -159,6 +161,71 @@ def test_a_rotary_embedding_needs_tables_whose_halves_are_equal(second, is_fused
         turned = Concat <axis = 3> (minus, low)
         p = Mul (x, cos)  q = Mul (sin, turned)  y = Add (q, p) }}""")
     assert ops_of(optimized(model, opset=23))["RotaryEmbedding"] == is_fused
+
+
+def rotary(table, perm="0,2,1,3"):
+    return parsed(f"""g (float[2,5,3,4] u, float[{table},2] angle) => (float[2,a,b,4] y) {{
+        x = Transpose <perm = [{perm}]> (u)
+        both = Concat <axis = -1> (angle, angle)  cos = Cos (both)  sin = Sin (both)
+        low, high = Split <axis = 3, num_outputs = 2> (x)  minus = Neg (high)
+        turned = Concat <axis = 3> (minus, low)
+        p = Mul (x, cos)  q = Mul (sin, turned)  y = Add (q, p) }}""")
+
+
+@pytest.mark.parametrize(
+    ("model", "is_fused"),
+    [
+        *((rotary(table), True) for table in ("5", "1,5", "2,1,5", "2,1,1", "1,3,1")),
+        *((rotary(table, "0,1,2,3"), True) for table in ("5,1", "2,5,1", "3")),
+        (rotary("3,5"), False),
+    ],
+)
+def test_a_rotary_table_is_the_same_for_all_heads(model, is_fused):
+    assert ops_of(optimized(model, opset=23))["RotaryEmbedding"] == is_fused
+
+
+@pytest.mark.parametrize("mask", ["s", "s,s", "2,1,s", "b,2,s,s", "b,1,s,1"])
+def test_a_guarded_attention_takes_a_mask_of_any_shape(mask):
+    model = attention("-inf", GUARD, mask)
+    exported = optimized(model, opset=23)
+    assert ops_of(exported)["Attention"] == 1
+    inputs = sample_inputs(model, dict.fromkeys(read_model(model).unbound(), 5))
+    inputs["keep"][0] = False
+    assert compare(*(reference_outputs(each, inputs) for each in (exported, model))).ok
+
+
+DENSE = with_weights(unary("p = MatMul (x, w)  y = Add (p, c)", 17), w=(6, 8), c=(8,))
+
+
+@pytest.mark.parametrize(
+    ("model", "op", "rule"),
+    [
+        (attention("-10000"), "Attention", "attention"),
+        (rotary("5"), "RotaryEmbedding", "onnx-rotary"),
+        (DENSE, "Gemm", "onnx-gemm"),
+    ],
+)
+def test_the_rules_of_an_export_can_be_left_out_and_are_in_no_plan(model, op, rule):
+    result = ef.optimize(model)
+    assert ops_of(result.to_onnx(23))[op] == 1
+    assert op not in {node.op for node in result.saturated.snapshot.nodes}
+    assert result.to_onnx(23) == ef.optimize(model).to_onnx(23)
+    for options in ({"without": [rule]}, {"math": "exact"}):
+        assert ops_of(ef.optimize(model, **options).to_onnx(23))[op] == 0
+
+
+def test_attention_leaves_weights_that_are_needed_too():
+    model = attention("-10000")
+    model.graph.output.append(onnx.helper.make_tensor_value_info("soft", 1, ["b", 2, "s", "s"]))
+    assert ops_of(optimized(model, opset=23))["Attention"] == 0
+
+
+def test_attention_leaves_a_quantised_group_whole():
+    model = parsed("""g (float[1,2,3,4] q, int8[1,2,3,4] x) => (float[1,2,3,4] y)
+        <float step = {0.1}> {
+        v = DequantizeLinear (x, step)  k = Transpose <perm = [0,1,3,2]> (v)
+        s = MatMul (q, k)  p = Softmax (s)  y = MatMul (p, q) }""")
+    assert ops_of(optimized(model, opset=23)) == ops_of(model)
 
 
 def test_the_onnxruntime_dialect_uses_its_fused_ops():

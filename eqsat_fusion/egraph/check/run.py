@@ -13,6 +13,7 @@ from eqsat_fusion.egraph.check.values import Evaluation
 from eqsat_fusion.egraph.language.clauses import EQUATIONS, Clause
 from eqsat_fusion.egraph.language.rulebook import (
     EXAMPLES,
+    EXPORT,
     OPTIONAL,
     TESTS,
     Rulebook,
@@ -92,7 +93,7 @@ class _Check:
     def run(self, example: Example) -> None:
         if example.rule in self._false and example.must_fire is None:
             return
-        # What is off by default, or known to be false, stays out of other rules' examples.
+        # What is optional, for an export or known to be false stays out of others' examples.
         home = next(clause.path for clause in self._book.clauses if clause.name == example.rule)
         clauses = [
             clause
@@ -101,7 +102,7 @@ class _Check:
             or (
                 clause.name not in self._false
                 and clause.label != "approximate"
-                and (clause.path == home or OPTIONAL not in Path(clause.path).parents)
+                and (clause.path == home or Path(clause.path).parent not in (OPTIONAL, EXPORT))
             )
         ]
         fired = self._saturated(example, clauses, is_exact=False)

@@ -28,8 +28,7 @@ def snapshot_of(terms: Terms, term_of: dict[Tensor, int], snapshot: Snapshot) ->
     for tensor, term_number in term_of.items():
         snapshot.class_of[tensor] = number_of[terms.find(term_number)]
         snapshot.classes[snapshot.class_of[tensor]].tensors.append(tensor)
-    snapshot.output_terms = [term_of[tensor] for _, tensor in snapshot.graph.outputs]
-    snapshot.reasons = terms.reasons
+    snapshot.terms, snapshot.term_of = terms, term_of
 
 
 def _node(term: Term, number: int, children: tuple[int, ...], eclass: int) -> ENode:

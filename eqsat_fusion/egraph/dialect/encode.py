@@ -1,7 +1,7 @@
 """A graph as terms, and terms as rows of egglog's tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from eqsat_fusion.egraph.dialect import schema
@@ -45,9 +45,11 @@ def add_graph(terms: Terms, graph: Graph) -> dict[Tensor, int]:
 
 
 class Encoder:
-    def __init__(self, terms: Terms) -> None:
+    """Gives the rows of the tables that are `wanted`."""
+
+    def __init__(self, terms: Terms, wanted: Container[str]) -> None:
         self.codec = schema.Codec()
-        self._terms = terms
+        self._terms, self._wanted = terms, wanted
         self._type_facts: dict[TensorType, list[tuple[str, tuple[Any, ...]]]] = {}
 
     def rows(self, numbers: Iterable[int]) -> Rows:
@@ -65,12 +67,12 @@ class Encoder:
                 rows["scalar"].append((number, term.value))
             if term.op in OPS:
                 self._add_op(number, term, rows)
-        return rows
+        return {name: table for name, table in rows.items() if name in self._wanted}
 
     def _add_op(self, number: int, term: Term, rows: Rows) -> None:
         assert term.op is not None
         missing = schema.slots(term.op) - len(term.children)
-        attributes = self.codec.encode(term.op, term.attrs)
+        attributes = self.codec.encode(term.op, term.attrs) if term.op in self._wanted else None
         if missing >= 0 and attributes is not None:
             rows[term.op].append((number, *term.children, *[ABSENT] * missing, *attributes))
         if OPS[term.op].kind is Kind.ELEMENTWISE:
@@ -93,5 +95,5 @@ class Encoder:
                 facts.append(("size", (min(tensor_type.size, 1 << 62),)))
             if tensor_type.dtype in FLOATS:
                 facts.append(("real", ()))
-            self._type_facts[tensor_type] = facts
+            self._type_facts[tensor_type] = [fact for fact in facts if fact[0] in self._wanted]
         return self._type_facts[tensor_type]

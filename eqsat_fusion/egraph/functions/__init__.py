@@ -2,6 +2,7 @@
 
 from eqsat_fusion.egraph.functions import (  # noqa: F401
     affine,
+    layouts,
     norms,
     regroup,
     rounding,

@@ -53,7 +53,7 @@ def transposed(terms: Terms, x: int, perm: tuple[int, ...]) -> int:
     for _ in range(MAX_COMPOSED):
         if list(perm) == sorted(perm) or not (inner := _oldest_operand(terms, x, "Transpose")):
             break
-        x, perm = inner.children[0], tuple(inner.attrs["perm"][axis] for axis in perm)
+        x, perm = inner.children[0], composed(terms, inner.attrs["perm"], perm)
     shape = terms.shape(x)
     moved = [axis for axis in perm if shape[axis] != 1]
     if moved == sorted(moved):
@@ -219,6 +219,13 @@ def view_cancelled(terms: Terms, op: str, y: int, argument: tuple) -> int:
         raise Refused("the view meets no other")
 
     return moved(ViewStep(op, argument), y, must_vanish=False, is_top=True)
+
+
+@function("Ints", "Ints")
+def composed(_: Terms, first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    """The permutation that does the one and then the other."""
+    require(sorted(first) == sorted(second) == list(range(len(first))), "these are no permutations")
+    return tuple(first[axis] for axis in second)
 
 
 @function("Ints")

@@ -21,6 +21,7 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package when it is installed, and beside it in a checkout.
 SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
 OPTIONAL = SHIPPED / "optional"
+EXPORT = SHIPPED / "export"  # rules that run only for an export, after the others
 EXAMPLES = SHIPPED / "examples"
 
 _DECLARING = ("relation", "function", "constructor", "sort", "datatype")
@@ -60,6 +61,24 @@ class Rulebook:
     def labels(self) -> dict[str, str]:
         return {clause.name: clause.label for clause in self.clauses}
 
+    def before_export(self) -> Rulebook:
+        kept = (
+            clause for clause in self.clauses if not clause.path.startswith(f"{EXPORT}{os.sep}")
+        )
+        return Rulebook(self.declarations, tuple(kept))
+
+    def for_export(self, files: Iterable[str]) -> Rulebook:
+        """The rules of these files of rules/export, and those that derive the facts they read."""
+        paths = {str(EXPORT / f"{name}.egg") for name in files}
+        kept = [clause for clause in self.clauses if clause.path in paths]
+        for reader in kept:
+            kept += [c for c in self.clauses if c.writes & reader.reads and c not in kept]
+        return Rulebook(self.declarations, tuple(kept))
+
+
+def _default_files() -> list[Path]:
+    return [*sorted(SHIPPED.glob("*.egg")), *sorted(EXPORT.glob("*.egg"))]
+
 
 def optional_files() -> dict[str, Path]:
     return {path.stem: path for path in sorted(OPTIONAL.glob("*.egg"))}
@@ -70,7 +89,7 @@ def located(rule: PathLike) -> Path:
     name = os.fspath(rule)
     if os.path.isfile(name):
         return Path(name)
-    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.egg"))} | optional_files()
+    shipped = {path.stem: path for path in _default_files()} | optional_files()
     if name.removesuffix(".egg") in shipped:
         return shipped[name.removesuffix(".egg")]
     if not os.path.exists(name) and not Path(name).suffix:
@@ -80,7 +99,7 @@ def located(rule: PathLike) -> Path:
 
 def rule_files(rules: Iterable[PathLike] = ()) -> tuple[RuleFile, ...]:
     """The default files, then those that are named."""
-    paths = {path: path for path in sorted(SHIPPED.glob("*.egg"))}
+    paths = {path: path for path in _default_files()}
     for path in map(located, as_list(rules)):
         paths.setdefault(path.resolve(), path)
     return tuple(

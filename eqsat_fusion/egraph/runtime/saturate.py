@@ -20,6 +20,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.tensor import Tensor
 
 FACTS_A_NODE = 200  # rows of all tables that the limit on e-nodes allows for each
 
@@ -65,7 +66,18 @@ def saturate_graph(
     if not all(file.is_shipped for file in files):
         validate(book)
     deadline = time.monotonic() + limits.seconds
-    return Saturation(select(book, math, without), limits, deadline, fusion).run(graph)
+    book = select(book, math, without)
+    snapshot = Saturation(book.before_export(), limits, deadline, fusion).run(graph)
+    snapshot.book = book
+    return snapshot
+
+
+def saturate_for_export(snapshot: Snapshot, files: Iterable[str]) -> Snapshot:
+    """A copy with the forms that these files of rules/export add, unless they were left out."""
+    book, limits = snapshot.book.for_export(files), Limits()
+    if not any(clause.effects for clause in book.clauses):
+        return snapshot
+    return Saturation(book, limits, time.monotonic() + limits.seconds, False).resume(snapshot)
 
 
 def validate(book: Rulebook) -> None:
@@ -89,18 +101,27 @@ class Saturation:
 
     def run(self, graph: Graph) -> Snapshot:
         terms = Terms()
-        term_of = add_graph(terms, graph)
+        snapshot = self._saturated(graph, terms, add_graph(terms, graph))
+        for node in snapshot.nodes:
+            if node.source is not None and node.source.bodies:
+                node.bodies = tuple(map(self.run, node.source.bodies))
+        if self.fusion:
+            self.fired += add_fusion_facts(snapshot, self.book)
+        return snapshot
+
+    def resume(self, earlier: Snapshot) -> Snapshot:
+        snapshot = self._saturated(earlier.graph, earlier.terms.copy(), earlier.term_of)
+        bodies = {node.source: node.bodies for node in earlier.nodes if node.bodies}
+        for node in snapshot.nodes if bodies else ():
+            node.bodies = tuple(map(self.resume, bodies.get(node.source, ())))
+        return snapshot
+
+    def _saturated(self, graph: Graph, terms: Terms, term_of: dict[Tensor, int]) -> Snapshot:
         with engine_for(self.book) as engine:
             rounds = _Rounds(self, terms, engine)
             stop_reason = rounds.run()
         snapshot = Snapshot(graph, [], {}, stop_reason, rounds.iterations, self.book.labels)
         snapshot_of(terms, term_of, snapshot)
-        for eclass in snapshot.classes:
-            for node in eclass.nodes:
-                if node.source is not None and node.source.bodies:
-                    node.bodies = tuple(map(self.run, node.source.bodies))
-        if self.fusion:
-            self.fired += add_fusion_facts(snapshot, self.book)
         return snapshot
 
 
@@ -108,8 +129,9 @@ class _Rounds:
     def __init__(self, saturation: Saturation, terms: Terms, engine: Database) -> None:
         self.iterations: list[Iteration] = []
         self._saturation, self._terms, self._engine = saturation, terms, engine
-        self._encoder = Encoder(terms)
         self._wanted = {name for clause in engine.book.clauses for name in clause.reads}
+        # Congruence needs every op. A resumed run has had that, and sends what its rules read.
+        self._encoder = Encoder(terms, self._wanted if terms.iteration else {*self._wanted, *OPS})
         self._terms_sent, self._unions_sent = 1, 0
         given = saturation.limits.nodes
         ops = sum(term.op is not None for term in terms.terms)
@@ -152,15 +174,14 @@ class _Rounds:
         engine.insert("feed-term", [(number,) for number in numbers])
         engine.insert("feed-union", unions)
         for name, rows in self._encoder.rows(numbers).items():
-            if name in OPS or name in self._wanted:
-                engine.feed(name, rows)
+            engine.feed(name, rows)
         engine.absorb()
         return bool(numbers or unions)
 
     def _settle(self) -> bool:
         """At the first fixed point, start the rules that wait for it. Whether that is now."""
         terms, engine = self._terms, self._engine
-        if self._is_settled:
+        if self._is_settled or self._wanted.isdisjoint(("settled", "unexplained")):
             return False
         self._is_settled = True
         leaders = [

@@ -6,6 +6,7 @@ op table, folds constants, and records which rule made two terms equal.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,6 +82,15 @@ class Terms:
 
     def __len__(self) -> int:
         return len(self.terms)
+
+    def copy(self) -> Terms:
+        """A store to which terms and unions can be added without changing this one."""
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        other._members = {term: [*members] for term, members in self._members.items()}
+        other._users = {term: [*users] for term, users in self._users.items()}
+        other.reasons = Reasons()
+        return other
 
     def find(self, term: int) -> int:
         """The oldest term of the class."""

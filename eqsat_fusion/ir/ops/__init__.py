@@ -1,6 +1,7 @@
 """The op table. Importing a family's module enters its ops."""
 
 from eqsat_fusion.ir.ops import (  # noqa: F401
+    attention,
     contractions,
     elementwise,
     moves,

@@ -7,7 +7,6 @@ from eqsat_fusion.egraph import origins
 from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
 from eqsat_fusion.frontends.onnx.file.weights import Stored
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.onnx.export.building import NodeBuilder
@@ -92,21 +91,7 @@ class Assembly:
 
     def _rewritten(self, node: ENode, operands: list[Tensor]) -> Tensor:
         build, eclass = self._builder(node), self._snapshot.classes[node.eclass]
-        shape = eclass.type.shape
-        if node.op == "Gemm" and len(shape) > 2:
-            rows = product(shape[:-1])
-            operands[0] = build.reshaped(operands[0], (rows, operands[0].shape[-1]))
-            for addend in operands[2:]:
-                flat = (rows, shape[-1]) if addend.shape == shape else addend.shape[-1:]
-                operands[2] = build.reshaped(addend, flat)
-        elif node.op in ("Conv", "ConvTranspose") and len(operands) == 3:
-            bias = build.reshaped(operands[2], (product(operands[2].shape),))
-            operands[2] = build.expanded(bias, shape[1:2])
-        if node.op == "Reshape":
-            result = build.reshaped(operands[0], shape)
-        else:
-            result = build.add(node.op, *operands, **node.attrs)
-            result = build.reshaped(result, shape) if node.op == "Gemm" else result
+        result = build.add(node.op, *operands, **node.attrs)
         if eclass.tensors and result.is_anonymous:
             result.name, result.is_anonymous = eclass.tensors[0].name, False
         return result

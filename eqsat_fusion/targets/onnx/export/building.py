@@ -8,7 +8,7 @@ from onnx import helper
 
 from eqsat_fusion.frontends.onnx.foreign import OnnxOp
 from eqsat_fusion.frontends.onnx.limits import OLDEST_OPSET
-from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbols
+from eqsat_fusion.ir.dims import Dim, symbols
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS
@@ -64,9 +64,6 @@ class NodeBuilder:
     def transposed(self, x: Tensor, perm: Sequence[int]) -> Tensor:
         return x if list(perm) == sorted(perm) else self.add("Transpose", x, perm=tuple(perm))
 
-    def expanded(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
-        return x if x.shape == tuple(shape) else self.add("Expand", x, shape=tuple(shape))
-
     def split(self, x: Tensor, axis: int, sizes: Sequence[int]) -> tuple[Tensor, ...]:
         types = [TensorType((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes]
         return self.foreign("Split", [x], types, OLDEST_OPSET, axis=axis, split=sizes)
@@ -75,16 +72,3 @@ class NodeBuilder:
 def is_op(x: Tensor, *ops: str) -> bool:
     """Whether one of these ops of the table computes x."""
     return x.producer is not None and x.producer.foreign is None and x.producer.op in ops
-
-
-def may_be_equal(one: Shape, other: Shape) -> bool:
-    """Whether they differ in symbols alone. A runtime refuses a fused op if they turn out to."""
-    return len(one) == len(other) and all(
-        a == b or (isinstance(a, Symbolic) and isinstance(b, Symbolic))
-        for a, b in zip(one, other, strict=True)
-    )
-
-
-def scalar(x: Tensor) -> Any:
-    """The value of a constant with one element, else None."""
-    return x.constant.value().item() if x.constant is not None and x.type.size == 1 else None

@@ -4,11 +4,9 @@ from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN
 from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOAT32
-from eqsat_fusion.targets.onnx.export.attention import attention
+from eqsat_fusion.ir.types import FLOAT32, HALVES
 from eqsat_fusion.targets.onnx.export.building import is_op
 from eqsat_fusion.targets.onnx.export.rewriter import Rewriter
-from eqsat_fusion.targets.onnx.export.rotary import DTYPES, OPSET, rotary_embedding
 from eqsat_fusion.targets.onnx.write.opsets import Target
 from eqsat_fusion.targets.onnx.write.spellings import window_attributes
 
@@ -23,17 +21,9 @@ _ACTIVATIONS = {
 }
 
 
-def apply_patterns(graph: Graph, target: Target, is_exact: bool) -> None:
-    rewriter = Rewriter(graph, target)
-    # Not every runtime has these, and ONNX Runtime's refuse an empty batch or sequence.
-    if target.is_asked_for and target.opset >= OPSET and not is_exact:
-        rewriter.run(rotary_embedding)
-        rewriter.run(attention)
-    if target.dialect == "onnxruntime":
-        rewriter.run(_product_with_activation)
-    rewriter.run(_variadic)
-    rewriter.run(_one_view)
-    rewriter.run(_tied_weight)
+def apply_patterns(graph: Graph, target: Target) -> None:
+    of_dialect = [_product_with_activation] if target.dialect == "onnxruntime" else []
+    Rewriter(graph, target).run([*of_dialect, _variadic, _one_view, _tied_weight])
 
 
 def _one_view(rewriter: Rewriter, node: Node) -> Tensor | None:
@@ -54,11 +44,14 @@ def _tied_weight(rewriter: Rewriter, node: Node) -> Tensor | None:
         return None
     x, w, *bias = node.inputs
     recipe = w.constant and w.constant.recipe
-    if not recipe or recipe.attrs.get("perm") != (1, 0) or x.ndim < 2 or x.dtype not in DTYPES:
+    if (
+        not recipe
+        or recipe.attrs.get("perm") != (1, 0)
+        or x.ndim < 2
+        or x.dtype not in (FLOAT32, HALVES[0])
+    ):
         return None
-    if not rewriter.shared:
-        rewriter.shared = {tensor.constant: tensor for tensor in rewriter.uses}
-    stored = rewriter.shared.get(recipe.inputs[0])
+    stored = rewriter.stored.get(recipe.inputs[0])
     if stored is None or 0 in x.shape + w.shape:
         return None
     if x.ndim > 2 and not rewriter.can_reshape((), node.output.shape):

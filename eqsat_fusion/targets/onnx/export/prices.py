@@ -15,6 +15,8 @@ _NEW, _NODE = 0.03, 0.01
 _USUAL_TENSOR = 0.2  # writing a tensor of the graph's median size
 _SMALLEST_PRODUCT = 8.0  # so that no saving in launches pays for computing a product twice
 _PRODUCT_RANGE = 1e4
+# What the writer adds to these, such as a mask's Expand, is shared by all the layers.
+_ONE_LAUNCH = ("Conv", "ConvTranspose", "Attention", "RotaryEmbedding")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,7 +27,7 @@ def _elements(shape: Shape) -> int:
 class Prices:
     def __init__(self, snapshot: Snapshot, target: Target) -> None:
         self._classes, self._target = snapshot.classes, target
-        nodes = [n for c in self._classes for n in c.nodes if n.source and not n.is_foreign]
+        nodes = [n for n in snapshot.nodes if n.source and not n.is_foreign]
         self._usual = statistics.median([self._size(node.eclass) for node in nodes] or [1]) or 1
         products = [work for work in map(self._multiplies, nodes) if work] or [1]
         self._product = max(min(products), max(products) / _PRODUCT_RANGE)
@@ -34,9 +36,7 @@ class Prices:
         """None if the opset cannot hold it."""
         if node.is_foreign or node.op == OUTPUT:
             return int(node.is_foreign and node.op != OUTPUT)
-        if node.op == "Gemm":  # a cover's operands have yet to be reshaped
-            return 1 if len(node.children) == 3 or node.source or self._target.opset > 10 else None
-        if node.op in ("Conv", "ConvTranspose"):
+        if node.op in _ONE_LAUNCH:
             return 1
         given = node.source and node.source.source
         if given and given.op_type == node.op and holds(node.op, (), self._target.opset):
@@ -67,5 +67,9 @@ class Prices:
         x, w = (self._classes[child].type.shape for child in node.children[:2])
         if node.op == "ConvTranspose":
             return _elements(x + w[1:])
-        depth = w[1:] if node.op == "Conv" else x[:1] if node.attrs.get("transA") else x[-1:]
+        if node.op == "Attention":
+            length = self._classes[node.children[2]].type.shape[-2:-1]
+            return _elements(x + w[-2:-1]) + self._size(node.eclass) * _elements(length)
+        is_last = len(w) == 1 or node.attrs.get("transB")
+        depth = w[1:] if node.op == "Conv" else w[-1:] if is_last else w[-2:-1]
         return self._size(node.eclass) * _elements(depth)

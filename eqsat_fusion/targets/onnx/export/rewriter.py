@@ -1,8 +1,8 @@
 """Replaces the nodes of a graph that a pattern matches, in one walk."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph, Node
@@ -15,32 +15,29 @@ Pattern: TypeAlias = Callable[["Rewriter", Node], Tensor | None]
 
 
 class Rewriter:
-    """A pattern sees each node of the table, and may give a new tensor for its output."""
+    """Each pattern in turn sees a node of the table, until one gives a new tensor for it."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
-        self.shared: dict[Any, Any] = {}  # what one match made that the next can use
-        self.uses: Counter[Tensor] = Counter()
-        self._place: dict[Node, int] = {}
-        # Of the nodes that one node of the file became, the last with each op.
-        self.last_part: dict[tuple[int, str], Node] = {}
-        self._quantised: set[Tensor] = set()
-
-    def run(self, pattern: Pattern) -> None:
-        graph, replaced = self.graph, dict[Tensor, Tensor]()
-        self._quantised = quantised_tensors(graph)
-        nodes, graph.nodes = graph.live_nodes(), []
+        self._quantised, nodes = quantised_tensors(graph), graph.live_nodes()
         self.uses = Counter(tensor for node in nodes for tensor in node.inputs)
         self.uses.update(tensor for _, tensor in graph.outputs)
+        self.stored = {tensor.constant: tensor for tensor in self.uses}
         self._place = {node: place for place, node in enumerate(nodes)}
-        self.shared = {}
+        # Of the nodes that one node of the file became, the last with each op.
         self.last_part = {(id(node.source), node.op): node for node in nodes}
-        for node in nodes:
+
+    def run(self, patterns: Sequence[Pattern]) -> None:
+        graph, replaced = self.graph, dict[Tensor, Tensor]()
+        graph.nodes = []
+        for node in self._place:
             node.inputs = tuple(replaced.get(tensor, tensor) for tensor in node.inputs)
             graph.nodes.append(node)
             count = len(graph.nodes)
-            result = None if node.foreign or self._is_quantised(node) else pattern(self, node)
-            if result is None or result is node.output:
+            results = (pattern(self, node) for pattern in patterns)
+            is_kept = node.foreign or self._is_quantised(node)
+            result = None if is_kept else next((x for x in results if x is not None), None)
+            if result is None:
                 continue
             self.uses.update(tensor for new in graph.nodes[count:] for tensor in new.inputs)
             self.uses[result] += self.uses[node.output]
@@ -50,9 +47,9 @@ class Rewriter:
         graph.outputs = [(name, replaced.get(tensor, tensor)) for name, tensor in graph.outputs]
         graph.nodes = graph.live_nodes()
 
-    def inner(self, x: Tensor, *ops: str, uses: int = 1) -> Node | None:
+    def inner(self, x: Tensor, *ops: str) -> Node | None:
         """The node that computes x, if it is one of `ops` and nothing else reads it."""
-        is_free = is_op(x, *ops) and self.uses[x] == uses and not self._is_quantised(x.producer)
+        is_free = is_op(x, *ops) and self.uses[x] == 1 and not self._is_quantised(x.producer)
         return x.producer if is_free else None
 
     def _is_quantised(self, node: Node) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+from eqsat_fusion.egraph import saturate_for_export
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.extract import Choice, Problem, extract
 from eqsat_fusion.frontends.onnx.foreign import Lstm
@@ -14,6 +15,7 @@ from eqsat_fusion.targets.onnx.export.patterns import apply_patterns
 from eqsat_fusion.targets.onnx.export.prices import Prices
 from eqsat_fusion.targets.onnx.write.opsets import Opset, Target, target_for
 
+_ATTENTION_OPSET = 23
 _SPLIT_COST = 1.05  # a lone Slice stays one
 
 
@@ -26,10 +28,14 @@ def runtime_graph(
 ) -> Graph:
     """The graph to export. Give the same `opset` and `dialect` to the exporter.
 
-    Without `patterns` it gets no ops from outside the table, such as Attention.
+    Without `patterns` it gets no Attention, and no ops from outside the table.
     """
     deadline, uses = time.monotonic() + time_limit, weight_uses(snapshot)
     target = target_for(snapshot.graph, opset, dialect, _ops_in(snapshot))
+    # Not every runtime has these two, and ONNX Runtime's refuse an empty batch or sequence.
+    has_attention = patterns and target.is_asked_for and target.opset >= _ATTENTION_OPSET
+    files = ("gemm", "attention", "rotary") if has_attention else ("gemm",)
+    snapshot = saturate_for_export(snapshot, files)
     while True:
         graph = _simplified(snapshot, target, uses, deadline, patterns)
         needed = target_for(graph, opset, dialect)
@@ -39,7 +45,7 @@ def runtime_graph(
 
 
 def _ops_in(snapshot: Snapshot) -> set[str]:
-    nodes = [node for eclass in snapshot.classes for node in eclass.nodes]
+    nodes = snapshot.nodes
     inner = (_ops_in(body) for node in nodes for body in node.bodies)
     return {node.op for node in nodes}.union(*inner)
 
@@ -47,8 +53,7 @@ def _ops_in(snapshot: Snapshot) -> set[str]:
 def _simplified(
     snapshot: Snapshot, target: Target, uses: Counter[Constant], deadline: float, patterns: bool
 ) -> Graph:
-    is_exact = "reassociate" not in snapshot.labels.values()
-    options = Options(snapshot, target, uses, is_exact)
+    options = Options(snapshot, target, uses)
     chosen = _chosen(snapshot, options, Prices(snapshot, target), deadline)
     bodies = {
         node: tuple(_simplified(body, target, uses, deadline, patterns) for body in node.bodies)
@@ -57,7 +62,7 @@ def _simplified(
     }
     graph = Assembly(snapshot, chosen, bodies).graph()
     if patterns:
-        apply_patterns(graph, target, is_exact)
+        apply_patterns(graph, target)
     return graph
 
 

@@ -100,11 +100,12 @@ class Emitter:
         if Symbolic not in map(type, dims):
             return self.constant(dims)
         if tuple(dims) in self._shaped:
-            return self._once("Shape", self._shaped[tuple(dims)])
+            return self.once("Shape", self._shaped[tuple(dims)])
         parts = [self._size(dim) for dim in dims]
-        return parts[0] if len(parts) == 1 else self._once("Concat", *parts, axis=0)
+        return parts[0] if len(parts) == 1 else self.once("Concat", *parts, axis=0)
 
-    def _once(self, op: str, *inputs: str, **attrs: Any) -> str:
+    def once(self, op: str, *inputs: str, **attrs: Any) -> str:
+        """`emit`, unless the same node has been written."""
         key = (op, inputs, *attrs.items())
         if key not in self._shared:
             self._shared[key] = self.emit(op, *inputs, **attrs)
@@ -116,14 +117,14 @@ class Emitter:
         if dim in self._axes:
             name, axis = self._axes[dim]
             if self.opset >= 15:
-                return self._once("Shape", name, start=axis, end=axis + 1)
-            return self._once("Gather", self._once("Shape", name), self.constant([axis]))
+                return self.once("Shape", name, start=axis, end=axis + 1)
+            return self.once("Gather", self.once("Shape", name), self.constant([axis]))
         summands = []
         for factors, coefficient in dim.terms:
             parts = [self._factor(factor) for factor in factors]
             parts += [self._size(coefficient)] if coefficient != 1 or not parts else []
-            summands.append(functools.reduce(functools.partial(self._once, "Mul"), parts))
-        return functools.reduce(functools.partial(self._once, "Add"), summands)
+            summands.append(functools.reduce(functools.partial(self.once, "Mul"), parts))
+        return functools.reduce(functools.partial(self.once, "Add"), summands)
 
     def _factor(self, factor: Factor) -> str:
         alone = Symbolic((((factor,), 1),))
@@ -131,7 +132,7 @@ class Emitter:
             return self._size(alone)
         if isinstance(factor, str):
             raise Error(f"no tensor before it has an axis of the size {factor}")
-        a, b, once = self._size(factor.left), self._size(factor.right), self._once
+        a, b, once = self._size(factor.left), self._size(factor.right), self.once
         if factor.function == "broadcast":
             return once("Where", once("Equal", a, self._size(1)), b, a)
         if factor.function != "floordiv":  # Min and Max take integers only from opset 12

@@ -114,7 +114,7 @@ EXPANSIONS: dict[str, Callable[..., Tensor]] = {
     **{op: rounding_once(expand) for op, expand in _ARITHMETIC.items()},
     **{op: _body(op) for op in ("Clip", "Relu")},
     **{op: softmax_of_rows(op) for op in ("Softmax", "LogSoftmax")},
-    "Gemm": OPS["Gemm"].expand,
+    **{op: OPS[op].expand for op in ("Gemm", "Attention", "RotaryEmbedding")},
     "LessOrEqual": lambda _, x, y: x.apply("Less", y).apply("Or", x.apply("Equal", y)),
     "GreaterOrEqual": lambda _, x, y: x.apply("Greater", y).apply("Or", x.apply("Equal", y)),
 }

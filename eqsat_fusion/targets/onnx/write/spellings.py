@@ -15,6 +15,7 @@ from eqsat_fusion.ir.ops.spec import rounding_once
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, Attrs
 from eqsat_fusion.targets.onnx.write import expansions
+from eqsat_fusion.targets.onnx.write.attention import write_attention, write_rotary
 from eqsat_fusion.targets.onnx.write.emitter import Emitter
 from eqsat_fusion.targets.onnx.write.expansions import EXPANSIONS
 from eqsat_fusion.targets.onnx.write.opsets import (
@@ -94,6 +95,12 @@ def _expanded(out: Emitter, node: Node, expand: Callable[..., Tensor]) -> str:
         else:
             out.bind(step.output, spell(out, step))
     return out.name(result)
+
+
+@_spells("Attention", "RotaryEmbedding")
+def _attention(out: Emitter, node: Node) -> str:
+    write = write_attention if node.op == "Attention" else write_rotary
+    return write(out, node) or _expanded(out, node, EXPANSIONS[node.op])
 
 
 @_spells("Cast")
