@@ -8,6 +8,7 @@ import eqsat_fusion as ef
 from eqsat_fusion import ops
 from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.examples.builder import Builder
+from eqsat_fusion.fusion.objective import OBJECTIVES
 from tests.checks import stored
 
 STEPS = {
@@ -30,6 +31,7 @@ STEPS = {
     "pool": lambda g, x, y, n: ops.max_pool(x[None], 3, 1 + n % 2, 1)[0],
     "pad": lambda g, x, y, n: ops.pad(x, [(n % 3, 1)]),
 }
+machines = st.sampled_from(["npu", "tile32", "gemmini", "cpu"])
 sizes, back = st.integers(1, 70), st.integers(1, 3)
 steps = st.lists(
     st.tuples(st.sampled_from(sorted(STEPS)), back, back, sizes), min_size=1, max_size=9
@@ -37,8 +39,8 @@ steps = st.lists(
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(sizes, sizes, steps, back, st.sampled_from(["npu", "tile32", "gemmini"]))
-def test_all_ways_to_run_agree(rows, columns, steps, kept, hardware):
+@given(sizes, sizes, steps, back, machines, st.sampled_from(list(OBJECTIVES)))
+def test_all_ways_to_run_agree(rows, columns, steps, kept, hardware, objective):
     graph = Builder("random")
     values = [graph.input("x", (rows, columns))]
     for name, first, second, size in steps:
@@ -47,12 +49,15 @@ def test_all_ways_to_run_agree(rows, columns, steps, kept, hardware):
     graph.output("y", values[-1])
     graph.output("z", values[-min(kept + 1, len(values))])
     keep = [values[1]] if rows % 3 == 0 and values[1].producer in graph.live_nodes() else []
-    result = ef.optimize(graph, hardware, keep=keep)
+    result = ef.optimize(graph, hardware, keep=keep, objective=objective)
     inputs = {"x": np.random.default_rng(0).standard_normal((rows, columns), "f")}
     simulation = result.simulate(inputs)
     for name, expected in reference_outputs(graph, inputs).items():
         np.testing.assert_allclose(result.run(inputs)[name], expected, rtol=1e-4, atol=1e-4)
         np.testing.assert_allclose(simulation.outputs[name], expected, rtol=1e-4, atol=1e-4)
-    assert simulation.dram_bytes == result.cost.dram_bytes
-    assert result.cost.cycles <= result.baseline.cycles
+    predicted = simulation.total.predicted
+    assert simulation.dram_bytes == predicted.dram_bytes
+    assert hardware == "cpu" or predicted == result.cost
+    field, _ = OBJECTIVES[objective]
+    assert getattr(result.cost, field) <= getattr(result.baseline, field)
     assert len(stored(result)) == sum(len(kernel.outputs) for kernel in result.kernels)
