@@ -143,11 +143,10 @@ class Enumeration:
             return False
         self._flows.learn(ranked, candidate)
         apart = self._apart(candidate) if len(ranked.cut.anchors) > 1 else math.inf
-        together = self.pricer.measure(candidate)
-        if together <= apart:
+        if candidate.measure <= apart:
             self.candidates[root.eclass].append(candidate)
         round_trip = 2 * self._flows.transfer[root.eclass]
-        return together <= max(HOPELESS * apart, apart + round_trip)
+        return candidate.measure <= max(HOPELESS * apart, apart + round_trip)
 
     def _apart(self, whole: Candidate) -> float:
         """The cost at which the candidates so far give the same outputs from the same leaves."""
@@ -158,9 +157,8 @@ class Enumeration:
         for node in whole.nodes:
             best = math.inf
             for part in self.candidates[node.eclass]:
-                if part.cut.leaves <= costs.keys():
-                    below = sum(map(costs.__getitem__, part.cut.leaves))
-                    best = min(best, self.pricer.measure(part) + below)
+                if part.measure < best and part.cut.leaves <= costs.keys():
+                    best = min(best, part.measure + sum(map(costs.__getitem__, part.cut.leaves)))
             if node.eclass in whole.outputs:
                 total, best = total + best, 0.0
             costs[node.eclass] = best
@@ -221,5 +219,5 @@ class Enumeration:
                 more = self.pricer.tiled(cut, stored)
             except Unschedulable:
                 continue
-            if self.pricer.measure(more) < self._apart(more):
+            if more.measure < self._apart(more):
                 yield more

@@ -36,7 +36,7 @@ class Covering:
 def _cost(candidate: Candidate, pricer: Pricer) -> float:
     if pricer.objective.function is None:
         rewritten = sum(node.source is None for node in candidate.nodes)
-        return pricer.measure(candidate) + OP_COST * len(candidate.nodes) + REWRITE_COST * rewritten
+        return candidate.measure + OP_COST * len(candidate.nodes) + REWRITE_COST * rewritten
     if not candidate.cost.launches:
         return 0.0
     return pricer.objective.of(pricer.kernel(candidate), candidate.cost)

@@ -33,6 +33,7 @@ class Candidate:
     role: Role
     cost: Cost
     graph: Graph | None = None
+    measure: float = 0.0  # of its cost, by the objective
 
 
 def is_projection(node: ENode) -> bool:
@@ -72,14 +73,14 @@ class Pricer:
 
     def alone(self, node: ENode) -> Candidate:
         """A Reshape for free, an op on the host, or a kernel of one op."""
-        cut = Cut.of(node)
+        cut, outputs = Cut.of(node), (node.eclass,)
         classes = (node.eclass, *node.children)
         if kind_of(node) is None or not all(self._is_tileable[each] for each in classes):
-            return Candidate(
-                cut, [node], node.children, (node.eclass,), Role.HOST, self._host(node)
-            )
+            cost = self._host(node)
+            measure = self.objective.measure(cost)
+            return Candidate(cut, [node], node.children, outputs, Role.HOST, cost, measure=measure)
         if is_alias(node):
-            return Candidate(cut, [node], node.children, (node.eclass,), Role.ALIAS, Cost())
+            return Candidate(cut, [node], node.children, outputs, Role.ALIAS, Cost())
         return self.tiled(cut)
 
     def tiled(self, cut: Cut, also_stored: Sequence[int] = ()) -> Candidate:
@@ -113,10 +114,8 @@ class Pricer:
         candidate = Candidate(cut, nodes, tuple(inputs), outputs, Role.TILED, costs[0], graph)
         if len(costs) > 1:
             candidate.cost = self.objective.best(self.kernel(candidate), costs)
+        candidate.measure = self.objective.measure(candidate.cost)
         return candidate
-
-    def measure(self, candidate: Candidate) -> float:
-        return self.objective.measure(candidate.cost)
 
     def kernel(self, candidate: Candidate, origins: Sequence[str] = ()) -> Kernel:
         """A candidate as users see it."""

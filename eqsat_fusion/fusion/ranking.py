@@ -28,7 +28,7 @@ class Flows:
     """
 
     def __init__(self, forms: Forms, pricer: Pricer) -> None:
-        self._forms, self._measure = forms, pricer.measure
+        self._forms = forms
         target, measure = pricer.target, pricer.objective.measure
         self._launch = measure(target.launch)
         by_size = {size: measure(target.transfer(size)) for size in set(pricer.bytes)}
@@ -47,7 +47,7 @@ class Flows:
 
     def learn(self, ranked: Ranked, candidate: Candidate) -> float:
         """Replace a cut's estimated work by what its price shows."""
-        ranked.work = self._measure(candidate) - self._launch - ranked.traffic
+        ranked.work = candidate.measure - self._launch - ranked.traffic
         return ranked.work
 
     def settle(self, eclass: int, candidates: list[Candidate]) -> None:
@@ -55,15 +55,16 @@ class Flows:
         if not candidates:
             return
         if is_statistics(candidates[0].cut.root):  # its reader also pays for its operand
-            self._share[eclass] = self._unshared[eclass] = self._measure(candidates[0])
+            self._share[eclass] = self._unshared[eclass] = candidates[0].measure
             return
-        best = min(candidates, key=lambda candidate: self._with_leaves(candidate, self._share))
-        unshared, uses = self._with_leaves(best, self._unshared), self._forms.uses.get(eclass, 1)
-        self._share[eclass] = unshared / uses if uses > 1 else self._with_leaves(best, self._share)
+        best = min(candidates, key=lambda candidate: _with_leaves(candidate, self._share))
+        unshared, uses = _with_leaves(best, self._unshared), self._forms.uses.get(eclass, 1)
+        self._share[eclass] = unshared / uses if uses > 1 else _with_leaves(best, self._share)
         self._unshared[eclass] = 0 if uses > 1 else unshared
 
-    def _with_leaves(self, candidate: Candidate, flows: list[float]) -> float:
-        return self._measure(candidate) + sum(flows[leaf] for leaf in candidate.cut.leaves)
+
+def _with_leaves(candidate: Candidate, flows: list[float]) -> float:
+    return candidate.measure + sum(flows[leaf] for leaf in candidate.cut.leaves)
 
 
 def best_first(forms: Forms, cuts: list[Ranked], runners_up: int) -> list[Ranked]:

@@ -73,7 +73,7 @@ class OpSpec:
         fewest, most = self.arity
         if len(types) < fewest or (most is not None and len(types) > most):
             raise Error(f"it has {len(types)} inputs, and takes {fewest} to {most or 'any number'}")
-        return self.infer(attrs, *types)
+        return _inferred(self, attrs, *types)
 
     def describe(self, attrs: Attrs, *shapes: Shape) -> Description:
         """Here and below, the shapes are the output's and then the inputs'."""
@@ -103,6 +103,11 @@ class OpSpec:
             else:
                 result = interpreter.evaluate(self.describe(attrs, *frame.shapes), frame, arrays)
             return np.asarray(result).astype(dtype, copy=False)
+
+
+@functools.lru_cache(1 << 12)  # the kernels that are priced repeat the same few ops
+def _inferred(spec: OpSpec, attrs: Attrs, *types: TensorType) -> TensorType:
+    return spec.infer(attrs, *types)
 
 
 class _Derived(NamedTuple):

@@ -92,9 +92,11 @@ class Prediction:
     def energy_pj(self) -> Any:
         moved, workload = self.dram_bytes, self.predictor.workload
         energy = rates.energy_pj(workload.hardware, sram_bytes=moved, dram_bytes=moved)
+        by_loops: dict[frozenset[int], Any] = defaultdict(int)
         for step in workload.nest.steps:
-            if not is_zero(each := self.predictor.fitting(workload.energy_pj(step))):
-                energy = energy + self.tree.count(step.loops) * each
+            by_loops[step.loops] = total(by_loops[step.loops], workload.energy_pj(step))
+        for loops, each in by_loops.items():
+            energy = total(energy, self.tree.count(loops) * self.predictor.fitting(each))
         return energy
 
 
