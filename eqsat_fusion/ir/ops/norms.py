@@ -51,16 +51,16 @@ def _check_real(x: TensorType, *parameters: TensorType) -> None:
         raise Error(f"it takes floating-point values, not {x.dtype}; add a Cast")
 
 
-def _over_axes(attrs: Attrs, x: TensorType, *affine: TensorType) -> TensorType:
-    _check_real(x, *affine)
+def _over_axes(attrs: Attrs, x: TensorType, *parameters: TensorType) -> TensorType:
+    _check_real(x, *parameters)
     check_axes(attrs["axes"], x.rank)
-    shape = broadcast_shapes(x.shape, *(operand.shape for operand in affine))
+    shape = broadcast_shapes(x.shape, *(operand.shape for operand in parameters))
     if len(shape) != x.rank or any(map(conflict, shape, x.shape)):
         raise Error(f"the scale and the bias must broadcast to {x}")
     return x
 
 
-def _affine(x: Any, scale: Any = None, bias: Any = None) -> Any:
+def affine(x: Any, scale: Any = None, bias: Any = None) -> Any:
     x = x if scale is None else x * scale
     return x if bias is None else x + bias
 
@@ -69,17 +69,17 @@ def _norm(
     x: Any,
     axes: tuple[int, ...],
     attrs: Attrs,
-    *affine: Any,
+    *parameters: Any,
     centred: bool = True,
     rows: Any = None,
 ) -> Any:
     """`rows` is x in the shape that has the `axes`. Half precision rounds once, at the end."""
     rows = x if rows is None else rows
     moments = rows.apply("Moments", axes=axes, centred=centred)
-    dtype = widened(x.dtype) if affine else x.dtype
+    dtype = widened(x.dtype) if parameters else x.dtype
     y = rows.astype(dtype).apply("Normalize", moments, epsilon=attrs["epsilon"])
     y = y if rows is x else y.reshape(x.shape)
-    return _affine(y, *(parameter.astype(dtype) for parameter in affine)).astype(x.dtype)
+    return affine(y, *(parameter.astype(dtype) for parameter in parameters)).astype(x.dtype)
 
 
 for _name, _log in (("Softmax", False), ("LogSoftmax", True)):
@@ -102,8 +102,8 @@ for _name, _centred in (("LayerNormalization", True), ("RMSNormalization", False
         (1, 3 if _centred else 2),
         defaults={"axes": REQUIRED, "epsilon": EPSILON},
         infer=_over_axes,
-        expand=lambda attrs, x, *affine, centred=_centred: _norm(
-            x, attrs["axes"], attrs, *affine, centred=centred
+        expand=lambda attrs, x, *parameters, centred=_centred: _norm(
+            x, attrs["axes"], attrs, *parameters, centred=centred
         ),
     )
 
@@ -122,16 +122,18 @@ def per_channel(x: Any, *vectors: Any) -> list[Any]:
     return [vector.reshape(x.shape[1], *[1] * (x.ndim - 2)) for vector in vectors]
 
 
-def _group_norm(attrs: Attrs, x: Any, *affine: Any) -> Any:
+def _group_norm(attrs: Attrs, x: Any, *parameters: Any) -> Any:
     batch, channels, *rest = x.shape
     grouped = x.reshape(batch, attrs["groups"], channels // attrs["groups"], *rest)
-    return _norm(x, tuple(range(2, grouped.ndim)), attrs, *per_channel(x, *affine), rows=grouped)
+    return _norm(
+        x, tuple(range(2, grouped.ndim)), attrs, *per_channel(x, *parameters), rows=grouped
+    )
 
 
 @rounding_once
 def _with_stored_statistics(attrs: Attrs, x: Any, *parameters: Any) -> Any:
     scale, bias, mean, variance = per_channel(x, *parameters)
-    return _affine(x - mean, scale / (variance + attrs["epsilon"]).apply("Sqrt"), bias)
+    return affine(x - mean, scale / (variance + attrs["epsilon"]).apply("Sqrt"), bias)
 
 
 def _batch_norm(attrs: Attrs, x: Any, *parameters: Any) -> Any:
@@ -146,8 +148,8 @@ define(
     3,
     defaults={"epsilon": EPSILON},
     infer=_by_channel,
-    expand=lambda attrs, x, *affine: _norm(
-        x, tuple(range(2, x.ndim)), attrs, *per_channel(x, *affine)
+    expand=lambda attrs, x, *parameters: _norm(
+        x, tuple(range(2, x.ndim)), attrs, *per_channel(x, *parameters)
     ),
 )
 define(

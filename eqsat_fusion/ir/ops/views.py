@@ -28,7 +28,8 @@ def _inner_size(shape: Sizes, group: list[int]) -> int:
 def _reshape(_: Attrs, output: Any, x: Any) -> Description:
     """A tile is a box on both sides only if it takes the inner axes of each group whole."""
     maps, alignment = [WHOLE] * len(x), list(output)
-    for old, new in _kept_axes(x, output) if symbols(x) or 0 in x else reshape_groups(x, output):
+    groups = _kept_axes if symbols((x, output)) or 0 in x else reshape_groups
+    for old, new in groups(x, output):
         step, inner = _inner_size(output, new), _inner_size(x, old)
         maps[old[0]] = AccessMap(new[0], scale=step, width=step, divisor=inner)
         alignment[new[0]] = inner // math.gcd(inner, step)

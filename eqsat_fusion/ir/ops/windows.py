@@ -86,7 +86,7 @@ def _window(attrs: Attrs, is_transposed: bool = False) -> Iterator[AccessMap]:
 
 
 def _convolution(
-    is_transposed: bool, attrs: Attrs, output: Shape, x: Shape, w: Shape, is_dense: bool = False
+    is_transposed: bool, attrs: Attrs, output: Shape, x: Shape, w: Shape, *, is_dense: bool = False
 ) -> Description:
     groups, rank = attrs["groups"], len(x) - 2
     inputs, outputs = x[1] // groups, output[1] // groups

@@ -23,9 +23,8 @@ from eqsat_fusion.ir.dims import Dim, Symbolic, call, exact_quotient, is_nonnega
 from eqsat_fusion.ir.dims import symbols as symbols_in
 from eqsat_fusion.ir.ops.moves import PAD_MODES
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import TensorType, broadcast_shapes
+from eqsat_fusion.ir.types import INT64, TensorType, broadcast_shapes
 
-INT64 = np.dtype("int64")
 _EXPAND_OPSET = 8  # an older model must stay writable at its own opset
 _ENDLESS = (1 << 31) - 1  # exporters write this, or more, for "to the end"
 

@@ -31,4 +31,4 @@ def accumulator_dtype(node: Node) -> np.dtype:
     stacked = description.alignment[0] if description.alignment else 1
     if state == (FLOAT64 if result == FLOAT32 else result,) * stacked:
         return state[0]
-    return record([result, *state])
+    return record([result, *map(widened, state)])

@@ -15,10 +15,9 @@ from eqsat_fusion.frontends.onnx import protos
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Factor, Shape, Symbolic, is_nonnegative
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import INT64
 from eqsat_fusion.targets.onnx.write.opsets import BECAME_INPUTS, Target
 from eqsat_fusion.targets.onnx.write.pool import Names, Pool
-
-INT64 = np.dtype("int64")
 
 
 class Emitter:

@@ -7,7 +7,7 @@ import numpy as np
 
 from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.ops import OPS, tensor_math
-from eqsat_fusion.ir.ops.norms import per_channel
+from eqsat_fusion.ir.ops.norms import affine, per_channel
 from eqsat_fusion.ir.ops.spec import rounding_once
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import HALVES, Attrs, widened
@@ -20,12 +20,6 @@ def _body(op: str) -> Callable[..., Tensor]:
         return OPS[op].describe(attrs, (), *[()] * len(operands)).body(tensor_math, *operands)
 
     return expand
-
-
-def affine(x: Tensor, *parameters: Tensor) -> Tensor:
-    for op, parameter in zip(("Mul", "Add"), parameters, strict=False):
-        x = x.apply(op, parameter)
-    return x
 
 
 def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float, centred: bool) -> Tensor:
