@@ -97,7 +97,9 @@ class Saturation:
             return self.snapshot
         log.info("saturating with symbolic sizes")
         graph = load_for_export(self.model, self.dims, self.shapes)
-        return self.settings.saturate(graph, fusion=False)
+        # The halves of a norm serve only kernels: no export holds them.
+        settings = replace(self.settings, without=(*self.settings.without, "split-norm"))
+        return settings.saturate(graph, fusion=False)
 
     def resized(self, dims: dict[str, int]) -> Self:
         """The same model with unbound dimensions at other sizes."""

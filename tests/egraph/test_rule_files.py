@@ -48,6 +48,21 @@ def test_a_number_is_never_taken_for_a_variable(rule_file, half):
         assert output_ops(saturate_graph(graph, rules=[path])) == found
 
 
+def test_a_group_of_rules_for_several_ops(rule_file):
+    path = rule_file(
+        f"""(group {MINE} exact
+          (rewrite (Floor|Ceil (Floor|Ceil x)) (Floor|Ceil x))
+          (rewrite (Abs (Neg x)) (Abs x)))"""
+    )
+
+    def fires(outer, inner):
+        graph = graph_of(lambda x: x.apply(inner).apply(outer))
+        return "mine" in ef.saturate(graph, rules=[path]).rule_matches
+
+    assert fires("Floor", "Floor") and fires("Ceil", "Ceil") and fires("Abs", "Neg")
+    assert not fires("Floor", "Ceil")
+
+
 def test_a_users_fusion(rule_file):
     path = rule_file(f"(rule ((leads a b) (spatial a) (spatial b)) ((paired a b)) {MINE} exact)")
     w = np.ones((4, 4, 3), "float32")
@@ -73,6 +88,9 @@ def test_a_rule_that_never_ends_is_stopped(rule_file):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (f"(group {MINE} exact (relation r (i64)))", "expected .group :name"),
+        ("(group (rewrite (Neg x) x))", "expected .group :name"),
+        (f"(rewrite (Neg|Nag x) x {MINE} exact)", "Nag"),
         ("(rewrite (Neg x) x", "never closed"),
         ("(rewrite (Neg x) x))", "closes nothing"),
         ("rewrite", "outside any form"),

@@ -200,7 +200,7 @@ DENSE = with_weights(unary("p = MatMul (x, w)  y = Add (p, c)", 17), w=(6, 8), c
 @pytest.mark.parametrize(
     ("model", "op", "rule"),
     [
-        (attention("-10000"), "Attention", "attention"),
+        (attention("-10000"), "Attention", "onnx_attention"),
         (rotary("5"), "RotaryEmbedding", "onnx-rotary"),
         (DENSE, "Gemm", "onnx-gemm"),
     ],

@@ -79,6 +79,7 @@ class _Builder:
             raise unknown("op", op, (*OPS, *LEAVES))
         count = next((i for i, item in enumerate(expr) if item[:1] == ":"), len(expr))
         built = [None if _is_scalar(item) else self.tensor(item) for item in expr[1:count]]
+        # By name: the table does not say that Where's first operand has a dtype of its own.
         like = next((tensor for tensor in built[op == "Where" :] if tensor is not None), None)
         if like is None:
             raise Error(f"{op} needs an operand that is not a number")

@@ -11,7 +11,7 @@ from eqsat_fusion.egraph.functions.rounding import STEPS
 from eqsat_fusion.egraph.language.clauses import Clause
 from eqsat_fusion.egraph.store.terms import Term, Terms, tolerance
 from eqsat_fusion.ir.evaluate import evaluate_op
-from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, TensorType
 
@@ -20,6 +20,7 @@ MAX_EXPONENT = 88
 MAX_SCALE = 10  # of the values from which the absolute tolerance is taken
 TRIALS = 6  # of rounding at random
 MARGIN = 4  # times the spread that those trials show
+# By name: a description does not say which functions saturate, or how a runtime may round.
 SATURATING = ("Exp", "Sigmoid", "Softplus", "Softmax", "Tanh", "Erf")
 # IEEE 754 leaves these no freedom, so an exact rule on them keeps every bit.
 DETERMINED = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Reciprocal", "Sqrt", "Min", "Max", "Relu")
@@ -59,7 +60,7 @@ class _Perturbed(_Values):
     def _computed(self, term: Term) -> np.ndarray:
         value = super()._computed(term)
         is_given = term.input is not None or (term.constant is not None and not term.rules)
-        is_copy = term.op is not None and OPS[term.op].kind in (Kind.VIEW, Kind.MOVE)
+        is_copy = term.kind in (Kind.VIEW, Kind.MOVE)
         if term.type.dtype not in FLOATS:
             return value
         return value.astype(np.float64) if is_given or is_copy else self._rounded(value, term)
@@ -153,7 +154,7 @@ class Evaluation:
         return all(term.op in (None, *DETERMINED) for term in self._terms.terms)
 
     def _input_lines(self, shape: tuple[int, ...], at: tuple[int, ...]) -> Iterator[str]:
-        is_pointwise = all(OPS[t.op].kind is Kind.ELEMENTWISE for t in self._terms.terms if t.op)
+        is_pointwise = all(t.kind is Kind.ELEMENTWISE for t in self._terms.terms if t.op)
         named = {tensor.name: array for tensor, array in self._inputs.items()}
         for number, term in enumerate(self._terms.terms):
             if term.constant is not None and term.value is None and not term.rules:

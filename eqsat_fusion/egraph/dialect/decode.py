@@ -1,7 +1,7 @@
 """The saturated terms as e-classes: those that the graph's tensors reach, operands first."""
 
 from eqsat_fusion.egraph.snapshot import EClass, ENode, Snapshot
-from eqsat_fusion.egraph.store.terms import Term, Terms
+from eqsat_fusion.egraph.store.terms import Terms
 from eqsat_fusion.ir.tensor import Tensor
 
 
@@ -21,21 +21,15 @@ def snapshot_of(terms: Terms, term_of: dict[Tensor, int], snapshot: Snapshot) ->
         for member in sorted(terms.members(leader)):
             term = terms[member]
             children = tuple(number_of[terms.find(child)] for child in term.children)
-            key = (term.op, term.attrs, children)
+            key = (term.op or "", term.attrs, children)
             if number not in children and key not in distinct:
-                distinct[key] = _node(term, member, children, number)
+                node = distinct[key] = ENode(*key, number, term.source, term.rules, born=term.born)
+                node.terms = (member, *term.children)
         eclass.nodes = list(distinct.values())
     for tensor, term_number in term_of.items():
         snapshot.class_of[tensor] = number_of[terms.find(term_number)]
         snapshot.classes[snapshot.class_of[tensor]].tensors.append(tensor)
     snapshot.terms, snapshot.term_of = terms, term_of
-
-
-def _node(term: Term, number: int, children: tuple[int, ...], eclass: int) -> ENode:
-    assert term.op is not None
-    node = ENode(term.op, term.attrs, children, eclass, term.source, term.rules, born=term.born)
-    node.terms = (number, *term.children)
-    return node
 
 
 def _leaf(terms: Terms, leader: int) -> int | None:

@@ -75,7 +75,7 @@ class Encoder:
         attributes = self.codec.encode(term.op, term.attrs) if term.op in self._wanted else None
         if missing >= 0 and attributes is not None:
             rows[term.op].append((number, *term.children, *[ABSENT] * missing, *attributes))
-        if OPS[term.op].kind is Kind.ELEMENTWISE:
+        if term.kind is Kind.ELEMENTWISE:
             rows["elementwise"] += [(number, child) for child in term.children]
         elif axes := term.attrs.get("axes"):
             shape = self._terms.shape(term.children[0])

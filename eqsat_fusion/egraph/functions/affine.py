@@ -1,5 +1,8 @@
 """Chains of constant scales, offsets and bounds. Each collapses to its first operand at once:
-merging neighbours pair by pair would make an e-node for each stretch of a long chain."""
+merging neighbours pair by pair would make an e-node for each stretch of a long chain.
+
+These are the right-hand sides of identities about single ops, so they know those ops by name.
+"""
 
 import math
 
@@ -7,11 +10,11 @@ from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.functions.rounding import full_precision, moderate, regular, smooth
 from eqsat_fusion.egraph.store.guards import is_epsilon
+from eqsat_fusion.egraph.store.polynomial import SCALING, SHIFTING
 from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Term, Terms, require, tolerance
 from eqsat_fusion.ir.types import FLOATS
 
-SCALING = ("Mul", "Div", "Neg")
-SHIFTING = ("Add", "Sub")
+# By name: these are the ops that rules/weights.egg and rules/norms.egg fold constants into.
 NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization")
 FOLDED_INTO = ("Conv", "ConvTranspose", "MatMul", *NORMS)
 MAX_STEPS = 16  # enough, because the chain below has collapsed already

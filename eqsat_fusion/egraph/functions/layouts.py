@@ -5,7 +5,7 @@ import numpy as np
 from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.norms import along
 from eqsat_fusion.egraph.functions.registry import function
-from eqsat_fusion.egraph.functions.views import ELEMENTWISE
+from eqsat_fusion.egraph.functions.views import is_elementwise
 from eqsat_fusion.egraph.store.terms import Terms, require
 from eqsat_fusion.ir.dims import product
 
@@ -64,7 +64,7 @@ def _has_equal_halves(terms: Terms, table: int, steps: int) -> bool:
         first, second = np.array_split(node.constant.value(), 2, -1)
         return np.array_equal(first, second)
     operands = [terms.find(child) for child in node.children]
-    # By name: whether two elements come from one place is more than their ranges of access tell.
+    # By name: the access maps of a move or a Reshape only bound where an element comes from.
     if node.op == "Concat":
         return node.attrs["axis"] == node.type.rank - 1 and operands == operands[:1] * 2
     if node.op == "Gather" and node.attrs["axis"] < len(terms.shape(operands[0])) - 1:
@@ -72,6 +72,6 @@ def _has_equal_halves(terms: Terms, table: int, steps: int) -> bool:
     elif node.op in ("Reshape", "Expand"):
         if terms.shape(operands[0])[-1:] != node.type.shape[-1:]:
             return False
-    elif node.op not in ELEMENTWISE:
+    elif not is_elementwise(node):
         return False
     return all(_has_equal_halves(terms, operand, steps - 1) for operand in operands)

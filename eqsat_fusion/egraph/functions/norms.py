@@ -74,7 +74,7 @@ def cast_if_given(terms: Terms, x: int, to: str) -> int:
         with np.errstate(all="ignore"):
             require(np.array_equal(values.astype(to), values), f"{to} would round the values")
         return terms.apply("Cast", x, to=to)
-    for node in terms.nodes(x, "Cast"):
+    for node in terms.nodes(x, "Cast"):  # by name: no other op is undone by a narrower type
         if terms[node.children[0]].type.dtype.name == to:
             return node.children[0]
     raise Refused(f"{to} could round the values")

@@ -1,4 +1,4 @@
-"""The one bracketing of a long sum, product or matrix chain that is worth an e-node."""
+"""Picks one bracketing of a long sum, product or matrix chain, whose op the rule names."""
 
 import math
 from functools import cache, reduce
@@ -70,9 +70,10 @@ def small_first(terms: Terms, op: str, y: int) -> int:
                 group.append(operand)
                 break
         else:
-            is_small = _spread(terms.shape(operand)) < full
-            groups += [[operand]] * is_small
-            large += [operand] * (not is_small)
+            if _spread(terms.shape(operand)) < full:
+                groups.append([operand])
+            else:
+                large.append(operand)
     require(any(len(group) > 1 for group in groups), "no two operands are small together")
     smooth(terms, y)
     for operand in operands if op == "Add" else ():

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset, tiny_elements
+from eqsat_fusion.egraph.store.polynomial import SHIFTING
 from eqsat_fusion.egraph.store.terms import ABSENT, Term, Terms, require
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.types import FLOATS, HALVES
 
-# The op table says nothing of where a function jumps, has a pole or stays positive.
+# By name: a description does not say where a function jumps, has a pole or stays positive.
 STEPS = ("Floor", "Ceil", "Round", "Mod", "Sign")
 SINGULAR = ("Log", "Log1p", "Sqrt", "Reciprocal", "ReduceLogSum", "Acos", "Acosh", "Asin", "Atanh")
 POSITIVE = ("Exp", "Sigmoid", "Softplus", "Softmax")  # no last bit takes these to zero
@@ -42,16 +43,6 @@ def _chain(terms: Terms, y: int, length: int) -> Iterator[Term]:
         y = variables[0]
 
 
-def _added(terms: Terms, node: Term) -> list[Constant]:
-    operands = node.children if node.op in ("Add", "Sub") else ()
-    return [constant for x in operands if (constant := terms[terms.find(x)].constant)]
-
-
-def _kind(node: Term) -> Kind | None:
-    is_foreign = node.source is not None and node.source.foreign is not None
-    return OPS[node.op].kind if node.op in OPS and not is_foreign else None
-
-
 def _is_singular(terms: Terms, x: int, node: Term) -> bool:
     """Whether the node gives NaN or infinity next to values of x at which it is finite."""
     if node.op == "Div":
@@ -60,6 +51,11 @@ def _is_singular(terms: Terms, x: int, node: Term) -> bool:
         exponent = terms[terms.find(node.children[1])].value
         return exponent is None or exponent < 0 or exponent % 1 != 0
     return node.op in SINGULAR or bool(node.source and node.source.bodies)
+
+
+def added_constants(terms: Terms, node: Term) -> list[Constant]:
+    operands = node.children if node.op in SHIFTING else ()
+    return [constant for x in operands if (constant := terms[terms.find(x)].constant)]
 
 
 @function(TENSOR)
@@ -72,13 +68,13 @@ def regular(terms: Terms, y: int) -> int:
     """
 
     def carries(node: Term) -> bool:
-        return _kind(node) in CARRIERS and node.op not in POSITIVE
+        return node.kind in CARRIERS and node.op not in POSITIVE
 
     def carries_epsilon(node: Term) -> bool:
-        is_guarded = node.op in POSITIVE or any(map(is_epsilon, _added(terms, node)))
-        return _kind(node) is not None and not is_guarded
+        is_guarded = node.op in POSITIVE or any(map(is_epsilon, added_constants(terms, node)))
+        return node.kind is not None and not is_guarded
 
-    added = (term for node in _chain(terms, y, MAX_CHAIN) for term in _added(terms, node))
+    added = (term for node in _chain(terms, y, MAX_CHAIN) for term in added_constants(terms, node))
     uses = list(_uses(terms, y, carries))
     if any(tiny_elements(term).any() for term in added):
         uses += _uses(terms, y, carries_epsilon)
@@ -91,8 +87,8 @@ def regular(terms: Terms, y: int) -> int:
 def smooth(terms: Terms, y: int) -> int:
     """The same, and unless y soon meets a Floor, a comparison or a Cast to integers: one last bit
     of x / 3 · 6 then decides an index."""
-    for _, node in _uses(terms, y, lambda node: _kind(node) in CARRIERS):
-        is_step = _kind(node) and (node.op in STEPS or node.type.dtype not in FLOATS)
+    for _, node in _uses(terms, y, lambda node: node.kind in CARRIERS):
+        is_step = node.kind and (node.op in STEPS or node.type.dtype not in FLOATS)
         require(not is_step, "the result is rounded or compared")
     return regular(terms, y)
 
@@ -126,5 +122,5 @@ def movable(terms: Terms, term: int) -> int:
 
 def _centres(terms: Terms, term: int) -> bool:
     """Whether a variable term is a negation, or a few ops on one maximum, minimum or mean."""
-    ends = (n for n in _chain(terms, term, 5) if n.op in CENTRES or _kind(n) not in CARRIERS)
+    ends = (n for n in _chain(terms, term, 5) if n.op in CENTRES or n.kind not in CARRIERS)
     return next((node.op in CENTRES for node in ends), False)

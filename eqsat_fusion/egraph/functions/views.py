@@ -1,4 +1,7 @@
-"""Composing Reshapes and Transposes, and moving them towards the inputs."""
+"""Composing Reshapes and Transposes, and moving them towards the inputs.
+
+The two views are known by name, being the ops that these identities are about.
+"""
 
 from __future__ import annotations
 
@@ -16,19 +19,34 @@ from eqsat_fusion.ir.types import BOOL, FLOATS, INTEGERS, Attrs
 
 MAX_MOVED = 24  # ops that one view may cross to meet another
 MAX_COMPOSED = 16
-# Ops over some axes that keep the shape. Their other operands broadcast.
+# By name, as they have no description: they keep the shape, and their other operands broadcast.
 ROW_OPS = ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
-REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceLogSumExp")
-# Ops that a Transpose can cross, with their attributes that hold one entry for each axis.
+# By name, as a description does not say which attributes hold one entry for each axis.
 BY_AXIS = {
     "Pad": ("before", "after"),
     "Slice": ("starts", "sizes", "steps"),
     "Resize": ("sizes", "scales"),
     "Concat": (),
 }
-ELEMENTWISE = tuple(
-    name for name, spec in OPS.items() if spec.kind is Kind.ELEMENTWISE and not spec.internal
-)
+
+
+def is_elementwise(node: Term) -> bool:
+    """Whether each element comes from the operands' at its own place, after broadcasting."""
+    return node.kind is Kind.ELEMENTWISE and not OPS[node.op or ""].internal
+
+
+def _keeps_shape(node: Term) -> bool:
+    return is_elementwise(node) or node.op in ROW_OPS
+
+
+def _is_reduction(terms: Terms, node: Term) -> bool:
+    """Whether it reduces one operand over some axes, whatever the order of the elements."""
+    if node.kind is not Kind.REDUCTION or "keepdims" not in node.attrs or len(node.children) > 1:
+        return False
+    spec, shapes = OPS[node.op or ""], (node.type.shape, terms.shape(node.children[0]))
+    if spec.description is None:  # by name, for lack of one
+        return node.op == "ReduceLogSumExp"
+    return not spec.describe(node.attrs, *shapes).is_indexed
 
 
 def _oldest_operand(terms: Terms, x: int, op: str) -> Term | None:
@@ -77,16 +95,18 @@ class ViewStep(NamedTuple):
         return transposed(terms, at_rank(terms, x, len(self.argument)), self.argument)
 
 
+@function(TENSOR, "Ints")
+def swap_last(terms: Terms, x: int, perm: tuple[int, ...]) -> int:
+    """x with its last two axes swapped, if that is all that the permutation does."""
+    own, other = ((*range(n - 2), n - 1, n - 2) for n in (len(terms.shape(x)), len(perm)))
+    require(perm == other, "other axes move")
+    return transposed(terms, x, own)
+
+
 @function(TENSOR, TENSOR, "Ints")
 def transposed_product(terms: Terms, a: int, b: int, perm: tuple[int, ...]) -> int:
-    """(a @ b)ᵀ as bᵀ @ aᵀ, if the permutation swaps the last two axes and no others."""
-
-    def swap(rank: int) -> tuple[int, ...]:
-        require(rank >= 2, "a vector has no transpose")
-        return (*range(rank - 2), rank - 1, rank - 2)
-
-    require(perm == swap(len(perm)), "other axes move")
-    return terms.apply("MatMul", *(transposed(terms, x, swap(len(terms.shape(x)))) for x in (b, a)))
+    """(a @ b)ᵀ as bᵀ @ aᵀ. Only users' rules call this."""
+    return terms.apply("MatMul", swap_last(terms, b, perm), swap_last(terms, a, perm))
 
 
 def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
@@ -127,7 +147,7 @@ def _across(terms: Terms, view: ViewStep, node: Term) -> tuple[Attrs, list[ViewS
     """The attributes, and the views of the operands, that give the node's result in `view`."""
     result, attrs = node.type.shape, node.attrs
     require(0 not in result, "the tensor is empty")
-    if node.op in REDUCTIONS:
+    if _is_reduction(terms, node):
         return _across_reduction(view, attrs, terms.shape(node.children[0]))
     if node.op in BY_AXIS:
         return _permuted(node, view.argument), [view] * len(node.children)
@@ -164,18 +184,17 @@ def _across_reduction(
     is_last = bool(axes) and axes == tuple(range(axes[0], len(x)))
     require(is_last and new[-1:] == (1,), "only the last axes can be reshaped around")
     rows = ViewStep("Reshape", (*new[:-1], product(x[axes[0] :])))
-    return Attrs(axes=(len(new) - 1,), keepdims=True), [rows]
+    return attrs.replace(axes=(len(new) - 1,), keepdims=True), [rows]
 
 
 @function("String", TENSOR, "Ints")
 def view_of_operands(terms: Terms, op: str, y: int, argument: tuple) -> int:
     """A Reshape or Transpose of y, as y's first op on views of its operands."""
-    node = next(terms.nodes(y, *ELEMENTWISE, *ROW_OPS, *REDUCTIONS), None)
-    if node is None:
-        raise Refused("no view can cross this op")
-    attrs, views = _across(terms, ViewStep(op, argument), node)
-    pairs = zip(views, node.children, strict=True)
-    return terms.add(node.op or "", attrs, [v.of(terms, x) if v else x for v, x in pairs])
+    for node in terms.nodes_where(y, lambda node: _keeps_shape(node) or _is_reduction(terms, node)):
+        attrs, views = _across(terms, ViewStep(op, argument), node)
+        pairs = zip(views, node.children, strict=True)
+        return terms.add(node.op or "", attrs, [v.of(terms, x) if v else x for v, x in pairs])
+    raise Refused("no view can cross this op")
 
 
 @function("String", TENSOR, "Ints")
@@ -188,7 +207,9 @@ def view_cancelled(terms: Terms, op: str, y: int, argument: tuple) -> int:
     budget = [MAX_MOVED]
     size = product(terms.shape(y))
 
-    further = (*BY_AXIS, *REDUCTIONS) if op == "Transpose" else ()
+    def is_crossed(node: Term) -> bool:
+        is_further = op == "Transpose" and (node.op in BY_AXIS or _is_reduction(terms, node))
+        return is_further or _keeps_shape(node)
 
     def meets(view: ViewStep, x: int, must_vanish: bool) -> bool:
         others = terms.nodes(x, view.op)
@@ -204,13 +225,13 @@ def view_cancelled(terms: Terms, op: str, y: int, argument: tuple) -> int:
         if not is_top and op == "Reshape" and product(terms.shape(x)) != size:
             return view.of(terms, x)
         # The newest first: a recognised function is one op where its formula was many.
-        for node in list(terms.nodes(x, *ELEMENTWISE, *ROW_OPS, *further))[::-1]:
+        for node in list(terms.nodes_where(x, is_crossed))[::-1]:
             budget[0] -= 1
             require(budget[0] >= 0, "the next view is too far")
             try:
                 with terms.attempt():
                     attrs, views = _across(terms, view, node)
-                    is_strict = must_vanish or node.op in further
+                    is_strict = must_vanish or not _keeps_shape(node)
                     pairs = zip(views, node.children, strict=True)
                     operands = [moved(each, child, is_strict) for each, child in pairs]
                     return terms.add(node.op or "", attrs, operands)
@@ -243,7 +264,7 @@ def both_axes(_: Terms, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ..
 @function(TENSOR, TENSOR, TENSOR)
 def with_operand(terms: Terms, y: int, old: int, new: int) -> int:
     """y's element-wise op, with one operand in the place of another."""
-    for node in terms.nodes(y, *ELEMENTWISE):
+    for node in terms.nodes_where(y, is_elementwise):
         children = [terms.find(child) for child in node.children]
         if terms.find(old) in children:
             operands = [new if child == terms.find(old) else child for child in children]

@@ -1,4 +1,7 @@
-"""Folding into the weights of products, and merging products that share an operand."""
+"""Folding into the weights of products, and merging products that share an operand.
+
+These are the right-hand sides of identities about MatMul and its bias, so they know ops by name.
+"""
 
 import itertools
 from typing import NamedTuple

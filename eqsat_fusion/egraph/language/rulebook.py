@@ -13,6 +13,7 @@ from eqsat_fusion.egraph.dialect import schema
 from eqsat_fusion.egraph.language.clauses import Clause, Tables, signature, translate
 from eqsat_fusion.egraph.language.mistakes import ARITIES, check_form
 from eqsat_fusion.egraph.language.sexpr import Expr, SExpr, calls, head, is_number, parse
+from eqsat_fusion.egraph.language.shorthands import RULES, written_out
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 
@@ -25,7 +26,6 @@ EXPORT = SHIPPED / "export"  # rules that run only for an export, after the othe
 EXAMPLES = SHIPPED / "examples"
 
 _DECLARING = ("relation", "function", "constructor", "sort", "datatype")
-_RULES = ("rule", "rewrite", "birewrite")
 TESTS = ("example", "near-miss")
 
 
@@ -141,19 +141,21 @@ def select(book: Rulebook, math: str, without: Iterable[str]) -> Rulebook:
 
 @lru_cache(maxsize=8)
 def read_book(files: tuple[RuleFile, ...]) -> Rulebook:
-    forms = [(file, form) for file in files for form in parse(file.text, file.path)]
+    parsed = ((file, form) for file in files for form in parse(file.text, file.path))
+    forms = [(file, each) for file, form in parsed for each in written_out(form, file.path)]
     declarations: dict[str, Declaration] = {}
     for file, form in forms:
         where = f"{file.path}:{form.line}"
         if head(form) in _DECLARING:
             _declare(form, where, declarations)
-        elif head(form) not in (*_RULES, *TESTS):
-            raise Error(f"{where}: {unknown('form', head(form), (*_RULES, *_DECLARING, *TESTS))}")
+        elif head(form) not in (*RULES, *TESTS):
+            legal = (*RULES, "group", *_DECLARING, *TESTS)
+            raise Error(f"{where}: {unknown('form', head(form), legal)}")
     tables = {name: declaration.columns for name, declaration in declarations.items()}
     clauses: list[Clause] = []
     first: dict[str, Clause] = {}
     for file, form in forms:
-        for clause in _clauses(file, form, tables) if head(form) in _RULES else ():
+        for clause in _clauses(file, form, tables) if head(form) in RULES else ():
             earlier = first.setdefault(clause.name, clause)
             if (earlier.path, earlier.label) != (clause.path, clause.label):
                 raise Error(

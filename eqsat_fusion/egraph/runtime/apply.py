@@ -77,6 +77,7 @@ def build(terms: Terms, template: Any, row: Sequence[Any], like: TensorType) -> 
         beside = [
             terms[v].type for v, sort in zip(values, sorts, strict=True) if v and sort == TENSOR
         ]
+        # By name: the table does not say that Where's first operand has a dtype of its own.
         is_led = _is_scalar(arguments[place]) and beside and name != "Where"
         values[place] = build(terms, arguments[place], row, beside[0] if is_led else like)
     if name in FUNCTIONS:

@@ -94,13 +94,9 @@ class Database:
             self.declare(name)
             if not _is_plain(sorts):
                 self.run(_feeder(name, table.kind, sorts))
-        if not _is_plain(sorts):
-            name = f"feed-{name}"
-            rows = [
-                [self._plain(*cell) for cell in zip(row, sorts, strict=True)]
-                for row in (rows if {"Ints", "bool"} & set(sorts) else ())
-            ] or rows
-        self.insert(name, rows)
+        if {"Ints", "bool"} & set(sorts):
+            rows = [[self._plain(*cell) for cell in zip(row, sorts, strict=True)] for row in rows]
+        self.insert(name if _is_plain(sorts) else f"feed-{name}", rows)
 
     def insert(self, name: str, rows: Sequence[Sequence[Any]]) -> None:
         """Add rows of numbers and plain words, through a file: egglog parses text far slower."""

@@ -103,8 +103,7 @@ class Saturation:
         terms = Terms()
         snapshot = self._saturated(graph, terms, add_graph(terms, graph))
         for node in snapshot.nodes:
-            if node.source is not None and node.source.bodies:
-                node.bodies = tuple(map(self.run, node.source.bodies))
+            node.bodies = tuple(map(self.run, node.source.bodies)) if node.source else ()
         if self.fusion:
             self.fired += add_fusion_facts(snapshot, self.book)
         return snapshot
@@ -159,11 +158,10 @@ class _Rounds:
     def _limit_reached(self) -> str | None:
         if time.monotonic() >= self._saturation.deadline:
             return "time_limit"
-        sizes = self._engine.sizes()
+        sizes, most = self._engine.sizes(), self._node_limit
         nodes = sum(size for name, size in sizes.items() if name in OPS)
-        if nodes > self._node_limit or sum(sizes.values()) > self._node_limit * FACTS_A_NODE:
-            return "node_limit"
-        return None
+        is_over = nodes > most or sum(sizes.values()) > most * FACTS_A_NODE
+        return "node_limit" if is_over else None
 
     def _send(self) -> bool:
         """Tell egglog of the new terms and unions. Whether there were any."""
@@ -229,7 +227,8 @@ class _Rounds:
                 pairs = apply_match(terms, clause, effect, row)
             except Refused as refusal:
                 saturation.refusals[clause] = str(refusal)
-                self._unfound += [(clause, effect, row)] * (effect.action == "wherever")
+                if effect.action == "wherever":
+                    self._unfound.append((clause, effect, row))
             else:
                 engine.matches[clause] += 1
                 saturation.equalities += [(clause, terms, *pair) for pair in pairs]

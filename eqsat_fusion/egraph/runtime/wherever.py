@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph.functions.affine import times
-from eqsat_fusion.egraph.functions.rounding import full_precision
+from eqsat_fusion.egraph.functions.rounding import added_constants, full_precision
 from eqsat_fusion.egraph.store import polynomial as poly
 from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset
 from eqsat_fusion.egraph.store.polynomial import ARITHMETIC, Monomial, Polynomial
@@ -88,9 +88,7 @@ class PatternSearch:
     def _of_node(self, term: int, depth: int) -> Polynomial | None:
         node = self.terms[term]
         children = [self.terms.find(child) for child in node.children]
-        constants = (self.terms[child].constant for child in children)
-        is_sum = node.op in ("Add", "Sub")
-        if is_sum and any(c is not None and _is_guard(c) for c in constants):
+        if any(map(_is_guard, added_constants(self.terms, node))):
             return None
         operands = [self._of_class(child, depth - 1) for child in children]
         return poly.combined(node.op or "", operands, lambda: poly.atom(children[-1]))

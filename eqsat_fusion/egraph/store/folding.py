@@ -40,6 +40,7 @@ def is_faithful(constant: Constant) -> bool:
     assert recipe is not None
     if dtype not in FLOATS or OPS[recipe.op].kind in (Kind.VIEW, Kind.MOVE):
         return True
+    # By name from here: a description does not say how an op loses values.
     if recipe.op == "Mul" and dtype not in HALVES and constant.type.size > SMALL_ELEMENTS:
         # Shrinking a little is safe without reading the weights.
         factor = min(recipe.inputs, key=lambda operand: operand.type.size)

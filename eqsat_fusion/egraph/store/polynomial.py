@@ -6,7 +6,9 @@ from typing import TypeAlias
 Monomial: TypeAlias = tuple[tuple[int, float], ...]  # (e-class, exponent), sorted
 Polynomial: TypeAlias = dict[Monomial, float]
 
-ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Reciprocal", "Sqrt", "Pow")
+# The algebra's own operators. Its laws are about these very ops, so they are known by name.
+SHIFTING, SCALING = ("Add", "Sub"), ("Mul", "Div", "Neg")
+ARITHMETIC = (*SHIFTING, *SCALING, "Reciprocal", "Sqrt", "Pow")
 MAX_TERMS = 16
 MAX_FACTORS = 12
 
@@ -69,7 +71,7 @@ def combined(
 ) -> Polynomial | None:
     """The op on polynomials. `whole` gives the last operand as one factor."""
     a, b = operands[0], operands[-1]
-    if op in ("Add", "Sub"):
+    if op in SHIFTING:
         return add(a, b if op == "Add" else scale(b, -1))
     if op == "Neg":
         return scale(a, -1)

@@ -7,7 +7,7 @@ op table, folds constants, and records which rule made two terms equal.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -21,7 +21,7 @@ from eqsat_fusion.egraph.store.reasons import Reasons, Rules
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Node
-from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
 
@@ -58,6 +58,12 @@ class Term:
     source: Node | None = None
     rules: Rules = ()
     born: int = 0
+
+    @property
+    def kind(self) -> Kind | None:
+        """None unless it applies an op of the table."""
+        is_foreign = self.source is not None and self.source.foreign is not None
+        return OPS[self.op].kind if self.op in OPS and not is_foreign else None
 
 
 class Terms:
@@ -104,9 +110,13 @@ class Terms:
         return self._members[self.find(term)]
 
     def nodes(self, term: int, *ops: str) -> Iterator[Term]:
-        """The class's applications of these ops. What is made next relies on those it yields."""
+        """The class's applications of these ops."""
+        return self.nodes_where(term, lambda node: node.op in ops)
+
+    def nodes_where(self, term: int, is_wanted: Callable[[Term], bool]) -> Iterator[Term]:
+        """The class's nodes that pass a test. What is made next relies on those it yields."""
         for member in self.members(term):
-            if self.terms[member].op in ops:
+            if is_wanted(self.terms[member]):
                 self.rely_on(member)
                 yield self.terms[member]
 
@@ -202,6 +212,7 @@ class Terms:
             return self._known[key]
         inputs = [self.terms[child] for child in children]
         result = source.output.type if source else _inferred(op, attrs, *[t.type for t in inputs])
+        # By name, here and below: only a Reshape is fixed by its two types alone.
         if op == "Reshape" and source is None and result == inputs[0].type:
             return children[0]
         constants = [term.constant for term in inputs if term.constant is not None]

@@ -8,10 +8,8 @@ from onnx import helper
 
 from eqsat_fusion.frontends.onnx.foreign import OnnxOp
 from eqsat_fusion.frontends.onnx.limits import OLDEST_OPSET
-from eqsat_fusion.ir.dims import Dim, symbols
-from eqsat_fusion.ir.evaluate import fold
+from eqsat_fusion.ir.dims import Dim
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import TensorType
 
@@ -23,11 +21,6 @@ class NodeBuilder:
     origins: tuple[str, ...]
 
     def add(self, op: str, *inputs: Tensor, **attrs: Any) -> Tensor:
-        """An op of the table, folded if its inputs are constants."""
-        constants = [tensor.constant for tensor in inputs if tensor.constant is not None]
-        if len(constants) == len(inputs) and not symbols(tuple(attrs.values())):
-            folded = fold(op, OPS[op].attrs(attrs), constants)
-            return self.graph.add_constant(f"{inputs[0].name}/{op}", folded)
         name = f"{self.stem}/{op}"
         result = self.graph.add(op, inputs, attrs, name=name, origins=self.origins)
         result.name = f"{result.producer.name}_output"
@@ -57,18 +50,8 @@ class NodeBuilder:
         )
 
     def reshaped(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
-        while x.shape != tuple(shape) and is_op(x, "Reshape"):
-            x = x.producer.inputs[0]
         return x if x.shape == tuple(shape) else self.add("Reshape", x, shape=tuple(shape))
-
-    def transposed(self, x: Tensor, perm: Sequence[int]) -> Tensor:
-        return x if list(perm) == sorted(perm) else self.add("Transpose", x, perm=tuple(perm))
 
     def split(self, x: Tensor, axis: int, sizes: Sequence[int]) -> tuple[Tensor, ...]:
         types = [TensorType((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes]
         return self.foreign("Split", [x], types, OLDEST_OPSET, axis=axis, split=sizes)
-
-
-def is_op(x: Tensor, *ops: str) -> bool:
-    """Whether one of these ops of the table computes x."""
-    return x.producer is not None and x.producer.foreign is None and x.producer.op in ops

@@ -59,7 +59,7 @@ class Options:
         if 0 < node.attrs.get("epsilon", 0) < _LEAST_ATTRIBUTE:
             return False
         shapes = [self._type(eclass).shape for eclass in (node.children[0], node.eclass)]
-        # The rest is about single ops of ONNX, or of its runtimes.
+        # By name: these are limits of single ops of ONNX, or of its runtimes.
         if node.op == "Reshape" and not self._has_allowzero and may_hold_zero(*shapes):
             return False
         if node.op in _NEVER_EMPTY and any(0 in self._type(x).shape for x in node.children):
@@ -97,6 +97,7 @@ class Options:
         """The Slices that, side by side, make up their whole operand."""
         pieces: dict[tuple[int, int], dict[int, dict[int, ENode]]] = {}
         for node in (node for eclass in self._classes for node in eclass.nodes):
+            # By name: ONNX's Split stands for this op alone.
             if node.op != "Slice" or node.is_foreign or set(node.attrs["steps"]) != {1}:
                 continue
             whole, sizes = self._type(node.children[0]).shape, node.attrs["sizes"]

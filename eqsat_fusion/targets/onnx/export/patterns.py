@@ -1,11 +1,10 @@
-"""ONNX nodes outside the op table that each stand for several nodes of the extracted graph."""
+"""Last changes to the extracted graph. They concern single nodes of ONNX, known by their names."""
 
 from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN
 from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, HALVES
-from eqsat_fusion.targets.onnx.export.building import is_op
 from eqsat_fusion.targets.onnx.export.rewriter import Rewriter
 from eqsat_fusion.targets.onnx.write.opsets import Target
 from eqsat_fusion.targets.onnx.write.spellings import window_attributes
@@ -27,15 +26,13 @@ def apply_patterns(graph: Graph, target: Target) -> None:
 
 
 def _one_view(rewriter: Rewriter, node: Node) -> Tensor | None:
-    """A Reshape of a Reshape, or a Transpose of a Transpose."""
-    if node.op not in ("Reshape", "Transpose") or not is_op(node.inputs[0], node.op):
-        return None
+    """A Reshape of a Reshape, as where two chosen forms meet."""
     first = node.inputs[0].producer
-    build = rewriter.builder([first, node])
-    if node.op == "Reshape":
-        is_safe = rewriter.can_reshape(first.inputs[0].shape, node.output.shape)
-        return build.reshaped(node.inputs[0], node.output.shape) if is_safe else None
-    return build.transposed(first.inputs[0], [first.attrs["perm"][a] for a in node.attrs["perm"]])
+    if node.op != "Reshape" or first is None or first.foreign or first.op != "Reshape":
+        return None
+    x, shape = first.inputs[0], node.output.shape
+    is_safe = rewriter.can_reshape(x.shape, shape)
+    return rewriter.builder([first, node]).reshaped(x, shape) if is_safe else None
 
 
 def _tied_weight(rewriter: Rewriter, node: Node) -> Tensor | None:

@@ -6,7 +6,10 @@ import statistics
 
 from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
 from eqsat_fusion.ir.dims import Shape
+from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.passes.primitives import add_primitives
+from eqsat_fusion.ir.types import Attrs, TensorType
 from eqsat_fusion.targets.onnx.write.launches import at_nominal_sizes, launches_of
 from eqsat_fusion.targets.onnx.write.opsets import Target, holds
 
@@ -15,13 +18,22 @@ _NEW, _NODE = 0.03, 0.01
 _USUAL_TENSOR = 0.2  # writing a tensor of the graph's median size
 _SMALLEST_PRODUCT = 8.0  # so that no saving in launches pays for computing a product twice
 _PRODUCT_RANGE = 1e4
-# What the writer adds to these, such as a mask's Expand, is shared by all the layers.
+# By name, as it is a fact of ONNX: each is one node, and all layers share a mask's Expand.
 _ONE_LAUNCH = ("Conv", "ConvTranspose", "Attention", "RotaryEmbedding")
 
 
 @functools.lru_cache(maxsize=4096)
 def _elements(shape: Shape) -> int:
     return math.prod(at_nominal_sizes(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _multiplications(op: str, attrs: Attrs, types: tuple[TensorType, ...]) -> int:
+    scratch = Graph()
+    add_primitives(scratch, op, [scratch.add_input("x", each) for each in types], attrs)
+    products = (node for node in scratch.nodes if node.spec.kind is Kind.CONTRACTION)
+    shapes = ((node, [x.shape for x in (node.output, *node.inputs)]) for node in products)
+    return sum(_elements((*s[0], node.spec.taps(node.attrs, *s))) for node, s in shapes)
 
 
 class Prices:
@@ -40,9 +52,8 @@ class Prices:
             return 1
         given = node.source and node.source.source
         if given and given.op_type == node.op and holds(node.op, (), self._target.opset):
-            return int(node.op != "Reshape")
-        types = tuple(self._classes[child].type for child in node.children)
-        launches = launches_of(node.op, node.attrs, types, self._target)
+            return int(not OPS[node.op].keeps_order)
+        launches = launches_of(node.op, node.attrs, self._types(node), self._target)
         return 1 if launches is None and node.source else launches  # writing it will say why not
 
     def cost(self, node: ENode) -> float | None:
@@ -62,14 +73,8 @@ class Prices:
         return _elements(self._classes[eclass].type.shape)
 
     def _multiplies(self, node: ENode) -> int:
-        if OPS[node.op].kind is not Kind.CONTRACTION:
-            return 0
-        x, w = (self._classes[child].type.shape for child in node.children[:2])
-        if node.op == "ConvTranspose":
-            return _elements(x + w[1:])
-        if node.op == "Attention":
-            length = self._classes[node.children[2]].type.shape[-2:-1]
-            return _elements(x + w[-2:-1]) + self._size(node.eclass) * _elements(length)
-        is_last = len(w) == 1 or node.attrs.get("transB")
-        depth = w[1:] if node.op == "Conv" else w[-1:] if is_last else w[-2:-1]
-        return self._size(node.eclass) * _elements(depth)
+        is_product = OPS[node.op].kind is Kind.CONTRACTION
+        return _multiplications(node.op, node.attrs, self._types(node)) if is_product else 0
+
+    def _types(self, node: ENode) -> tuple[TensorType, ...]:
+        return tuple(self._classes[child].type for child in node.children)

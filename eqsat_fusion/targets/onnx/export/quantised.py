@@ -1,11 +1,14 @@
-"""Finds the quantised groups of a graph, which runtimes match as they stand to run on integers."""
+"""Finds the quantised groups of a graph, which runtimes match as they stand to run on integers.
+
+Runtimes match them by the names of ONNX's ops, and so does this.
+"""
 
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
 
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
-# Runtimes move a dequantisation across these. They are ONNX's names, as some nodes are opaque.
+# Runtimes move a dequantisation across these.
 _CARRIERS = frozenset({
     "Cast", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Pad", "Reshape",
     "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.onnx.export.building import NodeBuilder, is_op
+from eqsat_fusion.targets.onnx.export.building import NodeBuilder
 from eqsat_fusion.targets.onnx.export.quantised import quantised_tensors
 from eqsat_fusion.targets.onnx.write.opsets import ALLOWZERO_OPSET, Target, may_hold_zero
 
@@ -34,9 +34,8 @@ class Rewriter:
             node.inputs = tuple(replaced.get(tensor, tensor) for tensor in node.inputs)
             graph.nodes.append(node)
             count = len(graph.nodes)
-            results = (pattern(self, node) for pattern in patterns)
-            is_kept = node.foreign or self._is_quantised(node)
-            result = None if is_kept else next((x for x in results if x is not None), None)
+            results = (pattern(self, node) for pattern in (patterns if self._is_free(node) else ()))
+            result = next((x for x in results if x is not None), None)
             if result is None:
                 continue
             self.uses.update(tensor for new in graph.nodes[count:] for tensor in new.inputs)
@@ -49,11 +48,13 @@ class Rewriter:
 
     def inner(self, x: Tensor, *ops: str) -> Node | None:
         """The node that computes x, if it is one of `ops` and nothing else reads it."""
-        is_free = is_op(x, *ops) and self.uses[x] == 1 and not self._is_quantised(x.producer)
-        return x.producer if is_free else None
+        node = x.producer
+        return (
+            node if node and node.op in ops and self.uses[x] == 1 and self._is_free(node) else None
+        )
 
-    def _is_quantised(self, node: Node) -> bool:
-        return not self._quantised.isdisjoint((*node.inputs, *node.outputs))
+    def _is_free(self, node: Node) -> bool:
+        return node.foreign is None and self._quantised.isdisjoint((*node.inputs, *node.outputs))
 
     def can_reshape(self, old: Shape, new: Shape) -> bool:
         """Whether a new Reshape is right for empty tensors too."""

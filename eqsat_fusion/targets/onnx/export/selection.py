@@ -34,8 +34,8 @@ def runtime_graph(
     target = target_for(snapshot.graph, opset, dialect, _ops_in(snapshot))
     # Not every runtime has these two, and ONNX Runtime's refuse an empty batch or sequence.
     has_attention = patterns and target.is_asked_for and target.opset >= _ATTENTION_OPSET
-    files = ("gemm", "attention", "rotary") if has_attention else ("gemm",)
-    snapshot = saturate_for_export(snapshot, files)
+    files = ("onnx_attention", "onnx_rotary") if has_attention else ()
+    snapshot = saturate_for_export(snapshot, ("onnx_gemm", *files))
     while True:
         graph = _simplified(snapshot, target, uses, deadline, patterns)
         needed = target_for(graph, opset, dialect)
@@ -45,9 +45,8 @@ def runtime_graph(
 
 
 def _ops_in(snapshot: Snapshot) -> set[str]:
-    nodes = snapshot.nodes
-    inner = (_ops_in(body) for node in nodes for body in node.bodies)
-    return {node.op for node in nodes}.union(*inner)
+    inner = (_ops_in(body) for node in snapshot.nodes for body in node.bodies)
+    return {node.op for node in snapshot.nodes}.union(*inner)
 
 
 def _simplified(
