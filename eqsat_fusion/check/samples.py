@@ -1,4 +1,7 @@
-"""Seeded inputs that are valid for a model."""
+"""Seeded inputs that are valid for a model.
+
+Ops go by ONNX's names here: a sample must suit opaque ops too, and these have no description.
+"""
 
 import enum
 import re

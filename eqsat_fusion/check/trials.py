@@ -12,6 +12,7 @@ from eqsat_fusion.check.samples import Style, inputs_for
 from eqsat_fusion.check.subject import Subject, runnable
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx.file.model import Dims, Model, Shapes, Source, read_model
+from eqsat_fusion.frontends.onnx.foreign import If
 from eqsat_fusion.frontends.onnx.load import load_near
 from eqsat_fusion.frontends.onnx.runtimes import RUNTIMES, Session
 from eqsat_fusion.ir.dims import Symbolic
@@ -97,7 +98,7 @@ class Trials(list[Trial]):
         return graph
 
     def add_ordinary(self, graph: Graph, sizes: dict[str, int]) -> bool:
-        first, has_branches = len(self), any(node.op == "If" for node in graph.nodes)
+        first, has_branches = len(self), any(isinstance(n.foreign, If) for n in graph.nodes)
         for seed in range(first, first + 1 + has_branches):
             self._add(inputs_for(graph, seed), sizes)
             if self[first:] and any(map(is_blank, self[-1].expected.values())):
