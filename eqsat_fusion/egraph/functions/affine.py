@@ -149,10 +149,8 @@ def times_exactly(terms: Terms, x: int, k: float) -> int:
 def clipped(terms: Terms, x: int, low: float, high: float) -> int:
     """Clip(x, low, high), merged with the Clips and Relus that made x."""
     for _ in range(MAX_STEPS):
-        inner = [n for n in terms.nodes(x, "Clip", "Relu") if terms.find(n.children[0]) < x]
-        if not inner:
+        if (node := terms.oldest(x, "Clip", "Relu")) is None:
             break
-        node = min(inner, key=lambda node: terms.find(node.children[0]))
         lower, upper = node.attrs.get("min", 0), node.attrs.get("max")
         low = low if lower is None else max(low, lower)
         high = high if upper is None else min(high, upper)

@@ -8,7 +8,6 @@ from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import exact_quotient, product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS
@@ -57,11 +56,7 @@ def along(terms: Terms, parameter: int, x: int, axes: tuple[int, ...]) -> int:
 @function(TENSOR, TENSOR)
 def or_ones(terms: Terms, scale: int, like: int) -> int:
     """The scale or, if it is absent, ones of the other's type."""
-    if scale != ABSENT:
-        return scale
-    wanted = terms[like].type
-    require(wanted.is_static, "ones need a fixed size")
-    return terms.constant(Constant.of(np.ones(wanted.sizes, wanted.dtype)), key=("ones", wanted))
+    return terms.filled(1, terms[like].type) if scale == ABSENT else scale
 
 
 @function(TENSOR, "String")

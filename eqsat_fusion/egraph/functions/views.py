@@ -49,16 +49,11 @@ def _is_reduction(terms: Terms, node: Term) -> bool:
     return not spec.describe(node.attrs, *shapes).is_indexed
 
 
-def _oldest_operand(terms: Terms, x: int, op: str) -> Term | None:
-    nodes = [node for node in terms.nodes(x, op) if terms.find(node.children[0]) < terms.find(x)]
-    return min(nodes, key=lambda node: terms.find(node.children[0]), default=None)
-
-
 @function(TENSOR, "Ints")
 def reshaped(terms: Terms, x: int, shape: Shape) -> int:
     """One Reshape, of the tensor that x was reshaped from."""
     for _ in range(MAX_COMPOSED):
-        if terms.shape(x) == shape or (inner := _oldest_operand(terms, x, "Reshape")) is None:
+        if terms.shape(x) == shape or (inner := terms.oldest(x, "Reshape")) is None:
             break
         x = inner.children[0]
     return terms.apply("Reshape", x, shape=shape)
@@ -69,7 +64,7 @@ def transposed(terms: Terms, x: int, perm: tuple[int, ...]) -> int:
     """One Transpose, of the tensor that x was transposed from; a Reshape if no data moves."""
     require(sorted(perm) == list(range(len(terms.shape(x)))), "this is no order of the axes")
     for _ in range(MAX_COMPOSED):
-        if list(perm) == sorted(perm) or not (inner := _oldest_operand(terms, x, "Transpose")):
+        if list(perm) == sorted(perm) or not (inner := terms.oldest(x, "Transpose")):
             break
         x, perm = inner.children[0], composed(terms, inner.attrs["perm"], perm)
     shape = terms.shape(x)

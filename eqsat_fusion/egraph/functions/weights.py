@@ -16,7 +16,7 @@ from eqsat_fusion.egraph.functions.rounding import moderate
 from eqsat_fusion.egraph.store.guards import is_offset
 from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Terms, require
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.types import HALVES
+from eqsat_fusion.ir.types import HALVES, TensorType
 
 MAX_SCALED = 8  # ops between a scale and the weights that take it
 
@@ -125,18 +125,13 @@ def part_of_merged(terms: Terms, y: int, x: int) -> int:
     require(len(siblings) > 1 and y in ends_by_class, "the product has no sibling")
     merged = terms.apply("MatMul", x, terms.apply("Concat", *(s.weights for s in siblings), axis=1))
     if any(each.bias != ABSENT for each in siblings):
-        biases = [each.bias or _no_bias(terms, each.weights) for each in siblings]
+        # Adding −0 changes no number, not even the sign of a zero.
+        rows = [TensorType(terms.shape(s.weights)[1:], terms[y].type.dtype) for s in siblings]
+        biases = [s.bias or terms.filled(-0.0, row) for s, row in zip(siblings, rows, strict=True)]
         merged = terms.apply("Add", merged, terms.apply("Concat", *biases, axis=0))
     shape = terms.shape(y)
     starts = (*[0] * (len(shape) - 1), ends_by_class[y] - shape[-1])
     return terms.apply("Slice", merged, starts=starts, sizes=shape, steps=(1,) * len(shape))
-
-
-def _no_bias(terms: Terms, weights: int) -> int:
-    wanted = terms[weights].type
-    # Adding −0 changes no number, not even the sign of a zero.
-    zeros = np.full(wanted.sizes[1], -0.0).astype(wanted.dtype)
-    return terms.constant(Constant.of(zeros), key=("zeros", wanted))
 
 
 @function(TENSOR, "f64")

@@ -120,6 +120,11 @@ class Terms:
                 self.rely_on(member)
                 yield self.terms[member]
 
+    def oldest(self, term: int, *ops: str) -> Term | None:
+        """The class's application of these ops to the oldest operand, if that is older than it."""
+        nodes = [n for n in self.nodes(term, *ops) if self.find(n.children[0]) < self.find(term)]
+        return min(nodes, key=lambda node: self.find(node.children[0]), default=None)
+
     def rely_on(self, member: int) -> None:
         """Note the rules that made a term, or put it and its operands in their classes."""
         term = self.terms[member]
@@ -196,6 +201,11 @@ class Terms:
         if held != value and not (dtype in FLOATS and abs(held - value) <= abs(value) / 128):
             raise Refused(f"{dtype} cannot hold {value}")
         return self.constant(Constant.of(array))
+
+    def filled(self, value: float, wanted: TensorType) -> int:
+        require(wanted.is_static, "a constant needs a fixed size")
+        array = np.full(wanted.sizes, value).astype(wanted.dtype)
+        return self.constant(Constant.of(array), key=(repr(value), wanted))
 
     def apply(self, op: str, *operands: int, **attrs: Any) -> int:
         return self.add(op, OPS[op].attrs(attrs), operands)

@@ -90,10 +90,9 @@ class Assembly:
         return NodeBuilder(self._graph, covered[-1] if covered else "new", covered)
 
     def _rewritten(self, node: ENode, operands: list[Tensor]) -> Tensor:
-        build, eclass = self._builder(node), self._snapshot.classes[node.eclass]
-        result = build.add(node.op, *operands, **node.attrs)
-        if eclass.tensors and result.is_anonymous:
-            result.name, result.is_anonymous = eclass.tensors[0].name, False
+        result = self._builder(node).add(node.op, *operands, **node.attrs)
+        if tensors := self._snapshot.classes[node.eclass].tensors:
+            result.name, result.is_anonymous = tensors[0].name, False
         return result
 
     def _part(self, part: Part) -> Tensor:

@@ -40,10 +40,8 @@ class Options:
         self._seen = {self._signature(node) for node in snapshot.nodes if node.source}
         self._quantised = {snapshot.class_of[t] for t in quantised_tensors(snapshot.graph)}
 
-    def of(self, eclass: int) -> Iterator[ENode]:
-        for node in self._classes[eclass].nodes:
-            if node.source is not None or node.op == OUTPUT or self._is_allowed(node):
-                yield node
+    def of(self, eclass: int) -> list[ENode]:
+        return list(filter(self._is_allowed, self._classes[eclass].nodes))
 
     def _type(self, eclass: int) -> TensorType:
         return self._classes[eclass].type
@@ -52,6 +50,8 @@ class Options:
         return (node.op, *(self._type(child).known_dtype for child in node.children[:1]))
 
     def _is_allowed(self, node: ENode) -> bool:
+        if node.source is not None or node.op == OUTPUT:
+            return True
         if OPS[node.op].internal or not self._quantised.isdisjoint((node.eclass, *node.children)):
             return False
         if any(map(self._adds_weights, node.children)):

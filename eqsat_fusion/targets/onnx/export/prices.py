@@ -44,10 +44,8 @@ class Prices:
         products = [work for work in map(self._multiplies, nodes) if work] or [1]
         self._product = max(min(products), max(products) / _PRODUCT_RANGE)
 
-    def launches(self, node: ENode) -> int | None:
+    def _launches(self, node: ENode) -> int | None:
         """None if the opset cannot hold it."""
-        if node.is_foreign or node.op == OUTPUT:
-            return int(node.is_foreign and node.op != OUTPUT)
         if node.op in _ONE_LAUNCH:
             return 1
         given = node.source and node.source.source
@@ -57,9 +55,10 @@ class Prices:
         return 1 if launches is None and node.source else launches  # writing it will say why not
 
     def cost(self, node: ENode) -> float | None:
-        launches = self.launches(node)
-        if launches is None or node.is_foreign or node.op == OUTPUT:
-            return launches
+        if node.is_foreign or node.op == OUTPUT:
+            return int(node.is_foreign)
+        if (launches := self._launches(node)) is None:
+            return None
         return (
             launches * (1 + self.copying(node))
             + _SMALLEST_PRODUCT * self._multiplies(node) / self._product
