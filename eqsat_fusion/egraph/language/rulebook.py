@@ -121,20 +121,16 @@ def select(book: Rulebook, math: str, without: Iterable[str]) -> Rulebook:
     if math not in LABELS:
         raise unknown("math level", math, LABELS)
     left_out = {os.fspath(name) for name in as_list(without)}
-
-    def names(clause: Clause) -> tuple[str, ...]:
-        return clause.name, Path(clause.path).stem, Path(clause.path).name, clause.path
-
-    if left_out:
-        known = {name for clause in book.clauses for name in names(clause)}
-        for name in sorted(left_out - known):
-            choices = {name for clause in book.clauses for name in names(clause)[:2]}
-            raise unknown("rule or rule file", name, sorted(choices))
+    files = {path: Path(path) for path in {clause.path for clause in book.clauses}}
+    names = {path: {file.stem, file.name, path} for path, file in files.items()}
+    for name in sorted(left_out.difference(book.labels, *names.values())):
+        choices = {*book.labels, *(file.stem for file in files.values())}
+        raise unknown("rule or rule file", name, sorted(choices))
     allowed = LABELS[: LABELS.index(math) + 1]
     kept = (
         clause
         for clause in book.clauses
-        if clause.label in allowed and not (left_out and left_out.intersection(names(clause)))
+        if clause.label in allowed and left_out.isdisjoint((clause.name, *names[clause.path]))
     )
     return Rulebook(book.declarations, tuple(kept))
 
