@@ -22,6 +22,8 @@ from eqsat_fusion.targets.npu.hardware import Hardware
 
 
 class Outcome:
+    _is_export_late = False
+
     @no_full_collections()
     def __init__(
         self, saturated: Saturation, hardware: Hardware, request: Request, sources: Sources
@@ -84,8 +86,8 @@ class Outcome:
 
     @property
     def is_out_of_time(self) -> bool:
-        """Whether the time limit cut the choice of kernels short, in any body."""
-        return any(
+        """Whether the time limit cut the choice of kernels, or of an export's forms, short."""
+        return self._is_export_late or any(
             not scope.enumeration.is_complete or OUT_OF_TIME in scope.extraction.method
             for scope in self._searched.with_inner()
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -116,7 +117,10 @@ class Result(Outcome, Drawable):
     @no_full_collections()
     def _runtime_graph(self, opset: Opset, dialect: str) -> Graph:
         snapshot = self.saturated.symbolic_snapshot
-        return runtime_graph(snapshot, opset, dialect, self._request.time_limit)
+        started, limit = time.monotonic(), self._request.time_limit
+        graph = runtime_graph(snapshot, opset, dialect, limit)
+        self._is_export_late = time.monotonic() - started >= limit
+        return graph
 
     def _sized_for(self, inputs: Mapping[str, Any]) -> Result:
         """Kernels have sizes built in, so inputs of other sizes get a plan of their own."""

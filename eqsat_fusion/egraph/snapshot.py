@@ -11,10 +11,6 @@ from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType
 
-# A foreign node sits alone in a class with no type. Each of its outputs is an e-node of this op,
-# with that class as its child and the attribute `index`.
-OUTPUT = "Output"
-
 
 @dataclass(eq=False, slots=True)
 class ENode:

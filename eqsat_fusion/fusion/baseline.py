@@ -1,6 +1,7 @@
 """The input as it stands: one kernel an op, Reshapes free, under the same scheduler."""
 
-from eqsat_fusion.egraph.snapshot import OUTPUT, EClass, ENode, Snapshot
+from eqsat_fusion.egraph.snapshot import EClass, ENode, Snapshot
+from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.fusion.assembly import assemble
 from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Plan

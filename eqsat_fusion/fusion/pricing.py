@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.fusion.cuts import Cut
 from eqsat_fusion.fusion.forms import is_alias, kind_of
 from eqsat_fusion.fusion.names import class_names

@@ -245,6 +245,10 @@ def substitute(value: Any, sizes: Mapping[str, Dim]) -> Any:
     return sum(math.prod(map(factor_value, factors), start=c) for factors, c in value.terms)
 
 
+def ceil_div(amount: Any, unit: Any) -> Any:
+    return -(-amount // unit)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

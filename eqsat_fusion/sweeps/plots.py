@@ -8,6 +8,7 @@ import numpy as np
 
 from eqsat_fusion.explore.axes import RED, labelled, literal, new_axes, new_figure
 from eqsat_fusion.explore.graphs import byte_text
+from eqsat_fusion.ir.dims import ceil_div
 
 Row = dict[str, Any]
 SRAM, BANDWIDTH = "sram.bytes", "dram.bytes_per_cycle"
@@ -72,14 +73,14 @@ def _panel(axes: Any, rows: list[Row], across: str, lines: str) -> None:
     for number, ((value, own), colour) in enumerate(zip(groups, colours, strict=True)):
         columns = sorted(_grouped(own, lambda row: row[across]).items())
         best = [min(row["cycles"] for row in column) for _, column in columns]
-        label = _AXES[lines][1](value) if number % -(-len(groups) // 8) == 0 else None
+        label = _AXES[lines][1](value) if number % ceil_div(len(groups), 8) == 0 else None
         axes.plot([x for x, _ in columns], best, ".-", c=colour, label=label)
         axes.plot(*_points(own, across), ".", c=colour, alpha=0.25)
     front = _points(pareto_rows(rows), across)
     axes.plot(*front, "o", ms=9, mfc="none", mec=RED, label="Pareto front")
     axes.set_xscale("log", base=2)
     ticks = sorted({row[across] for row in rows})
-    ticks = ticks[:: -(-len(ticks) // 5)]
+    ticks = ticks[:: ceil_div(len(ticks), 5)]
     axes.set_xticks(ticks, map(_AXES[across][1], ticks), fontsize=9)
     cycles = [row["cycles"] for row in rows]
     if max(cycles) > 30 * min(cycles) > 0:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
+from eqsat_fusion.ir.dims import ceil_div
 
 ALIGNMENT = 64
 _TOP = 1 << 4096  # beyond any address, even of tensors that no machine could hold

@@ -1,1 +1,1 @@
-"""The op table as egglog's tables: graphs go in, and e-classes come out."""
+"""The op table as egglog's tables: its schema, and graphs as rows."""

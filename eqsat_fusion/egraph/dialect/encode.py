@@ -5,10 +5,9 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from eqsat_fusion.egraph.dialect import schema
-from eqsat_fusion.egraph.snapshot import OUTPUT
 from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS
 from eqsat_fusion.egraph.store.polynomial import ARITHMETIC
-from eqsat_fusion.egraph.store.terms import ABSENT, NO_TYPE, Term, Terms, tolerance
+from eqsat_fusion.egraph.store.terms import ABSENT, NO_TYPE, OUTPUT, Term, Terms, tolerance
 from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS, Kind

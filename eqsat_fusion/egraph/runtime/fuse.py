@@ -7,7 +7,8 @@ from typing import Any
 from eqsat_fusion.egraph.language.clauses import FACTS, Clause
 from eqsat_fusion.egraph.language.rulebook import Rulebook
 from eqsat_fusion.egraph.runtime.engine import engine_for
-from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.ops import OPS

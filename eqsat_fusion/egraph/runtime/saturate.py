@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from eqsat_fusion.egraph.dialect.decode import snapshot_of
 from eqsat_fusion.egraph.dialect.encode import Encoder, add_graph
 from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.language.clauses import EQUATIONS, FACTS, Clause, Effect, Output
 from eqsat_fusion.egraph.language.rulebook import Rulebook, read_book, rule_files, select
 from eqsat_fusion.egraph.runtime.apply import apply_match
+from eqsat_fusion.egraph.runtime.decode import snapshot_of
 from eqsat_fusion.egraph.runtime.engine import FEED, Database, engine_for
 from eqsat_fusion.egraph.runtime.fuse import add_fusion_facts
 from eqsat_fusion.egraph.snapshot import Iteration, Snapshot

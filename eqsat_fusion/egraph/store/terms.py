@@ -25,6 +25,9 @@ from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
 
+# A foreign node sits alone in a class with no type. Each of its outputs is an e-node of this op,
+# with that class as its child and the attribute `index`.
+OUTPUT = "Output"
 ABSENT = 0  # the term of an operand that is left out
 NO_ATTRS = Attrs()
 NO_TYPE = TensorType(None, None)

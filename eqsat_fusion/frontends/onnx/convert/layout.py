@@ -19,7 +19,15 @@ from eqsat_fusion.frontends.onnx.importer.scope import (
     Site,
 )
 from eqsat_fusion.frontends.onnx.limits import MAX_RANK
-from eqsat_fusion.ir.dims import Dim, Symbolic, call, exact_quotient, is_nonnegative, product
+from eqsat_fusion.ir.dims import (
+    Dim,
+    Symbolic,
+    call,
+    ceil_div,
+    exact_quotient,
+    is_nonnegative,
+    product,
+)
 from eqsat_fusion.ir.dims import symbols as symbols_in
 from eqsat_fusion.ir.ops.moves import PAD_MODES
 from eqsat_fusion.ir.tensor import Tensor
@@ -258,7 +266,7 @@ def _split(site: Site) -> Sequence[Tensor]:
         raise Inexpressible(SYMBOLIC)
     sizes = site.numbers(1, "split")
     if not sizes:
-        each = -(-total // count)
+        each = ceil_div(total, count)
         sizes = (*[each] * (count - 1), total - each * (count - 1))
     if len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
         raise Error(f"axis {axis} of {site.x.type} does not split into {count} of {list(sizes)}")

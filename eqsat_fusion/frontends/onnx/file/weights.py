@@ -25,6 +25,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx.limits import MAX_FOLDED_ELEMENTS, MAX_RANK
 from eqsat_fusion.frontends.onnx.protos import first_line, numpy_dtype, onnx_dtype, stored_tensors
 from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.types import DTYPES, TensorType
 
 
@@ -58,7 +59,7 @@ def packed_bytes(of: TensorType) -> int:
     bits = 8 * of.dtype.itemsize
     if of.dtype.type.__module__ == "ml_dtypes":
         bits = (ml_dtypes.iinfo if "int" in of.dtype.name else ml_dtypes.finfo)(of.dtype).bits
-    return -(-of.size * bits // 8)
+    return ceil_div(of.size * bits, 8)
 
 
 class _DataFile:

@@ -8,6 +8,7 @@ from typing import Any
 
 import halide as hl
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, clamped
@@ -16,7 +17,6 @@ from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, RegisterTile
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 # A smaller share of a Concat, such as its padding, is written by one thread.
 SMALLEST_SHARED_PART = 1 / 8

@@ -10,10 +10,10 @@ from typing import Any
 
 import halide as hl
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, Sources, position
 from eqsat_fusion.targets.cpu.codegen.values import Value, as_bits
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 LINE_BYTES = 64
 

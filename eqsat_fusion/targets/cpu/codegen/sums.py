@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import halide as hl
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
@@ -25,7 +26,6 @@ from eqsat_fusion.targets.cpu.codegen.values import Value
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.cpu.schedule.packing import Packing
 from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, RegisterTile, inside_panels
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 # Of all a tile's sums together. With more, their shared operands spill out of the registers.
 MOST_UNROLLED_TERMS = 128

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.evaluate import evaluate_op
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import OPS, Kind
@@ -23,7 +24,6 @@ from eqsat_fusion.ir.tensor import Tensor, copied
 from eqsat_fusion.ir.types import widened
 from eqsat_fusion.kernel.description import typed
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, permutation
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 MOST_PHASES = 16  # of a ConvTranspose; each is a loop nest to compile
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import halide as hl
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.targets.addresses import ALIGNMENT, Arena
 from eqsat_fusion.targets.cpu.codegen.values import stored_dtype
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 
 @dataclass(eq=False)

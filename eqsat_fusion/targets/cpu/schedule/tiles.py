@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.types import widened
@@ -14,7 +15,6 @@ from eqsat_fusion.targets.cpu.rewrite.forms import group_size, is_concat, is_con
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.host import Core
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 # Loops other than these two are named by an axis of the result.
 PANELS, TILES = -1, -2

@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.targets.npu.hardware.machine import Hardware
-
-
-def ceil_div(amount: Any, unit: Any) -> Any:
-    return -(-amount // unit)
 
 
 def itemsize(hardware: Hardware, dtype: np.dtype) -> int:

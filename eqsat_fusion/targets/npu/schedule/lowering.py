@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.strided import Box, volume
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
@@ -47,7 +48,7 @@ def validate_tiling(tiling: Tiling) -> None:
                 split.pieces * split.alignment >= measure(loop.interval.sources[0], outer)[1]
             )
         else:
-            complete = split.pieces <= rates.ceil_div(loop.interval.high, split.alignment)
+            complete = split.pieces <= ceil_div(loop.interval.high, split.alignment)
         if not complete:
             raise Error(f"bad tiling: {split} does not cover loop {index} of {loop.interval.high}")
 

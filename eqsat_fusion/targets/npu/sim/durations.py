@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.strided import box_shape, volume
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 from eqsat_fusion.targets.npu.isa.hazards import engine_numbers
 from eqsat_fusion.targets.npu.isa.table import Form, Routine
 from eqsat_fusion.targets.npu.isa.uops import Tile, Uop

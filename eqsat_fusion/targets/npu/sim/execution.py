@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.ops.spec import in_float32
 from eqsat_fusion.ir.strided import Box, box_shape, slices
@@ -13,7 +14,6 @@ from eqsat_fusion.kernel import interpreter, numpy_math
 from eqsat_fusion.kernel.bounds import needed_box
 from eqsat_fusion.kernel.interpreter import Frame
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 from eqsat_fusion.targets.npu.isa.uops import Chunk, Operation, Remote, Tile, Uop
 
 WIDEST_ITEM = 8

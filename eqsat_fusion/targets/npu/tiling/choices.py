@@ -13,8 +13,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div, holds_outputs
+from eqsat_fusion.targets.npu.hardware.rates import holds_outputs
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Interval, Split, measure
 from eqsat_fusion.targets.npu.tiling.nest import LoopKind, Nest, TileLoop
 

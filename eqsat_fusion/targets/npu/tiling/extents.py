@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.tiling.choices import Knob
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval, cut, measure
@@ -71,7 +72,7 @@ class Extents:
     @_remembered
     def lengths(self, interval: Interval, unit: int = 1) -> Lengths:
         if interval.loop == NO_LOOP:
-            length = rates.ceil_div(interval.high - interval.low, unit)
+            length = ceil_div(interval.high - interval.low, unit)
             return Lengths(length, length, 1, length)
         return _lengths(interval, self.knobs[interval.loop], unit)
 

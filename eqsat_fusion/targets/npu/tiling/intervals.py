@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.kernel.bounds import needed_range, needed_ranges
 from eqsat_fusion.kernel.description import AccessMap
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 
 NO_LOOP = -1
 # The halos of a loop with more pieces than this are estimated from a sample of them.

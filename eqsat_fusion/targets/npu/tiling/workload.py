@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
-from eqsat_fusion.targets.npu.hardware.rates import ceil_div
 from eqsat_fusion.targets.npu.tiling.choices import Knob
 from eqsat_fusion.targets.npu.tiling.extents import extents_of
 from eqsat_fusion.targets.npu.tiling.intervals import Access, fixed

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from eqsat_fusion.egraph import origins
-from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.frontends.onnx.file.weights import Stored
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Graph

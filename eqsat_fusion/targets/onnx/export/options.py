@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.frontends.onnx.file.weights import Sparse
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Symbolic

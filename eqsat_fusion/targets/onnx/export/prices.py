@@ -4,7 +4,8 @@ import functools
 import math
 import statistics
 
-from eqsat_fusion.egraph.snapshot import OUTPUT, ENode, Snapshot
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS, Kind
