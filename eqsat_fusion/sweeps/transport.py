@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 
 from eqsat_fusion.api import Saturated
+from eqsat_fusion.egraph.language.rulebook import Rulebook
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx.file.model import Model
 from eqsat_fusion.ir.constants import Constant
@@ -23,7 +24,7 @@ def _no_weights() -> np.ndarray:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Model):
+        if isinstance(value, Model | Rulebook):  # only an export reads them
             return type(None), ()
         if isinstance(value, Constant):
             data = value.value() if value.type.size <= KEPT_ELEMENTS else None

@@ -120,7 +120,7 @@ def test_a_sweep_is_exact_whenever_it_says_so(small_cycle, width, monkeypatch):
     verdicts = set()
     for problem, best in feasible(2):
         search = unsimplified(problem)
-        swept = frontier.sweep(search.graph, search.picks, frontier.Scope(width), math.inf)
+        swept = frontier.sweep(search.graph, search.picks, frontier.Breadth(width), math.inf)
         assert not swept.bound or same(search.graph.total(swept.picks), best)
         assert not swept.bound or same(swept.bound, best)
         verdicts.add(swept.bound == best or swept.bound > 0)
@@ -134,7 +134,7 @@ def test_a_sweep_that_assumes_classes_still_gives_a_true_bound(monkeypatch):
     loose = 0
     for problem, best in feasible():
         search = unsimplified(problem)
-        scope = frontier.Scope(1000, allowance=best / 2)
+        scope = frontier.Breadth(1000, allowance=best / 2)
         swept = frontier.sweep(search.graph, search.picks, scope, math.inf)
         assert swept.bound <= best * (1 + 1e-9)
         assert not swept.bound or search.graph.total(swept.picks) <= swept.bound + best * 0.501
