@@ -21,9 +21,9 @@ on, wherever the input is; it may not grow, nor move a product from integers to 
 The test suite takes the first 200."""
 
 
-def _is_clean(seed: int) -> bool:
+def _is_clean(seed: int, may_crash: bool) -> bool:
     try:
-        found = faults(Case(seed))
+        found = faults(Case(seed, may_crash))
     except Exception as error:
         found = {"optimize": f"{type(error).__name__}: {error}"}
     for stage, fault in found.items():
@@ -32,18 +32,20 @@ def _is_clean(seed: int) -> bool:
 
 
 def _clean_ones(seeds: list[int]) -> list[int]:
-    """In a process apart, as a runtime may crash."""
-    clean, remaining = [], iter(seeds)
-    while True:
+    """After a crash, the runtimes run apart, to tell a crash on the input from one on an export."""
+    clean, remaining, may_crash = [], list(seeds), False
+    while remaining:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for seed in remaining:
-                try:
-                    clean += [seed] if pool.submit(_is_clean, seed).result() else []
-                except BrokenProcessPool:
-                    print(f"seed {seed}: the process crashed", flush=True)
-                    break
-            else:
-                return clean
+            try:
+                while remaining:
+                    if pool.submit(_is_clean, remaining[0], may_crash).result():
+                        clean.append(remaining[0])
+                    remaining, may_crash = remaining[1:], False
+            except BrokenProcessPool:
+                if may_crash:
+                    print(f"seed {remaining.pop(0)}: the process crashed", flush=True)
+                may_crash = not may_crash
+    return clean
 
 
 def main() -> None:

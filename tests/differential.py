@@ -15,8 +15,8 @@ from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph
 from eqsat_fusion.targets.onnx.export import runtime_graph
 from eqsat_fusion.targets.onnx.write.model import to_model
 from tests import runtimes
+from tests.apart import apart
 from tests.fuzzer import random_inputs, random_model
-from tests.openvino_apart import openvino_apart
 
 NOISE = 1e-5  # the sum of a normalised row, for one, is all rounding error
 
@@ -33,8 +33,10 @@ def with_symbols(model, seed):
 class Case:
     """The random model of a seed, its inputs, and ONNX Runtime's answer."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, may_crash=False):
         self.seed, self.model = seed, random_model(seed)
+        # On some models with empty tensors, OpenVINO corrupts its heap.
+        self.may_crash = may_crash or _has_empty_tensors(self.model)
         self.inputs = random_inputs(self.model, seed)
         self.expected = runtimes.onnxruntime(self.model)(self.inputs)
         self.opset = self.model.opset_import[0].version
@@ -68,9 +70,8 @@ class Case:
         self.require_equal(runtimes.onnxruntime(exported)(self.inputs))
         if not is_portable:
             return
-        openvino = openvino_apart if _has_empty_tensors(self.model) else runtimes.openvino
-        for runtime in (openvino, runtimes.onnxruntime_optimizing):
-            self.require_no_worse(runtime, model, exported)
+        for runtime in (runtimes.openvino, runtimes.onnxruntime_optimizing):
+            self.require_no_worse(apart(runtime) if self.may_crash else runtime, model, exported)
         if any("Quantize" in node.op_type for node in model.graph.node):
             _require_integer_products(model, exported)
 

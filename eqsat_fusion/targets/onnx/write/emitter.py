@@ -30,6 +30,7 @@ class Emitter:
         self.pool: Pool = outer.pool if outer else Pool(names)
         self.nodes: list[NodeProto] = []
         self.stem = "value"  # of the names that are made up
+        self.has_transposed = False
         self._written: dict[Tensor, str] = {}
         # Where a size or a whole shape can be measured, and the results that are at hand.
         self._axes: ChainMap[Dim, tuple[str, int]] = (
@@ -92,6 +93,7 @@ class Emitter:
             value = float(value) if kinds.get(key) == 1 else value
             node.attribute.append(helper.make_attribute(key, value, attr_type=kinds.get(key)))  # type: ignore[arg-type]
         self.nodes.append(node)
+        self.has_transposed |= op == "Transpose"
         return node.output[0]
 
     def shape(self, dims: Sequence[Dim]) -> str:

@@ -38,7 +38,13 @@ class GraphWriter:
         for name, (_, tensor) in zip(outputs, graph.outputs, strict=True):
             if tensor not in wanted or name == tensor.name:
                 wanted[tensor] = name
-        for node in graph.live_nodes():
+        nodes = graph.live_nodes()
+        # OpenVINO mixes up a body's values if it reads an output, so that gets an Identity.
+        for node in nodes:
+            if isinstance(node.foreign, OnnxOp):
+                for tensor in node.foreign.by_slot(node.inputs)[1]:
+                    wanted.pop(tensor, None)
+        for node in nodes:
             self._node(node, [wanted.get(t) or out.names.fresh(t.name) for t in node.outputs])
         done = set()
         for name, (_, tensor) in zip(outputs, graph.outputs, strict=True):

@@ -115,6 +115,31 @@ def _extreme(out: Emitter, node: Node) -> str:
     return out.emit(node.op, *node.inputs)
 
 
+@_spells("Add", "Sub", "Mul", "Div")
+def _arithmetic(out: Emitter, node: Node) -> str:
+    """OpenVINO may take a folded constant of one element for a scalar, and so lose its axes."""
+    rank, operands = node.output.ndim, list[Tensor | str](node.inputs)
+    for at, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
+        is_folded = other.constant is not None and other.constant.recipe is not None
+        if is_folded and other.type.size == 1 and x.constant is None and x.ndim < rank:
+            operands[at] = out.emit("Unsqueeze", x, axes=list(range(rank - x.ndim)))
+    return out.emit(node.op, *operands)
+
+
+@_spells("MatMul")
+def _matmul(out: Emitter, node: Node) -> str:
+    """ONNX Runtime moves a Transpose into the MatMul after it, wrongly if that takes a vector."""
+    a, b = node.inputs
+    if not out.has_transposed or (a.ndim == 1) == (b.ndim == 1):
+        return out.emit(node.op, a, b)
+
+    def expand(attrs: Attrs, a: Tensor, b: Tensor) -> Tensor:
+        product = a.reshape((1, *a.shape)) @ b if a.ndim == 1 else a @ b.reshape((*b.shape, 1))
+        return product.reshape(node.output.shape)
+
+    return _expanded(out, node, expand)
+
+
 @_spells("Clip")
 def _clip(out: Emitter, node: Node) -> str:
     low, high = node.attrs["min"], node.attrs["max"]
@@ -176,7 +201,8 @@ def _expand(out: Emitter, node: Node) -> str:
         value = numpy_helper.from_array(x.constant.value().reshape(1))
         return out.emit("ConstantOfShape", out.shape(shape), value=value)
     padded = (1,) * (len(shape) - x.ndim) + x.shape
-    grown = [1 if new == old else new for new, old in zip(shape, padded, strict=True)]
+    # A 0 is stated, as OpenVINO may take a 1 to mean that the axis must grow.
+    grown = [1 if new == old != 0 else new for new, old in zip(shape, padded, strict=True)]
     return out.emit("Expand", x, out.shape(grown))
 
 
