@@ -312,3 +312,27 @@ def test_a_reshape_of_symbolic_sizes_keeps_its_constant():
         b = Reshape (n, back)  m = Mul (b, scale)  y = Add (m, bias)"""
     model = with_weights(unary(body, 17, constants, "b,4,s"), scale=(4, 1), bias=(4, 1))
     assert ops_of(optimized(model)) == ops_of(model)
+
+
+@pytest.mark.parametrize(
+    "low",
+    [
+        "Softmax <axis = 0> (t)",
+        "Softmax <axis = 1> (t)",
+        "ReduceSum (t, first)",
+        "Slice (t, first, one, first)",
+        "Pad (t, pads)",
+        "Concat <axis = 0> (t, t)",
+    ],
+)
+@pytest.mark.parametrize("perm", ["0, 2, 1", "1, 0, 2", "2, 0, 1", "1, 2, 0"])
+def test_a_transpose_keeps_the_axes_of_an_operand_of_lower_rank(low, perm):
+    rows = 2 if "Concat" in low else 4
+    inverse = np.argsort([int(axis) for axis in perm.split(",")]).tolist()
+    text = f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float[4, 4, 4] x, float[4, {rows}] z) => (float[4, 4, 4] y)
+        <int64[1] first = {{0}}, int64[1] one = {{1}}, int64[4] pads = {{1, 0, -1, 0}}> {{
+            a = Transpose <perm = {inverse}> (x)  t = Transpose (z)  b = {low}
+            sum = Add (a, b)  y = Transpose <perm = [{perm}]> (sum)
+        }}"""
+    optimized(onnx.parser.parse_model(text))

@@ -142,6 +142,9 @@ def _across(terms: Terms, view: ViewStep, node: Term) -> tuple[Attrs, list[ViewS
     """The attributes, and the views of the operands, that give the node's result in `view`."""
     result, attrs = node.type.shape, node.attrs
     require(0 not in result, "the tensor is empty")
+    # The Transpose of a broadcast may have more axes than the node, and numbers them otherwise.
+    is_wider = view.op == "Transpose" and len(view.argument) != len(result)
+    require(is_elementwise(node) or not is_wider, "the op has fewer axes than the view")
     if _is_reduction(terms, node):
         return _across_reduction(view, attrs, terms.shape(node.children[0]))
     if node.op in BY_AXIS:
