@@ -50,3 +50,14 @@ def test_the_export_is_as_right_as_the_input(name, runtime):
     expected = runtimes.onnxruntime(model)(feed)
     for found, wanted in zip(runtime(exported_alone(model))(feed), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
+def test_a_view_that_changes_nothing_stays_in_a_quantised_group():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
+        g (float[3, 2] x) => (float[3, 2] y)
+        <float s = {0.1}, uint8 z = {128}, int8[2, 2] w = {1, 2, 3, 4}, float[2] b = {1, 2}> {
+            q = QuantizeLinear (x, s, z)  d = DequantizeLinear (q, s, z)  flat = Flatten (d)
+            real = DequantizeLinear (w, s)  product = MatMul (flat, real)  y = Add (product, b)
+        }""")
+    written = [node.op_type for node in exported_alone(model).graph.node]
+    assert sorted(written) == sorted(node.op_type for node in model.graph.node)

@@ -219,4 +219,13 @@ class Site:
         return x if dtype == x.dtype else self.add("Cast", x, to=dtype.name)
 
     def reshaped(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
-        return x if tuple(shape) == x.shape else self.add("Reshape", x, shape=tuple(shape))
+        if tuple(shape) != x.shape:
+            return self.add("Reshape", x, shape=tuple(shape))
+        source = x.producer
+        while source is not None and source.op in ("Flatten", "Reshape", "Squeeze", "Unsqueeze"):
+            source = source.inputs[0].producer
+        self.require(
+            source is None or source.op != "DequantizeLinear",
+            "it changes nothing, but runtimes match its quantised group by it",
+        )
+        return x
