@@ -7,3 +7,7 @@ from tests.differential import Case, faults
 def test_random_models_give_onnx_runtimes_values(first):
     found = {seed: faults(Case(seed)) for seed in range(first, first + 25)}
     assert {seed: stages for seed, stages in found.items() if stages} == {}
+
+
+def test_a_quantised_product_with_folded_biases_stays_quantised():
+    assert faults(Case(7114)) == {}

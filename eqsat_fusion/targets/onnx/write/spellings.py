@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN, attribute_kinds, attributes, onnx_dtype
+from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph, Node
@@ -117,12 +118,17 @@ def _extreme(out: Emitter, node: Node) -> str:
 
 @_spells("Add", "Sub", "Mul", "Div")
 def _arithmetic(out: Emitter, node: Node) -> str:
-    """OpenVINO may take a folded constant of one element for a scalar, and so lose its axes."""
+    """Folding may give a constant leading axes of size 1, which runtimes handle badly."""
     rank, operands = node.output.ndim, list[Tensor | str](node.inputs)
     for at, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
-        is_folded = other.constant is not None and other.constant.recipe is not None
-        if is_folded and other.type.size == 1 and x.constant is None and x.ndim < rank:
+        if x.constant is not None or other.constant is None or other.constant.recipe is None:
+            continue
+        if x.ndim < rank and other.type.size == 1:  # OpenVINO may take it for a scalar
             operands[at] = out.emit("Unsqueeze", x, axes=list(range(rank - x.ndim)))
+        is_bias = node.op == "Add" and x.producer is not None and x.producer.op == "MatMul"
+        # ONNX Runtime's quantised products take a bias only as a vector.
+        if is_bias and x.ndim == other.ndim == 2 and other.shape[0] == 1:
+            operands[1 - at] = out.pool.name(Constant.of(other.constant.value()[0]), other.name)
     return out.emit(node.op, *operands)
 
 
