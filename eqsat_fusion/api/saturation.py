@@ -16,6 +16,7 @@ from eqsat_fusion.egraph import Limits, saturate_graph
 from eqsat_fusion.egraph.snapshot import Snapshot
 from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source, read_model
 from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph, load_near
+from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.graph import Graph
 
 log = logging.getLogger("eqsat_fusion")
@@ -45,6 +46,16 @@ class Settings:
             limits=limits,
             fusion=fusion,
         )
+
+
+def _axis_sizes(symbolic: Graph, sized: Graph) -> dict[str, int]:
+    """The size that each symbolic axis of an input has in the sized graph."""
+    return {
+        dim.name: size
+        for one, other in zip(symbolic.inputs, sized.inputs, strict=True)
+        for dim, size in zip(one.type.known_shape or (), other.type.known_shape or (), strict=True)
+        if isinstance(dim, Symbolic) and dim.name is not None and isinstance(size, int)
+    }
 
 
 class Saturation:
@@ -97,6 +108,7 @@ class Saturation:
             return self.snapshot
         log.info("saturating with symbolic sizes")
         graph = load_for_export(self.model, self.dims, self.shapes)
+        graph.set_nominal_sizes(self.nominal_sizes | _axis_sizes(graph, self.graph))
         # The halves of a norm serve only kernels: no export holds them.
         settings = replace(self.settings, without=(*self.settings.without, "split-norm"))
         return settings.saturate(graph, fusion=False)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+NOMINAL_SIZE = 128
+
 
 def _broadcast(a: int, b: int) -> int:
     return b if a == 1 else a
@@ -243,6 +245,13 @@ def substitute(value: Any, sizes: Mapping[str, Dim]) -> Any:
         return call(factor.function, *substitute((factor.left, factor.right), sizes))
 
     return sum(math.prod(map(factor_value, factors), start=c) for factors, c in value.terms)
+
+
+def nominal(dim: Dim, sizes: Mapping[str, int]) -> int:
+    """The dimension at these sizes, with `NOMINAL_SIZE` for any other symbol."""
+    if not isinstance(dim, Symbolic):
+        return dim
+    return substitute(dim, {name: sizes.get(name, NOMINAL_SIZE) for name in symbols(dim)})
 
 
 def ceil_div(amount: Any, unit: Any) -> Any:

@@ -100,6 +100,7 @@ class Graph(Drawable):
         # Every name in use. One tensor may have several, as after an Identity.
         self.tensors: dict[str, Tensor] = {}
         self.source: Any = None  # what an exporter should keep of the model file
+        self.nominal_sizes: dict[str, int] = {}  # at which forms are compared, by symbol
         self._node_names: set[str] = set()
         self._suffixes: dict[str, int] = {}
 
@@ -188,6 +189,12 @@ class Graph(Drawable):
     def show(self, around: str | Tensor | None = None, size: int | None = None) -> Any:
         """A view of the `size` ops nearest to the tensor `around`, or else to the output."""
         return view_of(self, around, size)
+
+    def set_nominal_sizes(self, sizes: dict[str, int]) -> None:
+        """For this graph and every body in it."""
+        self.nominal_sizes = sizes
+        for body in (body for node in self.nodes for body in node.bodies):
+            body.set_nominal_sizes(sizes)
 
     def live_nodes(self) -> list[Node]:
         """The nodes that an output depends on, in order."""

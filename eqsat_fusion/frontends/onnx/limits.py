@@ -8,5 +8,4 @@ MAX_PROTO_BYTES = (1 << 31) - 1  # protobuf's own; larger models keep their weig
 OLDEST_OPSET = 7
 
 NOMINAL_LEADING = 1
-NOMINAL_SIZE = 128
 ASSUMED_TRIPS = 16  # of a loop whose trip count is known only when it runs

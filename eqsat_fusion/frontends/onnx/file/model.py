@@ -26,7 +26,7 @@ from eqsat_fusion.frontends.onnx.file.wire import read_detached
 from eqsat_fusion.frontends.onnx.fitting import mask_lengths
 from eqsat_fusion.frontends.onnx.protos import first_line, initializers, nested_nodes, tensor_type
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Dim, Symbolic, substitute, symbol, symbols
+from eqsat_fusion.ir.dims import NOMINAL_SIZE, Dim, Symbolic, substitute, symbol, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.types import TensorType
 
@@ -108,9 +108,7 @@ class Model:
                 for name in sorted(symbols(dim)):
                     if default is not None and default.type.rank == declared.rank:
                         nominal[name] = default.type.sizes[axis]
-                    nominal.setdefault(
-                        name, limits.NOMINAL_SIZE if axis else limits.NOMINAL_LEADING
-                    )
+                    nominal.setdefault(name, NOMINAL_SIZE if axis else limits.NOMINAL_LEADING)
         return nominal
 
 

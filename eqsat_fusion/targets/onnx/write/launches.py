@@ -7,8 +7,7 @@ from onnx import NodeProto
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx import protos
-from eqsat_fusion.frontends.onnx.limits import NOMINAL_SIZE
-from eqsat_fusion.ir.dims import substitute, symbols
+from eqsat_fusion.ir.dims import NOMINAL_SIZE, substitute, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.types import Attrs, TensorType
 from eqsat_fusion.targets.onnx.write.emitter import Emitter
