@@ -13,7 +13,8 @@ ON_MODELS = (
     "cpu", "sweep", "faults",
 )  # fmt: skip
 ON_THEIR_OWN = (
-    "spellings", "opsets", "conformance", "fuzz", "systolic", "matmuls", "cpu_fuzz", "picture",
+    "spellings", "laws", "opsets", "conformance", "fuzz", "systolic", "matmuls", "cpu_fuzz",
+    "picture",
 )  # fmt: skip
 
 
