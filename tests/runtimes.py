@@ -15,7 +15,7 @@ PRODUCTS = {"Attention": 2, "MultiHeadAttention": 2}
 PRODUCTS |= {fused + op: 1 for op in ("Conv", "Gemm", "MatMul") for fused in ("", "Fused")}
 
 
-def _session(model, level, **settings):
+def session(model, level, **settings):
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -28,8 +28,8 @@ def _session(model, level, **settings):
 
 
 def onnxruntime(model, level="ORT_DISABLE_ALL"):
-    session = _session(model, level)
-    return lambda feed: session.run(None, feed)
+    opened = session(model, level)
+    return lambda feed: opened.run(None, feed)
 
 
 def onnxruntime_optimizing(model):
@@ -37,14 +37,18 @@ def onnxruntime_optimizing(model):
     return onnxruntime(model, "ORT_ENABLE_ALL")
 
 
-def openvino(model):
+def compiled(model):
     import openvino as ov
 
     core = ov.Core()
     content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    compiled = core.compile_model(core.read_model(content), "CPU", settings)
-    return lambda feed: compiled(feed).to_tuple()
+    return core.compile_model(core.read_model(content), "CPU", settings)
+
+
+def openvino(model):
+    run = compiled(model)
+    return lambda feed: run(feed).to_tuple()
 
 
 def reference(model):
@@ -57,5 +61,5 @@ def reference(model):
 def float_products(model, folder):
     """How many products ONNX Runtime leaves in floating point, with its optimisations on."""
     path = folder / "as_run.onnx"
-    _session(model, "ORT_ENABLE_EXTENDED", optimized_model_filepath=str(path))
+    session(model, "ORT_ENABLE_EXTENDED", optimized_model_filepath=str(path))
     return sum(PRODUCTS.get(node.op_type, 0) for node in nested_nodes(onnx.load(path).graph.node))

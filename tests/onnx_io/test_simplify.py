@@ -36,9 +36,9 @@ def test_a_new_node_records_its_origins():
     assert (relu.name, list(relu.input), list(relu.metadata_props)) == ("n_y", ["g"], [])
 
 
-@pytest.mark.parametrize("shape", ["2,5,16", "b,s,16"])
+@pytest.mark.parametrize("shape", ["5,16", "2,500,16", "b,s,16"])
 def test_a_product_and_its_bias_are_one_gemm(shape):
-    model = unary("p = MatMul (x, w)  y = Add (c, p)", 17, shape=shape)
+    model = unary("p = MatMul (x, w)  y = Add (c, p)", 17, shape=shape, result=shape[:-2] + "8")
     model = with_weights(model, w=(16, 8), c=(8,))
     found = ops_of(optimized(model))
     assert (found["Gemm"], found["Add"]) == (1, 0)
@@ -194,7 +194,8 @@ def test_a_guarded_attention_takes_a_mask_of_any_shape(mask):
     assert compare(*(reference_outputs(each, inputs) for each in (exported, model))).ok
 
 
-DENSE = with_weights(unary("p = MatMul (x, w)  y = Add (p, c)", 17), w=(6, 8), c=(8,))
+DENSE = unary("p = MatMul (x, w)  y = Add (p, c)", 17, shape="2,500,6")
+DENSE = with_weights(DENSE, w=(6, 8), c=(8,))
 
 
 @pytest.mark.parametrize(
@@ -231,7 +232,7 @@ def test_attention_leaves_a_quantised_group_whole():
 def test_the_onnxruntime_dialect_uses_its_fused_ops():
     body = """c = Conv (x, k)  r = Relu (c)  p = MatMul (r, w)  a = Add (p, b)  t = Tanh (a)
         s = Sigmoid (t)  y = Mul (t, s)"""
-    model = with_weights(unary(body, 17), k=(3, 4, 1), w=(6, 5), b=(5,))
+    model = with_weights(unary(body, 17, shape="400,4,6"), k=(3, 4, 1), w=(6, 5), b=(5,))
     exported = optimized(model, dialect="onnxruntime")
     assert ops_of(exported) == {"FusedConv": 1, "FusedGemm": 1, "QuickGelu": 1}
     assert opset_of(exported) == 17

@@ -1,4 +1,4 @@
-"""Chooses, for each e-class, the form with which a runtime launches the fewest nodes."""
+"""Chooses, for each e-class, the form that a runtime is estimated to run fastest."""
 
 import time
 from collections import Counter
@@ -12,11 +12,10 @@ from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.targets.onnx.export.assembly import Assembly
 from eqsat_fusion.targets.onnx.export.options import Options, Part, weight_uses
 from eqsat_fusion.targets.onnx.export.patterns import apply_patterns
-from eqsat_fusion.targets.onnx.export.prices import Prices
+from eqsat_fusion.targets.onnx.export.prices import PART, Prices
 from eqsat_fusion.targets.onnx.write.opsets import Opset, Target, target_for
 
 _ATTENTION_OPSET = 23
-_SPLIT_COST = 1.05  # a lone Slice stays one
 
 
 def runtime_graph(
@@ -76,14 +75,14 @@ def _chosen(
         for node in options.of(number):
             if (cost := prices.cost(node)) is not None:
                 entries.append((Choice(number, cost, node.children), node))
-    # A Split is a class of its own, from which its parts follow for free.
+    # A Split is a class of its own, which its parts share.
     splits: dict[tuple[object, ...], int] = {}
     for part in dict.fromkeys(options.parts()):
         key = (part.node.children, part.axis, part.sizes)
         if key not in splits:
             splits[key] = len(snapshot.classes) + len(splits)
-            entries.append((Choice(splits[key], _SPLIT_COST, part.node.children), None))
-        entries.append((Choice(part.node.eclass, prices.copying(part.node), (splits[key],)), part))
+            entries.append((Choice(splits[key], prices.split(part), part.node.children), None))
+        entries.append((Choice(part.node.eclass, PART, (splits[key],)), part))
     roots = tuple(dict.fromkeys(snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs))
     problem = Problem([choice for choice, _ in entries], roots)
     picks = extract(problem, "auto", max(0.0, deadline - time.monotonic())).choices

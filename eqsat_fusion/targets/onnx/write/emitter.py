@@ -13,7 +13,7 @@ from onnx import NodeProto, helper
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx import protos
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Dim, Factor, Shape, Symbolic, is_nonnegative
+from eqsat_fusion.ir.dims import Dim, Factor, Shape, Symbolic, as_call, is_nonnegative
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import INT64
 from eqsat_fusion.targets.onnx.write.opsets import BECAME_INPUTS, Target
@@ -59,7 +59,15 @@ class Emitter:
         if tensor.type.known_shape and not tensor.type.is_static and not is_filled:
             self._shaped.setdefault(tensor.shape, name)
             for axis, dim in enumerate(tensor.shape):
-                self._axes.setdefault(dim, (name, axis))
+                if not self._is_better_computed(dim):
+                    self._axes.setdefault(dim, (name, axis))
+
+    def _is_better_computed(self, dim: Dim) -> bool:
+        """Two sizes first meet where a mask is added, and a Shape there would stop a fusion."""
+        call = as_call(dim)
+        if call is None or call.function != "broadcast":
+            return False
+        return all(x in self._axes or self._is_better_computed(x) for x in (call.left, call.right))
 
     def constant(self, value: Any, dtype: Any = INT64) -> str:
         array = np.array(value, dtype)

@@ -1,14 +1,16 @@
-"""How many nodes that launch work a model has, or an op becomes."""
+"""How many nodes that launch work a model has, and which nodes an op becomes."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from onnx import NodeProto
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx import protos
-from eqsat_fusion.ir.dims import NOMINAL_SIZE, substitute, symbols
-from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.dims import Dim, symbols
+from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType
 from eqsat_fusion.targets.onnx.write.emitter import Emitter
 from eqsat_fusion.targets.onnx.write.opsets import Target
@@ -26,20 +28,39 @@ def count_launches(nodes: Iterable[NodeProto]) -> int:
     )
 
 
-def at_nominal_sizes(value: tuple) -> tuple:
-    return substitute(value, dict.fromkeys(symbols(value), NOMINAL_SIZE))
+class Written(NamedTuple):
+    """What an op of the table becomes in a file."""
+
+    steps: tuple[Node, ...]  # the ops of the table that each became a node
+    helpers: int  # the other nodes; a vector of symbolic sizes counts as one, as layers share them
+
+
+class _Draft(Emitter):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, Names())
+        self.steps: list[Node] = []
+        self._count = 0
+
+    def bind(self, tensor: Tensor, name: str) -> None:
+        super().bind(tensor, name)
+        if tensor.producer is not None and len(self.nodes) > self._count:
+            self.steps.append(tensor.producer)
+            self._count = len(self.nodes)
+
+    def shape(self, dims: Sequence[Dim]) -> str:
+        return self.emit("Shape", "x") if symbols(tuple(dims)) else super().shape(dims)
 
 
 @functools.lru_cache(maxsize=4096)
-def launches_of(op: str, attrs: Attrs, types: tuple[TensorType, ...], target: Target) -> int | None:
-    """The launches that an op of the table is written as; None if it cannot be written."""
-    scratch, out = Graph(), Emitter(target, Names())
+def written(op: str, attrs: Attrs, types: tuple[TensorType, ...], target: Target) -> Written | None:
+    """None if the op cannot be written."""
+    scratch, out = Graph(), _Draft(target)
     for operand in types:
-        tensor = scratch.add_input("x", TensorType(at_nominal_sizes(operand.shape), operand.dtype))
+        tensor = scratch.add_input("x", operand)
         out.bind(tensor, tensor.name)
-    sized = dict(zip(attrs, at_nominal_sizes(tuple(attrs.values())), strict=True))
     try:
-        spell(out, scratch.add(op, scratch.inputs, sized).producer)
+        result = scratch.add(op, scratch.inputs, attrs)
+        out.bind(result, spell(out, result.producer))
     except Error:
         return None
-    return count_launches(out.nodes)
+    return Written(tuple(out.steps), len(out.nodes) - len(out.steps))

@@ -154,6 +154,14 @@ def _clip(out: Emitter, node: Node) -> str:
     return out.emit("Clip", *node.inputs, min=low, max=high)
 
 
+@_spells("Concat")
+def _concat(out: Emitter, node: Node) -> str:
+    """A last axis that was given as -1 stays so: OpenVINO finds a rotary embedding only then."""
+    axis, given = node.attrs["axis"], node.source
+    is_last = given is not None and given.op_type == "Concat" and attributes(given)["axis"] == -1
+    return out.emit("Concat", *node.inputs, axis=-1 if is_last and out.opset >= 11 else axis)
+
+
 @_spells("Reshape")
 def _reshape(out: Emitter, node: Node) -> str:
     (x,), shape = node.inputs, node.output.shape
