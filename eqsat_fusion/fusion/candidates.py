@@ -8,7 +8,14 @@ from collections.abc import Collection, Iterator
 
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.cuts import ANCHORS, Cut, joined
-from eqsat_fusion.fusion.forms import Forms, is_alias, is_reduction, is_statistics, kind_of
+from eqsat_fusion.fusion.forms import (
+    FUNCTIONS,
+    Forms,
+    is_alias,
+    is_reduction,
+    is_statistics,
+    kind_of,
+)
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 from eqsat_fusion.fusion.ranking import Flows, Ranked, best_first
@@ -26,6 +33,7 @@ class Enumeration:
     """`candidates` has the ways to store each class. `failures` says why one op alone has none.
 
     A kernel is left out if smaller ones do the same for less, except under a user's cost function.
+    Where `forms` is as it was for an `earlier` enumeration, that one's cuts are taken over.
     """
 
     def __init__(
@@ -36,6 +44,7 @@ class Enumeration:
         inline: Collection[int],
         cuts: int,
         deadline: float,
+        earlier: Enumeration | None = None,
     ) -> None:
         self.forms, self.pricer = forms, pricer
         self.keep, self.inline = frozenset(keep), frozenset(inline)
@@ -43,25 +52,41 @@ class Enumeration:
         self.failures: dict[ENode, Unschedulable] = {}
         self.is_complete = True
         self._flows = Flows(forms, pricer)
-        self._work: dict[ENode, float] = {}
+        self._work: dict[ENode, float] = dict(earlier._work) if earlier else {}
         self._offered: dict[int, list[Ranked]] = {}  # the cuts that a reader may grow
         self._roots = frozenset(forms.roots)
-        for eclass in forms.nodes:
+        changed = forms.unlike(earlier.forms) if earlier else set()
+        unsettled: set[int] = set()  # their readers have other cuts to grow than they had earlier
+        for eclass, nodes in forms.nodes.items():
+            is_same = eclass not in changed and all(unsettled.isdisjoint(n.children) for n in nodes)
+            if earlier and is_same and eclass not in self.inline:
+                self._take_over(eclass, earlier)
+                continue
             self.is_complete = self.is_complete and time.monotonic() < deadline
             self._visit(eclass, cuts if self.is_complete else min(cuts, LATE_CUTS))
+            if earlier and (
+                eclass in changed
+                or self._offers(eclass) != earlier._offers(eclass)
+                or not all(changed.isdisjoint(each.cut.nodes) for each in self._offered[eclass])
+            ):
+                unsettled.add(eclass)
+
+    def _offers(self, eclass: int) -> set[frozenset[ENode]]:
+        return {frozenset(each.cut.nodes.values()) for each in self._offered[eclass]}
+
+    def _take_over(self, eclass: int, earlier: Enumeration) -> None:
+        self._offered[eclass] = earlier._offered[eclass]
+        candidates = self.candidates[eclass] = earlier.candidates[eclass]
+        self._flows.settle(eclass, [each for each in candidates if len(each.outputs) == 1])
 
     def _visit(self, eclass: int, limit: int) -> None:
         candidates = self.candidates[eclass] = []
         offered = self._offered[eclass] = []
         grown = [cut for node in self.forms.nodes[eclass] for cut in self._start(node, limit)]
         forced = [ranked for ranked in grown if self.inline and self._is_forced(ranked.cut)]
-        if any(map(is_reduction, self.forms.nodes[eclass])):
+        for whole in filter(is_reduction, self.forms.nodes[eclass]):
             # A norm's parts are for use apart: in one kernel they are the norm again.
-            grown = [
-                ranked
-                for ranked in grown
-                if is_reduction(ranked.cut.root) or not any(map(is_reduction, ranked.cut.anchors))
-            ]
+            grown = [ranked for ranked in grown if not self._respells(ranked.cut, whole)]
         offered += (ranked for ranked in forced[: 4 * limit + 4] if self._price(ranked))
         few = math.ceil(limit / 8)
         free = [each for each in grown if each not in forced and self._leaks(each.cut) <= few]
@@ -80,6 +105,13 @@ class Enumeration:
             offered.clear()
         if eclass in self.inline:
             candidates.clear()
+
+    def _respells(self, cut: Cut, whole: ENode) -> bool:
+        """Whether the cut does in parts what a reduction of its class does in one op."""
+        # A norm may also stand on the other side of a Transpose, where only the size is the same.
+        key = self.pricer.bytes.__getitem__ if whole.op in FUNCTIONS else self.forms.storage
+        reduced = (key(anchor.children[0]) for anchor in cut.anchors if is_reduction(anchor))
+        return not is_reduction(cut.root) and key(whole.children[0]) in reduced
 
     def _start(self, node: ENode, limit: int) -> list[Ranked]:
         """Enter the node alone, and give the larger cuts that end in it."""

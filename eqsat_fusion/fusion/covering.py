@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from eqsat_fusion.extract import Choice, Problem
-from eqsat_fusion.fusion.candidates import Enumeration
+from eqsat_fusion.fusion.passes import Pool
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 
 # Between plans of equal cost, take fewer ops, and then the input's own. Both are exact in binary.
@@ -21,6 +21,7 @@ class Covering:
 
     problem: Problem
     candidates: list[Candidate | None]  # by node; None for such a free one
+    layer_ends: list[int]  # how many of the nodes each layer of rules but the last has
 
     def chosen(self, choices: Mapping[int, int]) -> list[tuple[Candidate, set[int]]]:
         """The kernels in launch order, each with the classes that others take from it."""
@@ -42,20 +43,23 @@ def _cost(candidate: Candidate, pricer: Pricer) -> float:
     return pricer.objective.of(pricer.kernel(candidate), candidate.cost)
 
 
-def covering(enumeration: Enumeration) -> Covering:
-    forms, names = enumeration.forms, list(enumeration.pricer.names)
+def covering(pool: Pool) -> Covering:
+    forms, names = pool.forms, list(pool.pricer.names)
     nodes: list[Choice] = []
     candidates: list[Candidate | None] = []
-    for eclass, options in enumeration.candidates.items():
-        for candidate in options:
-            if (cost := _cost(candidate, enumeration.pricer)) == math.inf:
-                continue
-            children = tuple(dict.fromkeys(c for c in candidate.inputs if c in forms.nodes))
-            owner = eclass if len(candidate.outputs) == 1 else len(names)
-            nodes.append(Choice(owner, cost, children, "+".join(n.op for n in candidate.nodes)))
-            candidates.append(candidate)
-            if owner != eclass:
-                names.append(f"{names[eclass]}:kernel.{owner}")
-                nodes += [Choice(output, 0.0, (owner,), "output") for output in candidate.outputs]
-                candidates += [None] * len(candidate.outputs)
-    return Covering(Problem(nodes, forms.roots, names), candidates)
+    layer_ends = []
+    for index, candidate in enumerate(pool.found):
+        if index in pool.layer_ends:
+            layer_ends.append(len(nodes))
+        if (cost := _cost(candidate, pool.pricer)) == math.inf:
+            continue
+        eclass = candidate.cut.root.eclass
+        children = tuple(dict.fromkeys(c for c in candidate.inputs if c in forms.nodes))
+        owner = eclass if len(candidate.outputs) == 1 else len(names)
+        nodes.append(Choice(owner, cost, children, "+".join(n.op for n in candidate.nodes)))
+        candidates.append(candidate)
+        if owner != eclass:
+            names.append(f"{names[eclass]}:kernel.{owner}")
+            nodes += [Choice(output, 0.0, (owner,), "output") for output in candidate.outputs]
+            candidates += [None] * len(candidate.outputs)
+    return Covering(Problem(nodes, forms.roots, names), candidates, layer_ends)

@@ -1,11 +1,14 @@
 """The e-nodes that kernels are built from, in order, and who reads each class."""
 
+from __future__ import annotations
+
+import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
-from eqsat_fusion.extract import Choice, Problem, extract
+from eqsat_fusion.extract import Choice, Infeasible, Problem, extract
 from eqsat_fusion.ir.ops import OPS, Kind
 
 # One of these does the work of the formula that it was recognised in, in fewer steps. They go
@@ -39,15 +42,26 @@ def is_statistics(node: ENode) -> bool:
 
 
 class Forms:
-    """`nodes` lists each class that the roots may need, children first as far as cycles allow."""
+    """`nodes` lists each class that the roots may need, children first as far as cycles allow.
 
-    def __init__(self, snapshot: Snapshot, roots: Iterable[int]) -> None:
+    They are taken from `admitted`, and none of those of `including` is left out.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        roots: Iterable[int],
+        admitted: Collection[ENode],
+        including: Forms | None = None,
+    ) -> None:
         self.snapshot = snapshot
         self.roots = tuple(root for root in dict.fromkeys(roots) if snapshot.classes[root].nodes)
-        self._shortest = _shortest_forms(snapshot, self.roots)
-        usable = self._reachable()
+        self._admitted = _computable(snapshot, admitted)
+        self._shortest = greedy_program(snapshot, self._admitted, self.roots, _length)
+        usable = self._reachable(including.nodes if including else {})
         self.position = {eclass: at for at, eclass in enumerate(_ordered(usable))}
-        self.nodes = {eclass: usable[eclass] for eclass in self.position}
+        self.nodes: dict[int, list[ENode]] = {eclass: usable[eclass] for eclass in self.position}
+        self.node_set = {node for nodes in self.nodes.values() for node in nodes}
         # Sharing is judged in the shortest program; a class outside it counts all its readers.
         self.readers: dict[int, set[int]] = defaultdict(set)
         for eclass, nodes in self.nodes.items():
@@ -73,6 +87,27 @@ class Forms:
         """Whether the shortest program computes this class."""
         return eclass in self._shortest
 
+    def unlike(self, other: Forms) -> set[int]:
+        """The classes whose nodes or readers differ there, and those that close a cycle."""
+        renewed = {
+            eclass
+            for eclass, nodes in self.nodes.items()
+            if set(nodes) != set(other.nodes.get(eclass, ()))
+        }
+        return renewed | {
+            eclass
+            for eclass, nodes in self.nodes.items()
+            if self.readers[eclass] != other.readers.get(eclass, set())
+            or self.is_needed(eclass) != other.is_needed(eclass)
+            or not renewed.isdisjoint(self.readers[eclass])
+            or any(
+                forms.position.get(child, -1) >= forms.position.get(eclass, 0)
+                for forms in (self, other)
+                for node in nodes
+                for child in node.children
+            )
+        }
+
     def recognised(self) -> Counter[str]:
         """The functions that the rules found spelled out, by op."""
         nodes = (node for eclass in self.snapshot.classes for node in eclass.nodes)
@@ -96,21 +131,22 @@ class Forms:
                 seen |= below
         return False
 
-    def _reachable(self) -> dict[int, list[ENode]]:
+    def _reachable(self, included: Mapping[int, list[ENode]]) -> dict[int, list[ENode]]:
         usable: dict[int, list[ENode]] = {}
         stack = list(self.roots)
         while stack:
             eclass = stack.pop()
             if eclass not in usable and self.snapshot.classes[eclass].nodes:
-                usable[eclass] = self._without_spelled_out(eclass)
+                nodes = [*self._without_spelled_out(eclass), *included.get(eclass, ())]
+                usable[eclass] = list(dict.fromkeys(nodes))
                 stack += [child for node in usable[eclass] for child in node.children]
         return usable
 
     def _without_spelled_out(self, eclass: int) -> list[ENode]:
         """The class's nodes, less the formulas that spell out a function which was recognised."""
-        classes, shortest = self.snapshot.classes, self._shortest.get(eclass)
+        admitted, shortest = self._admitted, self._shortest.get(eclass)
         distinct: dict[Any, ENode] = {}
-        for node in [*filter(None, [shortest]), *classes[eclass].nodes]:
+        for node in [*filter(None, [shortest]), *admitted[eclass]]:
             # By name: a scalar body does not say that it commutes.
             operands = sorted(node.children) if node.op in ("Add", "Mul") else node.children
             distinct.setdefault((node.op, node.attrs, *operands), node)
@@ -118,7 +154,7 @@ class Forms:
         functions = [node for node in nodes if node.op in FUNCTIONS]
         if not functions and shortest is not None and shortest.source is None:
             functions = [
-                n for c in shortest.children for n in classes[c].nodes if n.op in FUNCTIONS
+                n for c in shortest.children for n in admitted.get(c, ()) if n.op in FUNCTIONS
             ]
             functions += [shortest] * bool(functions)
         if not functions:
@@ -127,7 +163,7 @@ class Forms:
         names = {function.op for function in functions}
 
         def is_operand(child: int) -> bool:
-            forms = classes[child].nodes
+            forms = admitted.get(child, ())
             return child in arguments or not forms or any(node.op in names for node in forms)
 
         return [
@@ -140,22 +176,47 @@ class Forms:
         ]
 
 
-def _shortest_forms(snapshot: Snapshot, roots: tuple[int, ...]) -> dict[int, ENode]:
-    """A program of few ops, which keeps to the input's own nodes where it can."""
+def _length(node: ENode) -> float:
+    """For a program of few ops, which keeps to the input's own nodes where it can."""
+    return (0.25 if is_alias(node) else 1) + 0.01 * (node.source is None)
+
+
+def greedy_program(
+    snapshot: Snapshot,
+    nodes: Mapping[int, list[ENode]],
+    roots: tuple[int, ...],
+    cost: Callable[[ENode], float],
+) -> dict[int, ENode]:
+    """A node for each class that a cheap program needs. Empty if none has a finite cost."""
     classes = snapshot.classes
-    nodes = [node for eclass in classes for node in eclass.nodes]
+    costs = ((node, cost(node)) for options in nodes.values() for node in options)
+    priced = [(node, price) for node, price in costs if price < math.inf]
     choices = [
-        Choice(
-            node.eclass,
-            (0.25 if is_alias(node) else 1) + 0.01 * (node.source is None),
-            tuple(child for child in node.children if classes[child].nodes),
-        )
-        for node in nodes
+        Choice(node.eclass, price, tuple(child for child in node.children if classes[child].nodes))
+        for node, price in priced
     ]
     if not roots:
         return {}
-    chosen = extract(Problem(choices, roots), "greedy").choices
-    return {eclass: nodes[index] for eclass, index in chosen.items()}
+    try:
+        chosen = extract(Problem(choices, roots), "greedy").choices
+    except Infeasible:
+        return {}
+    return {eclass: priced[index][0] for eclass, index in chosen.items()}
+
+
+def _computable(snapshot: Snapshot, admitted: Collection[ENode]) -> dict[int, list[ENode]]:
+    """The admitted nodes by class, less those with an operand that no admitted node can make."""
+    nodes = {
+        index: [node for node in eclass.nodes if node in admitted]
+        for index, eclass in enumerate(snapshot.classes)
+        if eclass.nodes
+    }
+    lost = nodes.keys() - _grounded(nodes)
+    return {
+        eclass: [node for node in options if lost.isdisjoint(node.children)]
+        for eclass, options in nodes.items()
+        if eclass not in lost
+    }
 
 
 def _grounded(nodes: dict[int, list[ENode]]) -> list[int]:

@@ -5,25 +5,27 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from eqsat_fusion.egraph import origins, rules_used
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import Extraction, Infeasible, Problem, extract
 from eqsat_fusion.fusion.assembly import Steps, assemble
-from eqsat_fusion.fusion.candidates import DEFAULT_CUTS, Enumeration
-from eqsat_fusion.fusion.covering import covering
+from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
+from eqsat_fusion.fusion.covering import Covering, covering
 from eqsat_fusion.fusion.cuts import joins
-from eqsat_fusion.fusion.forms import Forms
 from eqsat_fusion.fusion.names import places
 from eqsat_fusion.fusion.objective import SPEED, Objective
+from eqsat_fusion.fusion.passes import Pool
 from eqsat_fusion.fusion.plan import Plan
 from eqsat_fusion.fusion.pricing import Pricer
 from eqsat_fusion.fusion.target import Target
 
 Extractor = str | Callable[[Problem], Mapping[int, int]]
 ENUMERATION_SHARE = 0.7  # of the time limit; after it, fewer cuts are kept
+WHOLE_SHARE = 0.7  # of the time then left, for the search among all layers' candidates
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Selection:
     """The plan for one graph, with how it came about."""
 
     plan: Plan
-    enumeration: Enumeration
+    enumeration: Pool
     problem: Problem
     extraction: Extraction
     steps: Steps
@@ -111,14 +113,13 @@ class Planner:
                 if is_stored:
                     raise Error(f"{name!r} cannot be inlined: {reason}; take it out of inline")
 
-    def enumerate(self, snapshot: Snapshot, also: tuple[int, ...] = ()) -> Enumeration:
+    def enumerate(self, snapshot: Snapshot, also: tuple[int, ...] = ()) -> Pool:
         keep = [eclass for scope, eclass in self.kept if scope is snapshot]
         inline = [eclass for scope, eclass in self.inlined if scope is snapshot]
         outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
-        forms = Forms(snapshot, [*outputs, *keep, *also])
-        request = self.request
+        roots, request = [*outputs, *keep, *also], self.request
         pricer = Pricer(snapshot, request.target, request.objective, request.keep)
-        return Enumeration(forms, pricer, keep, inline, request.cuts, self.enumeration_deadline)
+        return Pool(pricer, roots, keep, inline, request.cuts, self.enumeration_deadline)
 
     def select(self, snapshot: Snapshot) -> Selection:
         started = time.perf_counter()
@@ -132,9 +133,8 @@ class Planner:
             if node.bodies
         }
         started = time.perf_counter()
-        left = max(0.0, self.deadline - time.monotonic())
         try:
-            extraction = extract(cover.problem, self.request.extractor, left)
+            extraction = self._extract(cover)
         except Infeasible as failure:
             raise self._impossible(enumeration, enumeration.pricer.names[failure.eclass]) from None
         steps = cover.chosen(extraction.choices)
@@ -153,7 +153,25 @@ class Planner:
             seconds = {stage: seconds[stage] + body.seconds[stage] for stage in seconds}
         return Selection(plan, enumeration, cover.problem, extraction, steps, bodies, seconds)
 
-    def _impossible(self, enumeration: Enumeration, root: str) -> Error:
+    def _extract(self, cover: Covering) -> Extraction:
+        """A search that stops short of the optimum may do better among fewer candidates."""
+        problem, extractor = cover.problem, self.request.extractor
+        ends = cover.layer_ends if extractor == "auto" else []
+        best = extract(problem, extractor, self._time_left() * (WHOLE_SHARE if ends else 1))
+        for end in reversed(ends):
+            if best.gap == 0:
+                break
+            with suppress(Infeasible):
+                part = replace(problem, nodes=problem.nodes[:end])
+                other = extract(part, extractor, self._time_left())
+                if other.cost < best.cost:
+                    best = replace(best, choices=other.choices, cost=other.cost)
+        return best
+
+    def _time_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    def _impossible(self, enumeration: Pool, root: str) -> Error:
         snapshot = enumeration.forms.snapshot
         inlined = [name for (scope, _), name in self.inlined.items() if scope is snapshot]
         if inlined:
