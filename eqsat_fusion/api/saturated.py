@@ -12,7 +12,7 @@ from eqsat_fusion.api.arguments import checked_count, names
 from eqsat_fusion.api.result import Result, target_for
 from eqsat_fusion.api.saturation import Saturation
 from eqsat_fusion.display import Drawable
-from eqsat_fusion.egraph import provably_equal
+from eqsat_fusion.egraph import Step, prove
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.errors import Error, checked_seconds, unknown
 from eqsat_fusion.files import PathLike
@@ -95,16 +95,22 @@ class Saturated(Saturation, Drawable):
 
     def equal(self, one: str | Tensor, other: str | Tensor) -> bool:
         """Whether the rules prove two tensors equal. Each is a name, or an expression."""
+        return self.prove(one, other) is not None
+
+    def prove(self, one: str | Tensor, other: str | Tensor) -> list[Step] | None:
+        """The steps from one tensor to the other, or None if the rules do not connect them."""
         graphs = {side.graph for side in (one, other) if isinstance(side, Tensor)} or {self.graph}
         if len(graphs) > 1:
             raise Error("the two expressions belong to different graphs; build both in one")
         question = copy.copy(graphs.pop())
         sides = [s if isinstance(s, Tensor) else _tensor_in(question, s) for s in (one, other)]
         if all(side in self.snapshot.class_of for side in sides):
-            return provably_equal(self.snapshot, *(self.snapshot.class_of[side] for side in sides))
+            steps = prove(self.snapshot, *sides)
+            if steps is not None or sides[0].type != sides[1].type:
+                return steps
         question.outputs = [(side.name, side) for side in sides]
-        answer = self.settings.saturate(load_graph(question), fusion=False)
-        return provably_equal(answer, *(answer.class_of[t] for _, t in answer.graph.outputs))
+        answer = self.settings.saturate(load_graph(question), fusion=False, is_question=True)
+        return prove(answer, *(tensor for _, tensor in answer.graph.outputs))
 
     def show(
         self,

@@ -31,7 +31,7 @@ class Settings:
     node_limit: int | None
     iteration_limit: int | None
 
-    def saturate(self, graph: Graph, fusion: bool = True) -> Snapshot:
+    def saturate(self, graph: Graph, fusion: bool = True, is_question: bool = False) -> Snapshot:
         limits = Limits(seconds=self.time_limit)
         if self.node_limit is not None:
             limits = replace(limits, nodes=checked_count("node_limit", self.node_limit))
@@ -45,6 +45,7 @@ class Settings:
             without=self.without,
             limits=limits,
             fusion=fusion,
+            is_question=is_question,
         )
 
 
@@ -93,6 +94,11 @@ class Saturation:
         return dict(
             sum((Counter(i.matches) for i in self.snapshot.iterations), Counter()).most_common()
         )
+
+    @property
+    def rule_drops(self) -> dict[str, dict[str, int]]:
+        """For each rule that had matches dropped: the reasons, and how often each held."""
+        return {rule: dict(why.most_common()) for rule, why in self.snapshot.drops.items()}
 
     @property
     def rule_times(self) -> dict[str, float]:

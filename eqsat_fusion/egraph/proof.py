@@ -1,54 +1,75 @@
-"""Equality of two e-classes modulo the laws of sums and products.
+"""The chain of rules from one term to an equal one."""
 
-Saturation does not join such classes: a model may hold two of them because they round differently,
-as x and (x + c) − c do. A question about them has no such stake.
-"""
+from collections.abc import Iterator
 
-import math
-from collections.abc import Hashable
+from eqsat_fusion.egraph.normal_forms import have_one_normal_form
+from eqsat_fusion.egraph.snapshot import Snapshot
+from eqsat_fusion.egraph.store.reasons import Reason, Step
+from eqsat_fusion.ir.tensor import Tensor
 
-from eqsat_fusion.egraph.snapshot import EClass, ENode, Snapshot
-from eqsat_fusion.egraph.store import polynomial as poly
-from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS, uniform_value
-from eqsat_fusion.egraph.store.polynomial import ARITHMETIC, Polynomial
-from eqsat_fusion.ir.types import FLOATS
+SHOWN_DEPTH = 6  # of ops whose results have no name
+MAX_NESTING = 100  # of proofs within proofs; deeper ones give their rules alone
+SUMS_AND_PRODUCTS = "polynomials"  # the rule that stands for their laws
 
 
-def provably_equal(snapshot: Snapshot, one: int, other: int) -> bool:
-    """Whether two e-classes are one or, unless the math level is exact, have one normal form."""
-    if one == other or "reassociate" not in snapshot.labels.values():
-        return one == other
-    first_with: dict[Hashable, int] = {}
-    leaders: list[int] = []
-    forms: list[Polynomial] = []
-    for number, eclass in enumerate(snapshot.classes[: max(one, other) + 1]):
-        nodes = [n for n in eclass.nodes if not n.is_foreign and max(n.children) < number]
-        known = [form for node in nodes if (form := _form(node, eclass, leaders, forms))]
-        known += _number(eclass)
-        keys = [*map(_key, known), _key(poly.atom(number))]
-        keys += [(n.op, n.attrs, *(leaders[child] for child in n.children)) for n in nodes]
-        leader = min(first_with.setdefault((eclass.type, key), number) for key in keys)
-        leaders.append(leader)
-        forms.append(forms[leader] if leader < number else [*known, poly.atom(number)][0])
-    return leaders[one] == leaders[other]
-
-
-def _form(
-    node: ENode, eclass: EClass, leaders: list[int], forms: list[Polynomial]
-) -> Polynomial | None:
-    if node.op not in ARITHMETIC or eclass.type.dtype not in FLOATS:
+def prove(snapshot: Snapshot, one: Tensor, other: Tensor) -> list[Step] | None:
+    """None if the rules do not connect the two."""
+    classes = [snapshot.class_of[tensor] for tensor in (one, other)]
+    a, b = (snapshot.term_of[tensor] for tensor in (one, other))
+    if classes[0] == classes[1]:
+        return steps_between(snapshot, a, b)
+    if not have_one_normal_form(snapshot, *classes):
         return None
-    operands = [forms[child] for child in node.children]
-    return poly.combined(node.op, operands, lambda: poly.atom(leaders[node.children[-1]]))
+    proof = _Proof(snapshot)
+    return [Step(SUMS_AND_PRODUCTS, proof.text(a), proof.text(b))]
 
 
-def _number(eclass: EClass) -> list[Polynomial]:
-    constant = eclass.constant
-    if constant is None or eclass.type.known_dtype not in FLOATS:
-        return []
-    value = uniform_value(constant) if 0 < eclass.type.size <= SMALL_ELEMENTS else None
-    return [poly.number(value)] if value is not None and math.isfinite(value) else []
+def steps_between(snapshot: Snapshot, a: int, b: int) -> list[Step]:
+    """For two terms of one class."""
+    return list(_Proof(snapshot).steps(a, b, 0))
 
 
-def _key(form: Polynomial) -> Hashable:
-    return frozenset((monomial, f"{c:.5e}") for monomial, c in form.items())
+class _Proof:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._terms, self._shown = snapshot.terms, set[tuple[int, int]]()
+        self._names = names_of(snapshot.term_of)
+
+    def steps(self, a: int, b: int, nesting: int) -> Iterator[Step]:
+        for start, reason in self._terms.reasons.path(a, b):
+            if reason.sides in self._shown:
+                continue
+            self._shown.add(reason.sides)
+            steps = list(self._of_union(reason, nesting + 1))
+            if start != reason.sides[0]:
+                steps = [Step(step.rule, step.after, step.before) for step in steps[::-1]]
+            yield from steps
+
+    def _of_union(self, reason: Reason, nesting: int) -> Iterator[Step]:
+        a, b = reason.sides
+        if reason.steps:
+            yield from reason.steps
+        elif nesting > MAX_NESTING:
+            yield from (Step(rule, self.text(a), self.text(b)) for rule in reason.rules)
+        elif reason.is_congruence:
+            for pair in zip(self._terms[a].children, self._terms[b].children, strict=True):
+                yield from self.steps(*pair, nesting)
+        else:
+            for start, end in reason.premises:
+                yield from self.steps(start, end, nesting)
+            matched = next((end for start, end in reason.premises if start == a), a)
+            yield Step(reason.rules[-1], self.text(matched), self.text(b))
+
+    def text(self, term: int, depth: int = 0) -> str:
+        node = self._terms[term]
+        if node.constant is not None and node.type.is_regular and node.type.size == 1:
+            return str(node.constant.value().reshape(()))
+        if term in self._names and (depth or node.op is None):
+            return self._names[term]
+        if node.op is None or depth > SHOWN_DEPTH:
+            return f"constant{list(node.type.known_shape or ())}" if node.constant else "…"
+        return f"{node.op}({', '.join(self.text(child, depth + 1) for child in node.children)})"
+
+
+def names_of(term_of: dict[Tensor, int]) -> dict[int, str]:
+    """The names that the user gave. Of two for one term, the first."""
+    return {term: t.name for t, term in reversed(term_of.items()) if not t.is_anonymous}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from eqsat_fusion.egraph.language.rulebook import Rulebook
@@ -61,6 +62,9 @@ class Snapshot:
     fusible: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
     # (earlier, later): the rule that lets two contractions, windows or reductions share a kernel.
     paired: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
+    # By rule, with those of bodies: the matches that took effect, and why the others did not.
+    matches: Counter[str] = field(default_factory=Counter)
+    drops: dict[str, Counter[str]] = field(default_factory=dict)
     # What saturation left: why terms are equal, and all that an export needs to go on from there.
     terms: Terms = field(default_factory=Terms)
     term_of: dict[Tensor, int] = field(default_factory=dict)

@@ -32,6 +32,7 @@ class Constant:
     load: Callable[[], np.ndarray]
     recipe: Recipe | None = None
     source: Any = None  # the file's own tensor, where the data is untouched
+    is_merged: bool = False  # a law made it to save time, so a file holds it even if it is larger
     _cached: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod

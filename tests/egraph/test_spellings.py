@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.egraph import provably_equal, saturate_graph
+from eqsat_fusion.egraph import prove, saturate_graph
 from eqsat_fusion.ops import erf, exp, reduce_max, reduce_mean, reduce_sum, relu, sigmoid, sqrt
 from tests.egraph.forms import assert_forms_agree, smallest_ops
 from tests.egraph.test_recognition import gelu, layer_norm
@@ -114,7 +114,7 @@ def test_equality_modulo_the_laws_of_sums_and_products(sides, is_equal):
         graph.output(name, tensor)
     for level, expected in (("reassociate", is_equal), ("exact", False)):
         snapshot = saturate_graph(graph, math=level, fusion=False)
-        assert provably_equal(snapshot, *map(snapshot.class_of.get, tensors)) == expected
+        assert (prove(snapshot, *tensors) is not None) == expected
 
 
 def test_a_half_precision_softmax_keeps_the_shift_that_saves_it_from_overflow():

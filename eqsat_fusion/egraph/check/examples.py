@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from eqsat_fusion.egraph.dialect.schema import from_the_front
 from eqsat_fusion.egraph.language.sexpr import Expr, SExpr, calls, head, is_number
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
@@ -89,6 +90,7 @@ class _Builder:
         ]
         pairs = zip(expr[count::2], expr[count + 1 :: 2], strict=True)
         given = {key[1:]: _value(value) for key, value in pairs}
+        given = from_the_front(given, operands[0].ndim)
         return self.graph.add(op, operands, _usual_attributes(op, operands[0]) | given)
 
     def _leaf(self, kind: str, words: list[Expr], name: str | None) -> Tensor:

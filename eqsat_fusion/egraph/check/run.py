@@ -122,7 +122,7 @@ class _Check:
         fusion = not is_exact and (example.must_fire is not None or example.rule in self._fusions)
         saturation = Saturation(book, LIMITS, time.monotonic() + LIMITS.seconds, fusion)
         saturation.run(example.graph)
-        self._refusals |= saturation.refusals
+        self._refusals |= {clause: why for (clause, *_), why in saturation.dropped.items()}
         numbers = [n for clause, *_ in saturation.equalities for n in literals(clause)]
         kinds = EXACT_DRAWS if is_exact else [kind for kind in DRAWS if kind != "extreme"]
         for kind in kinds if saturation.equalities else ():

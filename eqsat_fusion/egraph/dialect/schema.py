@@ -9,7 +9,7 @@ import numpy as np
 
 from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.ops import OPS
-from eqsat_fusion.ir.types import FLOATS, Attrs
+from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
 
 TENSOR = "Tensor"
 VARIADIC_SLOTS = 3  # a Concat of more parts is a leaf to the rules
@@ -52,6 +52,10 @@ TENSOR_FACTS = {
     "scalar": _relation(TENSOR, "f64"),
     "elementwise": _relation(TENSOR, TENSOR),
     "extent": _relation(TENSOR, "Ints", "f64"),
+    # These three hold of the ops as written, and of those that a law has made.
+    "linear-op": _relation(TENSOR),
+    "selecting-op": _relation(TENSOR),
+    "repeating-op": _relation(TENSOR),
     # These two hold only once the other rules have nothing more to add.
     "settled": _relation(TENSOR),
     "unexplained": _relation(TENSOR),
@@ -69,6 +73,7 @@ NODE_FACTS = {
     "channels": _relation("i64", "i64", "i64", "i64"),
     "positions": _relation("i64", "i64"),
 }
+LAWS = ("commute", "compose", "distribute", "select", "repeat", "factor", "rows", "grow")
 FUSION_RESULTS = ("fusible", "paired")
 
 _SORTS = {bool: "bool", int: "i64", float: "f64", str: "String"}
@@ -82,6 +87,7 @@ _ATTRIBUTE_SORTS = {
     "max": "f64",
     "value": "f64",
 }
+AXIS_ATTRIBUTES = ("axis", "axes", "perm")
 _UNBOUNDED = {"min": -math.inf, "max": math.inf}
 _OF_THE_DTYPE = ("min", "max", "value")
 
@@ -147,13 +153,27 @@ def is_negative_zero(value: float) -> bool:
     return value == 0 and math.copysign(1, value) < 0
 
 
-def attributes(op: str, values: Sequence[Any], dtype: np.dtype) -> Attrs:
-    """The attributes that a rule gave by position, for an op on this dtype."""
+def attributes(op: str, values: Sequence[Any], x: TensorType) -> Attrs:
+    """The attributes that a rule gave by position, for an op whose first operand is x."""
     attrs = dict(zip(attribute_sorts(op), values, strict=True))
     for key in _OF_THE_DTYPE:
         if key in attrs:
             if attrs[key] == _UNBOUNDED.get(key):
                 attrs[key] = None
-            elif dtype not in FLOATS:
+            elif x.dtype not in FLOATS:
                 attrs[key] = int(attrs[key])
-    return Attrs(**attrs)
+    return Attrs(**from_the_front(attrs, x.rank))
+
+
+def from_the_front(attrs: dict[str, Any], rank: int) -> dict[str, Any]:
+    """The attributes with negative axes counted as the op table has them."""
+
+    def counted(axis: int) -> int:
+        return axis + rank if -rank <= axis < 0 else axis
+
+    forms = {
+        "axis": counted,
+        "axes": lambda axes: tuple(sorted(map(counted, axes))),
+        "perm": lambda axes: tuple(map(counted, axes)),
+    }
+    return attrs | {key: forms[key](attrs[key]) for key in AXIS_ATTRIBUTES if key in attrs}

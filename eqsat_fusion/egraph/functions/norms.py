@@ -1,5 +1,6 @@
 """The parts of composite ops, and the parameters of norms."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -31,11 +32,16 @@ def expansion(terms: Terms, term: int) -> int:
     """The op written in simpler ops, as the op table defines it."""
     node = terms[term]
     require(node.op in OPS, "only an op of the table has an expansion")
-    scratch, result = _definition(node.op, node.attrs, tuple(terms[c].type for c in node.children))
+    _, result = _definition(node.op, node.attrs, tuple(terms[c].type for c in node.children))
     if result is None:
         raise Refused(f"this {node.op} is simple already")
-    made = dict(zip(scratch.inputs, node.children, strict=True))
-    for step in scratch.nodes:
+    return instantiated(terms, result, node.children)
+
+
+def instantiated(terms: Terms, result: Tensor, operands: Sequence[int]) -> int:
+    """A tensor of another graph as a term, with these operands for that graph's inputs."""
+    made = dict(zip(result.graph.inputs, operands, strict=True))
+    for step in result.graph.nodes:
         operands = [
             made[tensor] if tensor.constant is None else terms.constant(tensor.constant)
             for tensor in step.inputs

@@ -62,6 +62,13 @@ def added_constants(terms: Terms, node: Term) -> list[Constant]:
 def regular(terms: Terms, y: int) -> int:
     """y, unless it soon meets a Log, a root or a division, or enters a body that may hold one.
     The model may keep y in their domain by its very order of operations.
+    """
+    require(not singular_uses(terms, y), "the result goes to a Log, a root or a divisor")
+    return y
+
+
+def singular_uses(terms: Terms, y: int) -> list[tuple[int, Term]]:
+    """Those ops, each with the operand that comes from y.
 
     If some element of a term of y could be an epsilon, y is also followed through reductions and
     products, up to the next epsilon: a norm's root is guarded by its own.
@@ -78,9 +85,7 @@ def regular(terms: Terms, y: int) -> int:
     uses = list(_uses(terms, y, carries))
     if any(tiny_elements(term).any() for term in added):
         uses += _uses(terms, y, carries_epsilon)
-    is_singular = any(_is_singular(terms, *use) for use in uses)
-    require(not is_singular, "the result goes to a Log, a root or a divisor")
-    return y
+    return [use for use in uses if _is_singular(terms, *use)]
 
 
 @function(TENSOR)
@@ -116,11 +121,11 @@ def movable(terms: Terms, term: int) -> int:
     if constant is not None:
         require(not is_epsilon(constant), "an epsilon must be added last")
         return moderate(terms, term)
-    require(not _centres(terms, term), "a subtracted maximum or mean must come off first")
+    require(not centres(terms, term), "a subtracted maximum or mean must come off first")
     return term
 
 
-def _centres(terms: Terms, term: int) -> bool:
+def centres(terms: Terms, term: int) -> bool:
     """Whether a variable term is a negation, or a few ops on one maximum, minimum or mean."""
     ends = (n for n in _chain(terms, term, 5) if n.op in CENTRES or n.kind not in CARRIERS)
     return next((node.op in CENTRES for node in ends), False)

@@ -29,7 +29,7 @@ from eqsat_fusion.ir.ops import OPS
 
 FACTS = "fact-rules"  # run to a fixed point before each round of the others
 EQUATIONS = "equation-rules"
-EQUATING = ("union", "wherever")
+EQUATING = ("union", "wherever", "by-law")
 
 Tables = Mapping[str, list[Expr]]  # that rule files declare, with the sorts of their columns
 
@@ -150,7 +150,29 @@ def _pattern(expr: Expr, sort: str | None, clause: Clause) -> Expr:
         if head(call[place]) in OPS:
             clause.premises.append(["=", f"tensor-{next(_numbers)}", call[place]])
             call[place] = clause.premises[-1][1]
+    return _with_axes_counted(call, clause) if head(call) in OPS else call
+
+
+def _with_axes_counted(call: list[Expr], clause: Clause) -> Expr:
+    """An op's pattern, with each negative axis as a variable that premises tie to the rank."""
+    keys = schema.attribute_sorts(call[0])
+    for place, key in enumerate(keys, 1 + schema.slots(call[0])):
+        is_list = head(call[place]) == "vec-of"
+        axes = call[place][1:] if is_list else [call[place]]
+        if key not in schema.AXIS_ATTRIBUTES or not any(map(_is_negative, axes)):
+            continue
+        if key == "axes" and all(map(is_number, axes)):
+            axes = sorted(axes, key=lambda axis: (_is_negative(axis), float(axis)))
+        call[1] = f"tensor-{next(_numbers)}" if call[1][0] == "_" else call[1]
+        rank, call[place] = f"rank-{next(_numbers)}", f"axes-{next(_numbers)}"
+        counted = [["+", rank, axis] if _is_negative(axis) else axis for axis in axes]
+        value = ["vec-of", *counted] if is_list else counted[0]
+        clause.premises += [["=", rank, ["rank", call[1]]], ["=", call[place], value]]
     return call
+
+
+def _is_negative(word: Expr) -> bool:
+    return is_number(word) and float(word) < 0
 
 
 def _float(number: str) -> str:
@@ -181,7 +203,8 @@ def _add_effect(clause: Clause, action: Expr, sort: str, tables: Tables) -> None
         text = _float(expr) if sort == "f64" and is_number(expr) else render(expr)
         return columns.setdefault((text, sort), len(columns))
 
-    templates = tuple(template(side, sort) for side in action[1:])
+    sorts = ("String" if action[0] == "by-law" else sort, sort)
+    templates = tuple(template(*pair) for pair in zip(action[1:], sorts, strict=True))
     if action[0] == "wherever" and not _names_a_tensor(templates[0]):
         raise Error(f"{clause.where}: the pattern of `wherever` holds no tensor; name one")
     matched = tuple(

@@ -1,13 +1,13 @@
 """Mistakes in a rule that egglog would accept, or would explain in terms of generated text."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from eqsat_fusion.egraph.dialect import schema
 from eqsat_fusion.egraph.functions import FUNCTIONS
 from eqsat_fusion.egraph.language.clauses import EQUATING, signature
 from eqsat_fusion.egraph.language.sexpr import Expr, calls, head, is_literal
 from eqsat_fusion.errors import Error, unknown
-from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import DTYPES
 
 ARITIES = {"near": 3, "let": 2, **dict.fromkeys((*EQUATING, *schema.FUSION_RESULTS), 2)}
@@ -32,8 +32,9 @@ def _faults(premises: list[Expr], actions: list[Expr], tables: set[str]) -> Iter
             yield call, unknown("op", name, OPS)
         if wanted is not None and len(call) - 1 != wanted:
             yield call, f"{name} takes {wanted} arguments, not {len(call) - 1}{_spelled(name)}"
-        if name == "Cast" and call[-1][:1] == '"' and call[-1][1:-1] not in _DTYPE_NAMES:
-            yield call, unknown("dtype", call[-1][1:-1], _DTYPE_NAMES)
+        for word, what, legal in _names_in(call):
+            if isinstance(word, str) and word[:1] == '"' and word[1:-1] not in legal:
+                yield call, unknown(what, word[1:-1], legal)
     for call in calls(premises):
         if call[0] in FUNCTIONS:
             yield call, f"{call[0]} builds a term, and belongs on the right-hand side"
@@ -50,6 +51,23 @@ def _faults(premises: list[Expr], actions: list[Expr], tables: set[str]) -> Iter
             for word in call[1:]:
                 if isinstance(word, str) and not is_literal(word) and word not in bound:
                     yield call, f"the variable {word} is in no premise"
+
+
+def _names_in(call: Expr) -> Iterator[tuple[Expr, str, Collection[str]]]:
+    """Its arguments that must be one of a few strings. Any other would just never match."""
+    name, last = call[0], call[-1]
+    if name == "Cast":
+        yield last, "dtype", _DTYPE_NAMES
+    elif name in ("=", "!=") and "dtype" in map(head, call[1:]):
+        yield from ((word, "dtype", _DTYPE_NAMES) for word in call[1:])
+    elif name == "op":
+        yield last, "op", OPS
+    elif name == "kind":
+        yield last, "kind", [kind.value for kind in Kind]
+    elif name == "operands" and len(call) > 2:
+        yield call[2], "op", ("Add", "Mul")
+    elif name == "by-law":
+        yield call[1], "law", schema.LAWS
 
 
 def _spelled(name: str) -> str:

@@ -25,14 +25,14 @@ def apply_match(terms: Terms, clause: Clause, effect: Effect, row: Sequence[Any]
     tensors = [cell for cell, sort in cells if sort == TENSOR and cell != ABSENT]
     if not tensors or not terms[tensors[0]].type.is_regular:
         raise Refused("the match names no tensor of a known type")
-    terms.rules = (clause.name,)
+    terms.start(clause.name)
     _rely_on_premises(terms, effect, row, set(tensors))
     like = terms[tensors[0]].type
     if effect.action == "wherever":
         return _apply_wherever(terms, effect, row, like)
     with terms.attempt():
         left, right = (build(terms, side, row, like) for side in effect.templates)
-        terms.union(left, right, terms.rules)
+        terms.union(left, right)
     return [(left, right)]
 
 
@@ -49,7 +49,7 @@ def _apply_wherever(terms: Terms, effect: Effect, row: Sequence[Any], like: Tens
             if terms[core].op not in ROW_OPS or remainder:
                 regular(terms, place)
             result = search.rebuilt(core, quotient, remainder, place)
-            terms.union(place, result, terms.rules)
+            terms.union(place, result)
             terms.recognised.add(core)
             pairs.append((place, result))
     require(pairs, "no sum or product holds the pattern")
@@ -85,7 +85,7 @@ def build(terms: Terms, template: Any, row: Sequence[Any], like: TensorType) -> 
     operands, first = values[: schema.slots(name)], terms[values[0]].type
     if not first.is_regular:
         raise Refused(f"the first operand of {name} is absent")
-    return terms.add(name, schema.attributes(name, values[len(operands) :], first.dtype), operands)
+    return terms.add(name, schema.attributes(name, values[len(operands) :], first), operands)
 
 
 def _is_scalar(template: Any) -> bool:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from eqsat_fusion.egraph.dialect.encode import Encoder, add_graph
 from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.language.clauses import EQUATIONS, FACTS, Clause, Effect, Output
-from eqsat_fusion.egraph.language.rulebook import Rulebook, read_book, rule_files, select
+from eqsat_fusion.egraph.language.rulebook import LABELS, Rulebook, read_book, rule_files, select
 from eqsat_fusion.egraph.runtime.apply import apply_match
 from eqsat_fusion.egraph.runtime.decode import snapshot_of
 from eqsat_fusion.egraph.runtime.engine import FEED, Database, engine_for
 from eqsat_fusion.egraph.runtime.fuse import add_fusion_facts
+from eqsat_fusion.egraph.runtime.laws import LawRunner
 from eqsat_fusion.egraph.snapshot import Iteration, Snapshot
 from eqsat_fusion.egraph.store.terms import Refused, Terms
 from eqsat_fusion.errors import Error
@@ -59,16 +60,25 @@ def saturate_graph(
     without: Iterable[str] = (),
     limits: Limits = Limits(),
     fusion: bool = True,
+    is_question: bool = False,
 ) -> Snapshot:
-    """Every form of the graph that the rules find and, with `fusion`, what may share a kernel."""
+    """Every form of the graph that the rules find and, with `fusion`, what may share a kernel.
+
+    If it `is_question`, the aim is to find its outputs equal, and not to make them cheap.
+    """
     files = rule_files(rules)
     book = read_book(files)
     if not all(file.is_shipped for file in files):
         validate(book)
     deadline = time.monotonic() + limits.seconds
     book = select(book, math, without)
-    snapshot = Saturation(book.before_export(), limits, deadline, fusion).run(graph)
+    saturation = Saturation(book.before_export(), limits, deadline, fusion)
+    snapshot = saturation.run(graph, is_question)
     snapshot.book = book
+    for clause, count in saturation.fired.items():
+        snapshot.matches[clause.name] += count
+    for (clause, *_), reason in saturation.dropped.items():
+        snapshot.drops.setdefault(clause.name, Counter())[reason] += 1
     return snapshot
 
 
@@ -96,12 +106,15 @@ class Saturation:
     def __init__(self, book: Rulebook, limits: Limits, deadline: float, fusion: bool) -> None:
         self.book, self.limits, self.deadline, self.fusion = book, limits, deadline, fusion
         self.fired: Counter[Clause] = Counter()
-        self.refusals: dict[Clause, str] = {}
+        self.dropped: dict[tuple[Clause, Terms, tuple], str] = {}  # why, for each match
         self.equalities: list[tuple[Clause, Terms, int, int]] = []  # the old term, and the new
 
-    def run(self, graph: Graph) -> Snapshot:
+    def run(self, graph: Graph, is_question: bool = False) -> Snapshot:
         terms = Terms()
-        snapshot = self._saturated(graph, terms, add_graph(terms, graph))
+        term_of = add_graph(terms, graph)
+        has_laws = any(e.action == "by-law" for c in self.book.clauses for e in c.effects)
+        laws = LawRunner(graph, terms, term_of, is_question) if has_laws else None
+        snapshot = self._saturated(graph, terms, term_of, laws)
         for node in snapshot.nodes:
             node.bodies = tuple(map(self.run, node.source.bodies)) if node.source else ()
         if self.fusion:
@@ -115,17 +128,25 @@ class Saturation:
             node.bodies = tuple(map(self.resume, bodies.get(node.source, ())))
         return snapshot
 
-    def _saturated(self, graph: Graph, terms: Terms, term_of: dict[Tensor, int]) -> Snapshot:
+    def _saturated(
+        self, graph: Graph, terms: Terms, term_of: dict[Tensor, int], laws: LawRunner | None = None
+    ) -> Snapshot:
         with engine_for(self.book) as engine:
-            rounds = _Rounds(self, terms, engine)
+            rounds = _Rounds(self, terms, engine, laws)
             stop_reason = rounds.run()
         snapshot = Snapshot(graph, [], {}, stop_reason, rounds.iterations, self.book.labels)
         snapshot_of(terms, term_of, snapshot)
         return snapshot
 
 
+def _looseness(clause: Clause) -> int:
+    return LABELS.index(clause.label)
+
+
 class _Rounds:
-    def __init__(self, saturation: Saturation, terms: Terms, engine: Database) -> None:
+    def __init__(
+        self, saturation: Saturation, terms: Terms, engine: Database, laws: LawRunner | None
+    ) -> None:
         self.iterations: list[Iteration] = []
         self._saturation, self._terms, self._engine = saturation, terms, engine
         self._wanted = {name for clause in engine.book.clauses for name in clause.reads}
@@ -135,7 +156,7 @@ class _Rounds:
         given = saturation.limits.nodes
         ops = sum(term.op is not None for term in terms.terms)
         self._node_limit = 2000 + 20 * ops if given is None else given
-        self._is_settled = False
+        self._laws, self._is_settled = laws, False
         self._unfound: list[_Match] = []
         engine.run(_PLUMBING)
 
@@ -173,6 +194,8 @@ class _Rounds:
         engine.insert("feed-union", unions)
         for name, rows in self._encoder.rows(numbers).items():
             engine.feed(name, rows)
+        for name, ops in self._laws.facts() if self._laws else ():
+            engine.feed(name, ops if name in self._wanted else ())
         engine.absorb()
         return bool(numbers or unions)
 
@@ -204,14 +227,17 @@ class _Rounds:
         # because it looks beyond its premises.
         unions: list[_Match] = []
         searches, self._unfound = self._unfound, []
+        laws: list[_Match] = []
+        by_action = {"union": unions, "wherever": searches, "by-law": laws}
         for clause in engine.loaded:
             for effect in (
                 clause.effects if clause.effects and engine.matches.pop(clause, 0) else ()
             ):
-                (unions if effect.action == "union" else searches).extend(
+                by_action[effect.action].extend(
                     (clause, effect, self._decoded(row, effect.output))
                     for row in read(effect.output)
                 )
+        self._apply_laws(laws)
         most_terms = len(terms) + self._node_limit
         done = set()
         for clause, effect, row in unions + searches:
@@ -223,16 +249,36 @@ class _Rounds:
             started = time.monotonic()
             if len(terms) > most_terms or started >= saturation.deadline:
                 break
+            match = (clause, terms, tuple(row))
             try:
                 pairs = apply_match(terms, clause, effect, row)
             except Refused as refusal:
-                saturation.refusals[clause] = str(refusal)
+                saturation.dropped[match] = str(refusal)
                 if effect.action == "wherever":
                     self._unfound.append((clause, effect, row))
             else:
                 engine.matches[clause] += 1
+                saturation.dropped.pop(match, None)
                 saturation.equalities += [(clause, terms, *pair) for pair in pairs]
             engine.seconds[clause] += time.monotonic() - started
+
+    def _apply_laws(self, matches: list[_Match]) -> None:
+        """Before the other rules, which then see the new forms in the same round as the old."""
+        terms, engine, saturation = self._terms, self._engine, self._saturation
+        if not (self._laws and matches):
+            return
+        started = time.monotonic()
+        given = (
+            (clause, row[effect.templates[0]], terms.find(row[effect.templates[1]]))
+            for clause, effect, row in matches
+        )
+        for clauses, old, new in self._laws.apply(given, saturation.deadline):
+            engine.matches.update(clauses)
+            # One rule answers for the equality, and that is one of the loosest promise.
+            saturation.equalities.append((max(clauses, key=_looseness), terms, old, new))
+        loaded = {clause for clause, *_ in matches}
+        for clause in loaded:
+            engine.seconds[clause] += (time.monotonic() - started) / len(loaded)
 
     def _decoded(self, row: tuple, output: Output) -> list:
         dim = self._encoder.codec.dim

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS, folded, is_faithful, uniform_value
-from eqsat_fusion.egraph.store.reasons import Reasons, Rules
+from eqsat_fusion.egraph.store.reasons import Pair, Reason, Reasons, Rules, Step
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.graph import Node
@@ -76,6 +76,7 @@ class Terms:
         self.reasons = Reasons()
         self.iteration = 0
         self.rules: Rules = ()  # what the terms now being made rely on
+        self._premises: list[Pair] = []  # the equalities behind that
         self.outputs: set[int] = set()
         self.explained: set[int] = set()  # inside a formula that a `wherever` has found
         self.recognised: set[int] = set()  # what a `wherever` has put in the place of one
@@ -128,14 +129,20 @@ class Terms:
         nodes = [n for n in self.nodes(term, *ops) if self.find(n.children[0]) < self.find(term)]
         return min(nodes, key=lambda node: self.find(node.children[0]), default=None)
 
+    def start(self, *rules: str) -> None:
+        """What is made from now on is by these rules."""
+        self.rules, self._premises = rules, []
+
     def rely_on(self, member: int) -> None:
         """Note the rules that made a term, or put it and its operands in their classes."""
         term = self.terms[member]
         rules = [*term.rules]
         for each in (member, *term.children):
-            rules += self.reasons.between(each, self.find(each))
+            if each != (leader := self.find(each)):
+                rules += self.reasons.between(each, leader)
+                self._premises.append((leader, each) if each == member else (each, leader))
         if rules:
-            self.rules = tuple(dict.fromkeys([*rules, *self.rules]))
+            self.rules = (*dict.fromkeys(r for r in rules if r not in self.rules), *self.rules)
 
     def users(self, term: int) -> list[int]:
         return self._users[self.find(term)]
@@ -243,13 +250,18 @@ class Terms:
         given = tuple(operands) if source else children
         return self.append(Term(result, op, attrs, given, source=source), key)
 
-    def union(self, a: int, b: int, rules: Rules) -> None:
+    def union(self, a: int, b: int, steps: Sequence[Step] = ()) -> None:
+        """By the rules that were started, and those that they have relied on since."""
+        self._join(Reason((a, b), self.rules, tuple(self._premises), tuple(steps)))
+
+    def _join(self, reason: Reason) -> None:
+        a, b = reason.sides
         if self.terms[a].type != self.terms[b].type:
             raise Refused(f"one side is {self.terms[a].type} and the other {self.terms[b].type}")
         old, new = sorted((self.find(a), self.find(b)))
         if old != new:
             self.unions.append((a, b))
-            self.reasons.join(a, b, rules)
+            self.reasons.join(reason)
             self._leader[new] = old
             self._members[old] += self._members.pop(new)
             self._users[old] += self._users.pop(new)
@@ -268,7 +280,8 @@ class Terms:
                 if self.find(first) != self.find(member):
                     pairs = zip(self.terms[first].children, term.children, strict=True)
                     rules = (rule for pair in pairs for rule in self.reasons.between(*pair))
-                    self.union(first, member, tuple(dict.fromkeys(rules)))
+                    given = tuple(dict.fromkeys(rules))
+                    self._join(Reason((first, member), given, is_congruence=True))
 
 
 @lru_cache(maxsize=4096)  # a model's layers repeat

@@ -130,7 +130,8 @@ class Pool:
     def _leaves_of(self, constant: Constant, depth: int) -> frozenset[Constant]:
         if constant not in self._leaves:
             leaves = frozenset([constant])
-            if constant.recipe and byte_size(constant) > _SMALL_BYTES and depth < _MAX_DEPTH:
+            is_folded = byte_size(constant) > _SMALL_BYTES and not constant.is_merged
+            if constant.recipe and is_folded and depth < _MAX_DEPTH:
                 parts = [self._leaves_of(part, depth + 1) for part in constant.recipe.inputs]
                 leaves = frozenset().union(*parts)
             self._leaves[constant] = leaves

@@ -1,0 +1,108 @@
+"""The laws of linear maps, selections and repetitions, applied where an estimate says they pay."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from eqsat_fusion.egraph.laws.linear.region import linear_inputs
+from eqsat_fusion.egraph.laws.linear.regrouping import Regrouping, Rewrite
+from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.laws.reindexing.repetition import own_repeats, readers, repeated_late
+from eqsat_fusion.egraph.laws.reindexing.selection import selected_early, selections
+from eqsat_fusion.egraph.store.terms import Refused, tolerance
+from eqsat_fusion.ir.types import FLOATS
+
+LINEAR_LAWS = ("commute", "compose", "distribute", "factor")
+MAX_ROUNDS = 6  # in which the terms that laws have made are offered to them again
+
+
+class Laws:
+    """They work on one program at a time, so that what they make does not multiply."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._terms = program, program.terms
+        self._new, self._offered = list(program.users), dict[str, list[int]]()
+        self._regrouped: set[int] = set()
+        self._rounds = 0
+
+    def facts(self) -> dict[str, list[int]]:
+        """The ops that the laws have not seen yet, by the table that lists their kind."""
+        program, new, self._new = self._program, self._new, []
+        new = [y for y in sorted(new) if y in program.users and self._rounds < MAX_ROUNDS]
+        self._offered = {
+            "linear-op": [y for y in new if y not in self._regrouped and linear_inputs(program, y)],
+            "selecting-op": [y for y in new if any(selections(program, y))],
+            "repeating-op": [y for y in new if own_repeats(program, y)],
+        }
+        return self._offered
+
+    def apply(
+        self, rules: dict[str, str], matches: Mapping[str, Container[int]], deadline: float
+    ) -> Iterator[Rewrite]:
+        """For each law, `rules` has the rule's name, and `matches` the classes that it matched."""
+        self._rounds += 1
+        program, regrouping = self._program, Regrouping(self._program, rules)
+
+        def matched(table: str, *laws: str) -> list[int]:
+            found = [matches[law] for law in laws if law in matches]
+            live = (y for y in self._offered[table] if y in program.users)
+            return [y for y in live if any(self._terms.find(y) in each for each in found)]
+
+        def each(roots: deque[int], law: Callable[[int], Iterable[Rewrite]]) -> Iterator[Rewrite]:
+            while roots and time.monotonic() < deadline:
+                for rewrite in law(y) if (y := roots.popleft()) in program.users else ():
+                    added = program.replace(rewrite.old, rewrite.new)
+                    self._new += added
+                    self._regrouped.update(added if {*rewrite.laws} & {*LINEAR_LAWS} else ())
+                    yield rewrite
+
+        pending = deque(matched("selecting-op", "select")[::-1])
+        yield from each(pending, lambda y: self._reindexed("select", rules, y))
+        pending = deque(y for x in matched("repeating-op", "repeat") for y in readers(program, x))
+        for rewrite in each(pending, lambda y: self._reindexed("repeat", rules, y)):
+            pending += readers(program, program.current(rewrite.new))
+            yield rewrite
+        yield from each(deque(matched("linear-op", "rows")), regrouping.as_rows)
+        regrouping.roots += self._heads(matched("linear-op", *LINEAR_LAWS))
+        yield from each(regrouping.roots, regrouping.regrouped)
+
+    def _reindexed(self, law: str, rules: Mapping[str, str], y: int) -> list[Rewrite]:
+        terms = self._terms
+        terms.start(rules[law])
+        with suppress(Refused), terms.attempt():
+            new = (selected_early if law == "select" else repeated_late)(self._program, y)
+            terms.union(y, new)
+            return [Rewrite(y, new, (law,))]
+        return []
+
+    def _heads(self, ops: Iterable[int]) -> Iterator[int]:
+        """The last op of each region that these are in."""
+        program, seen = self._program, set()
+        for y in ops:
+            while y not in seen:
+                seen.add(y)
+                user, *others = program.users[y]
+                if others or y not in linear_inputs(program, user):
+                    yield y
+                else:
+                    y = user
+
+
+def join_equal_weights(one: Program, other: Program, rule: str) -> None:
+    """The two sides of a question may have folded the same weights, in another order."""
+    terms = one.terms
+    stored = [
+        [(y, c) for y in side.users if (c := terms[y].constant) and c.type.known_dtype in FLOATS]
+        for side in (one, other)
+    ]
+    for a, first in stored[0]:
+        for b, second in stored[1]:
+            is_folded = first.is_merged or second.is_merged
+            if is_folded and first.type == second.type and terms.find(a) != terms.find(b):
+                x, y = (each.value().astype(np.float64) for each in (first, second))
+                if np.abs(x - y).max() <= tolerance(first.type.dtype) * np.abs(y).max():
+                    terms.start(rule)
+                    terms.union(a, b)

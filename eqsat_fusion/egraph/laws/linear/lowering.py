@@ -1,0 +1,368 @@
+"""Writes an expression as ops of the table, with as few elements transposed as it can.
+
+A hint is the layout that the reader would like. It may leave axes out, and need not be followed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from eqsat_fusion.egraph.functions.views import reshaped
+from eqsat_fusion.egraph.laws.descriptions import with_result_shape
+from eqsat_fusion.egraph.laws.linear import products
+from eqsat_fusion.egraph.laws.linear.axes import (
+    NO_AXES,
+    Axes,
+    Group,
+    Layout,
+    Slide,
+    extent,
+    flat,
+    is_static,
+    only,
+)
+from eqsat_fusion.egraph.laws.linear.building import is_divisor, scaled, unscaled
+from eqsat_fusion.egraph.laws.linear.expressions import (
+    Broadcast,
+    Concatenation,
+    Contraction,
+    Expression,
+    Indicator,
+    Mapped,
+    Operand,
+    Sum,
+)
+from eqsat_fusion.egraph.laws.linear.folding import applied, indicator
+from eqsat_fusion.egraph.laws.linear.layouts import (
+    Value,
+    arranged,
+    moved,
+    refined,
+    replaced,
+    restricted,
+    separated,
+    value_of,
+)
+from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.laws.reindexing.repetition import repeated
+from eqsat_fusion.egraph.store.guards import is_offset
+from eqsat_fusion.egraph.store.terms import require
+
+Written = Mapping[Expression, Sequence[Value]]
+
+
+def lowered(program: Program, root: int, x: Expression, layout: Layout, written: Written) -> int:
+    """x as a term of the root's type. What is `written` already is used as it stands."""
+    terms = program.terms
+    value = _Lowering(program, terms[root].type.dtype, written).lower(x, layout)
+    return reshaped(terms, arranged(terms, value, layout).term, terms.shape(root))
+
+
+class _Lowering:
+    def __init__(
+        self, program: Program, dtype: Any, written: Written, absolute: bool = False
+    ) -> None:
+        self._program, self._terms, self._dtype = program, program.terms, dtype
+        self._written, self._is_absolute = written, absolute
+
+    def lower(self, x: Expression, hint: Layout, factor: float = 1) -> Value:
+        """factor · x"""
+        own, x = unscaled(x)
+        factor = abs(factor * own) if self._is_absolute else factor * own
+        hint = restricted(hint, x.axes)
+        if known := self._written.get(scaled(factor, x)):
+            return min(known, key=lambda value: moved(value.order, hint))
+        if isinstance(x, Contraction):
+            return self._contraction(x, hint, factor)
+        if isinstance(x, Sum):
+            return self._sum(x, hint, factor)
+        if isinstance(x, Concatenation):
+            return self._concatenation(x, hint, factor)
+        if isinstance(x, Mapped):
+            return self._mapped(x, hint, factor)
+        if isinstance(x, Broadcast):
+            return self._broadcast(self.lower(x.operand, hint, factor), x.added, hint)
+        if isinstance(x, Indicator):
+            return self._times(Value(indicator(self._terms, x, self._dtype), x.layout, {}), factor)
+        assert isinstance(x, Operand)
+        require(not is_divisor(x), "a reciprocal could overflow")
+        value = self._operand(x)
+        value = self._unary("Reciprocal", value) if x.is_inverted else value
+        return self._times(self._unary("Abs", value) if self._is_absolute else value, factor)
+
+    def _operand(self, x: Operand) -> Value:
+        return value_of(self._terms, x.term, x.layout, Value(x.term, x.layout, dict(x.sizes)))
+
+    def _apply(self, op: str, operands: Sequence[Value], layout: Layout, **attrs: Any) -> Value:
+        term = applied(self._terms, op, [value.term for value in operands], **attrs)
+        return value_of(self._terms, term, layout, *operands)
+
+    def _unary(self, op: str, value: Value) -> Value:
+        return self._apply(op, [value], value.layout)
+
+    def _times(self, value: Value, factor: float) -> Value:
+        if math.isclose(abs(factor), 1, rel_tol=1e-12):
+            return value if factor > 0 else self._unary("Neg", value)
+        number = Value(self._terms.scalar(factor, self._dtype), (), {})
+        return self._apply("Mul", [value, number], value.layout)
+
+    def _is_stored(self, value: Value) -> bool:
+        return self._terms[value.term].constant is not None
+
+    def _takes_a_factor(self, x: Expression) -> bool:
+        """Whether a number would fold into weights that nothing else reads."""
+        if x.is_constant:
+            return x.size == 1 or all(self._program.uses(leaf.term) == 1 for leaf in x.leaves)
+        takers = [self._takes_a_factor(child) for child in x.children]
+        return any(takers) if isinstance(x, Contraction) else bool(takers) and all(takers)
+
+    def _moved(self, value: Value, layout: Layout) -> int:
+        return 0 if self._is_stored(value) else moved(value.order, layout)
+
+    def _common(self, values: Sequence[Value], hint: Layout) -> Layout:
+        """The layout of all their axes that is cheapest to bring them to, and then to the hint."""
+        axes = frozenset(flat(value.order for value in values))
+        layouts = []
+        for layout in (*(v.layout for v in sorted(values, key=self._is_stored)), hint):
+            missing = axes.difference(flat(layout))
+            others = (g for value in values for g in restricted(value.layout, missing) if g)
+            extra = tuple((axis,) for axis in dict.fromkeys(flat(others)))
+            layouts.append((*extra, *restricted(layout, axes)))
+
+        def cost(layout: Layout) -> tuple[int, bool]:
+            work = moved(flat(layout), hint) + sum(self._moved(value, layout) for value in values)
+            return work, layout not in (hint, *(value.layout for value in values))
+
+        return min(layouts, key=cost)
+
+    def _elementwise(self, op: str, a: Value, b: Value, hint: Layout) -> Value:
+        def kind(axis: Any) -> Any:
+            is_loose = axis in a.order and axis in b.order and a.size(axis) != b.size(axis)
+            return -axis if is_loose else (axis in a.order, axis in b.order)
+
+        layout, operands = refined(self._common([a, b], hint), kind), []
+        for value, other in ((a, b), (b, a)):
+            own = restricted(layout, frozenset(value.order))
+            if self._is_stored(value) and not self._is_stored(other):
+                own = own[next((at for at, group in enumerate(own) if group), len(own)) :]
+            operands.append(arranged(self._terms, value, own))
+        return self._apply(op, operands, layout)
+
+    def _sum(self, x: Sum, hint: Layout, factor: float) -> Value:
+        numbers = [abs(unscaled(t)[0] * factor) for t in x.terms if not self._takes_a_factor(t)]
+        if len(numbers) > 1 and len(set(numbers)) == 1 and not math.isclose(numbers[0], 1):
+            return self._times(self._sum(x, hint, factor / numbers[0]), numbers[0])
+        terms = sorted(x.terms, key=lambda term: (term.is_constant, term.size))
+        biases: dict[int, list[Expression]] = {}
+        for bias in [term for term in terms if term.is_constant and not x.is_constant]:
+            self._require_moderate(bias, factor)
+            # A bias goes first to a product, into which other rules fold it.
+            holders = [t for t in terms if bias.axes <= t.axes and not t.is_constant]
+            if holders:
+                terms.remove(bias)
+                holder = min(holders, key=lambda t: not isinstance(unscaled(t)[1], Contraction))
+                biases.setdefault(terms.index(holder), []).append(bias)
+        found: Value | None = None
+        for place, term in enumerate(terms):
+            is_subtracted = unscaled(term)[0] * factor == -1 and not self._is_absolute
+            sign = -1 if found and is_subtracted and place not in biases else 1
+            value = self.lower(term, hint, sign * factor)
+            for bias in biases.get(place, ()):
+                value = self._elementwise(
+                    "Add", value, self.lower(bias, hint, factor), value.layout
+                )
+            op = "Add" if sign > 0 else "Sub"
+            found = self._elementwise(op, found, value, hint) if found else value
+        assert found is not None
+        return found
+
+    def _require_moderate(self, bias: Expression, factor: float) -> None:
+        """A folded bias may cancel against the rest, or within itself: its terms' sizes count."""
+        sizes = _Lowering(self._program, self._dtype, {}, absolute=True).lower(bias, (), factor)
+        constant = self._terms[sizes.term].constant
+        require(constant is not None and not is_offset(constant), "the sum would lose its digits")
+
+    def _broadcast(self, value: Value, added: Axes, hint: Layout) -> Value:
+        layout = hint
+        if len(flat(hint)) < len(value.order) + len(added):
+            layout = (*((axis,) for axis in sorted(added)), *value.layout)
+        value = arranged(self._terms, value, restricted(layout, frozenset(value.order)))
+        pieces = [[(value.size(axis), axis in added) for axis in group] for group in layout]
+        return value_of(self._terms, repeated(self._terms, value.term, pieces), layout, value)
+
+    def _concatenation(self, x: Concatenation, hint: Layout, factor: float) -> Value:
+        hints = [replaced(hint, [x.target], [own]) for own in x.sources]
+        parts = [self.lower(*pair, factor) for pair in zip(x.parts, hints, strict=True)]
+        layout = hint
+        if len(flat(hint)) < len(x.axes):
+            first, own = max(zip(parts, x.sources, strict=True), key=lambda pair: extent(pair[1]))
+            layout = replaced(first.layout, [own], [x.target]) if own else (x.target, *first.layout)
+        layout = separated(layout, x.target)
+        operands = [
+            arranged(self._terms, part, replaced(layout, [x.target], [own]))
+            for part, own in zip(parts, x.sources, strict=True)
+        ]
+        return self._apply("Concat", operands, layout, axis=layout.index(x.target))
+
+    def _mapped(self, x: Mapped, hint: Layout, factor: float) -> Value:
+        is_in_place = len(x.targets) == len(x.sources)
+        wanted = replaced(hint, x.targets, x.sources if is_in_place else [flat(x.sources)])
+        value = self.lower(x.operand, wanted, factor)
+        value = arranged(self._terms, value, _frame(x, value, wanted))
+        layout = list(value.layout)
+        if is_in_place:
+            for place, target in zip(x.places, x.targets, strict=True):
+                layout[place] = target
+        else:
+            layout[x.places[0] : x.places[-1] + 1] = x.targets
+        own = x.attrs.get("sizes") or value.shape(layout)
+        shape = [own[at] if at in x.places else dim for at, dim in enumerate(value.shape(layout))]
+        operands = [value, *(Value(other, (), {}) for other in x.others)]
+        return self._apply(
+            x.op, operands, tuple(layout), **with_result_shape(x.attrs, tuple(shape))
+        )
+
+    def _contraction(self, x: Contraction, hint: Layout, factor: float) -> Value:
+        taps = flat(slide.taps for slide in x.slides)
+        if x.right is not None:
+            factor /= extent(axis for axis in x.summed if axis.is_averaged)
+        else:
+            factor *= extent(tap for tap in taps if not tap.is_averaged)
+        is_mean = x.right is None and not taps and is_static(x.summed)
+        count = extent(axis for axis in x.summed if not axis.is_averaged)
+        if is_mean := is_mean and math.isclose(abs(factor) * count, 1, rel_tol=1e-7):
+            factor = math.copysign(1, factor)
+        options = [c for c in x.children if not is_divisor(c) and self._takes_a_factor(c)][::-1]
+        options += sorted((c for c in x.children if c.size < x.size), key=lambda c: c.size)
+        taker = next((x.children.index(c) for c in options if not is_divisor(c)), None)
+        hints = [_operand_hint(x, child, hint) for child in x.children]
+        left, *rest = [
+            self._operand(child)  # type: ignore[arg-type]
+            if is_divisor(child)
+            else self.lower(child, hints[place], factor if place == taker else 1)
+            for place, child in enumerate(x.children)
+        ]
+        if x.slides and not taps and not (rest and x.summed):
+            left = self._cut(left, x.slides)
+        if rest and not x.summed:
+            found = self._elementwise("Div" if is_divisor(x.right) else "Mul", left, rest[0], hint)
+        elif rest:
+            found = self._product(x, left, rest[0], hint, hints[0])
+        elif taps:
+            require(all(max(s.before, s.after) < s.width for s in x.slides), "no pool pads so much")
+            found = self._arranged_op(products.pool(left, x.slides))
+        else:
+            averaged = frozenset(axis for axis in x.summed if is_mean or axis.is_averaged)
+            found = self._reduced(left, x.summed, averaged, hint)
+        return found if taker is not None else self._times(found, factor)
+
+    def _reduced(self, value: Value, summed: Axes, averaged: Axes, hint: Layout) -> Value:
+        for op, axes in (("ReduceMean", averaged), ("ReduceSum", summed - averaged)):
+            if axes:
+                value = arranged(self._terms, value, refined(value.layout, axes.__contains__))
+                places = tuple(at for at, g in enumerate(value.layout) if g and g[0] in axes)
+                keeps = len(hint) >= len(value.layout)
+                groups = enumerate(value.layout)
+                layout = tuple(
+                    () if at in places else g for at, g in groups if keeps or at not in places
+                )
+                value = self._apply(op, [value], layout, axes=places, keepdims=keeps)
+        return value
+
+    def _cut(self, value: Value, slides: Sequence[Slide]) -> Value:
+        """Windows without taps: a Pad, then a Slice."""
+        layout = value.layout
+        for slide in slides:
+            layout = separated(layout, slide.source)
+        value, by_source = arranged(self._terms, value, layout), {s.source: s for s in slides}
+        own = [by_source.get(group) or Slide(group, group) for group in layout]
+        before, after = tuple(max(s.before, 0) for s in own), tuple(max(s.after, 0) for s in own)
+        term, shape = value.term, self._terms.shape(value.term)
+        if any(before + after):
+            term = applied(self._terms, "Pad", [term], before=before, after=after)
+        pairs = zip(shape, own, strict=True)
+        sizes = tuple((dim + s.before + s.after - 1) // s.stride + 1 for dim, s in pairs)
+        starts, steps = tuple(max(-s.before, 0) for s in own), tuple(s.stride for s in own)
+        if sizes != self._terms.shape(term):
+            term = applied(self._terms, "Slice", [term], starts=starts, sizes=sizes, steps=steps)
+        return value_of(self._terms, term, [slide.target for slide in own], value)
+
+    def _product(self, x: Contraction, a: Value, b: Value, hint: Layout, like: Layout) -> Value:
+        if not x.slides and frozenset(a.order) == frozenset(b.order):
+            return self._reduced(self._elementwise("Mul", a, b, ()), x.summed, NO_AXES, hint)
+        if x.slides and set(b.order) <= x.summed - set(a.order):
+            channels = products.untouched_channels(a, x.slides)
+            if channels and is_static(channels):
+                ones = self.lower(Indicator((channels,), (0,)), ())
+                b = self._elementwise("Mul", ones, b, ())
+        options: list[products.Arrangement] = []
+        is_stored = self._is_stored(b)
+        if x.slides or (is_stored and not self._is_stored(a)):
+            options += products.convolutions(a, b, x.summed, x.slides, [a.layout, like], hint)
+        if not x.slides:
+            options.insert(0, products.matmul(a, b, x.summed, hint, is_stored))
+            if is_stored == self._is_stored(a):
+                options.append(products.matmul(b, a, x.summed, hint, is_stored))
+        require(options, "no Conv has so many axes")
+
+        def cost(option: products.Arrangement) -> float:
+            # A product can read its operand's last two axes in either order, at some loss.
+            work = [
+                min(
+                    self._moved(v, to),
+                    self._moved(v, (*to[:-2], *to[:-3:-1])) + extent(v.order) / 4,
+                )
+                if option.op == "MatMul"
+                else self._moved(v, to)
+                for v, to in option.operands
+            ]
+            return sum(work) + moved(flat(option.result), hint)
+
+        return self._arranged_op(min(options, key=cost))
+
+    def _arranged_op(self, option: products.Arrangement) -> Value:
+        operands = [arranged(self._terms, value, layout) for value, layout in option.operands]
+        term, shape = operands[0].term, self._terms.shape(operands[0].term)
+        crops = [(0, 0), (0, 0), *map(_crop, option.slides, shape[2:])]
+        if any(map(any, crops)):
+            starts, steps = tuple(low for low, _ in crops), (1,) * len(shape)
+            sizes = tuple(dim - sum(crop) for dim, crop in zip(shape, crops, strict=True))
+            term = applied(self._terms, "Slice", [term], starts=starts, sizes=sizes, steps=steps)
+            operands[0] = operands[0]._replace(term=term)
+        return self._apply(option.op, operands, option.result, **option.attrs)
+
+
+def _crop(slide: Slide, size: Any) -> tuple[int, int]:
+    """What a negative pad takes off each end, unless the windows end before it anyway."""
+    if slide.is_transposed:
+        require(slide.before >= 0 and slide.after > -slide.stride, "no ConvTranspose pads so much")
+        return 0, 0
+    room = size + slide.before - slide.width
+    is_unused = slide.after >= 0 or room // slide.stride == (room + slide.after) // slide.stride
+    return max(-slide.before, 0), 0 if is_unused else -slide.after
+
+
+def _operand_hint(x: Contraction, operand: Expression, hint: Layout) -> Layout:
+    """The summed axes stand where the other operand's last axis does in the result."""
+    if operand is x.left:
+        hint = replaced(hint, [s.target for s in x.slides], [s.source for s in x.slides])
+    foreign: Group = tuple(axis for axis in flat(hint) if axis not in operand.axes)
+    return replaced(hint, [foreign[::-1]], [only(sorted(x.summed), operand.axes)])
+
+
+def _frame(x: Mapped, value: Value, wanted: Layout) -> Layout:
+    """A layout of the op's own rank, with the axes that it mixes in their places."""
+    for layout in (value.layout, wanted):
+        is_whole = len(layout) == x.rank and len(flat(layout)) == len(value.order)
+        if is_whole and tuple(layout[place] for place in x.places) == x.sources:
+            return layout
+    others = [g for g in restricted(value.layout, x.operand.axes.difference(flat(x.sources))) if g]
+    free = [place for place in range(x.rank) if place not in x.places]
+    require(free or not others, "the op has no axis for the rest")
+    others = [*[()] * (len(free) - len(others)), *others]
+    if free:
+        others[len(free) - 1 :] = [flat(others[len(free) - 1 :])]
+    groups = dict(zip([*free, *x.places], [*others, *x.sources], strict=True))
+    return tuple(groups[place] for place in range(x.rank))

@@ -1,0 +1,105 @@
+"""The linear ops before a tensor. Most regions hold one product, and need no closer look."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from eqsat_fusion.egraph.laws.descriptions import (
+    Application,
+    application,
+    linear_operands,
+    parts,
+)
+from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.store.terms import ABSENT
+from eqsat_fusion.ir.ops import OPS, Kind
+
+MAX_OPS, MAX_DEPTH = 128, 48
+
+
+def is_free(applied: Application) -> bool:
+    """Whether it only regroups axes or repeats along them, as other users can do for themselves."""
+    # By name: the one view that is a linear map of its own.
+    return applied.kind is Kind.VIEW and applied.op != "Slice"
+
+
+def linear_inputs(program: Program, term: int) -> list[int]:
+    """The operands that the term is linear in. An op on constants was too large to fold."""
+    terms, applied = program.terms, application(program.terms, term)
+    if applied is None or not (places := linear_operands(applied)):
+        return []
+    operands = program.operands(term)
+    is_square = applied.kind is Kind.ELEMENTWISE and len(set(operands)) < len(operands)
+    is_constant = all(terms[x].constant is not None for x in operands) and not is_free(applied)
+    return [] if is_square or is_constant else [operands[place] for place in sorted(places)]
+
+
+def has_only_linear_users(program: Program, term: int, depth: int = 4) -> bool:
+    for user in dict.fromkeys(program.users.get(term, ())):
+        if user == ABSENT or term not in linear_inputs(program, user):
+            return False
+        is_view = program.terms[user].kind is Kind.VIEW
+        if is_view and not (depth and has_only_linear_users(program, user, depth - 1)):
+            return False
+    return True
+
+
+@lru_cache(maxsize=4096)
+def _mixing_ops(applied: Application) -> int:
+    if found := parts(applied, of_users=True):
+        kinds = [(node.spec.kind, node.spec.keeps_order) for node in found[0].nodes]
+        count = sum(kind is not Kind.ELEMENTWISE and not is_alias for kind, is_alias in kinds)
+        return count + bool(OPS[applied.op].digest)
+    regroups = is_free(applied) and applied.op != "Expand"  # by name, as in `is_free`
+    return int(applied.kind is not Kind.ELEMENTWISE and not regroups)
+
+
+class Region:
+    """`admits(term, is_shared)` says which ops to take in. Regions of one `signature` are alike."""
+
+    def __init__(self, program: Program, root: int, admits: Callable[[int, bool], bool]) -> None:
+        self.program, self.root, self._admits = program, root, admits
+        self.places: dict[int, int] = {}  # of its ops and its operands, in the order of the walk
+        self.ops: set[int] = set()
+        self.cut_off: list[int] = []  # ops beyond the limits, which head regions of their own
+        self._mixing = self._occasions = 0
+        self._signature: list[Any] = []
+        self._visit(root, is_linear=True, is_shared=False, depth=0)
+        self.signature = tuple(self._signature)
+
+    @property
+    def has_a_choice(self) -> bool:
+        """Whether it has two maps, or one beside a variable factor or a second use of a tensor."""
+        return self._mixing > 1 or bool(self._mixing and self._occasions)
+
+    def _visit(self, term: int, is_linear: bool, is_shared: bool, depth: int) -> None:
+        program, node = self.program, self.program.terms[term]
+        if term in self.places:
+            self._signature.append(self.places[term])
+            self._occasions += node.constant is None
+            return
+        self.places[term] = len(self.places)
+        is_shared = bool(depth) and (is_shared or program.uses(term) > 1)
+        applied = application(program.terms, term) if is_linear else None
+        inputs = linear_inputs(program, term) if applied else []
+        is_taken = (
+            applied and inputs and (not depth or is_free(applied) or self._admits(term, is_shared))
+        )
+        if is_taken and (len(self.ops) >= MAX_OPS or depth > MAX_DEPTH):
+            self.cut_off.append(term)
+        elif applied and is_taken:
+            self.ops.add(term)
+            self._signature.append((applied, depth and program.uses(term)))
+            self._mixing += _mixing_ops(applied)
+            operands = program.operands(term)
+            is_variable = all(program.terms[x].constant is None for x in operands)
+            # By name: of the linear element-wise ops, these two are products.
+            self._occasions += applied.op in ("Mul", "Div") and is_variable
+            for x in operands:
+                is_view = program.terms[x].kind is Kind.VIEW
+                # A divisor is followed through views alone.
+                follows = x in inputs or (is_view and applied.kind is Kind.ELEMENTWISE)
+                self._visit(x, follows, is_shared and is_free(applied), depth + 1)
+            return
+        is_constant = node.constant is not None
+        self._signature.append((node.type, is_constant and program.uses(term), node.value))
