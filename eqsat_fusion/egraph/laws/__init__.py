@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from eqsat_fusion.egraph.laws.linear.region import linear_inputs
+from eqsat_fusion.egraph.laws.linear.linearity import linear_inputs
 from eqsat_fusion.egraph.laws.linear.regrouping import Regrouping, Rewrite
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.reindexing.repetition import own_repeats, readers, repeated_late

@@ -20,6 +20,7 @@ class Program:
     ) -> None:
         self.terms, self.sizes, self.names, self.is_question = terms, sizes, names, is_question
         self.users: dict[int, list[int]] = {}
+        self.linear_places: dict[int, list[int]] = {}  # of each op's operands, once asked for
         self._replaced: dict[int, int] = {}
         for output in outputs:
             self._link(output, [ABSENT])

@@ -30,7 +30,7 @@ MOVED, CALL = 12, 64  # to read or write an element, and to start an op
 class Expression:
     def __post_init__(self) -> None:
         children = self.children
-        self.key = (type(self), *[getattr(self, name) for name in self.__match_args__])
+        self.key = (type(self), *map(vars(self).get, self.__dataclass_fields__))
         self._hash = hash(self.key)
         self.axes: Axes = self._axes()
         self.size: int = extent(self.axes)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph.functions.norms import instantiated
-from eqsat_fusion.egraph.functions.rounding import centres
 from eqsat_fusion.egraph.laws.descriptions import (
     Application,
     Formula,
@@ -30,7 +29,8 @@ from eqsat_fusion.egraph.laws.linear.building import (
 from eqsat_fusion.egraph.laws.linear.expressions import Expression, Mapped, Operand
 from eqsat_fusion.egraph.laws.linear.indices import Indices
 from eqsat_fusion.egraph.laws.linear.layouts import Value
-from eqsat_fusion.egraph.laws.linear.region import Region, is_free, linear_inputs
+from eqsat_fusion.egraph.laws.linear.linearity import is_free, linear_inputs
+from eqsat_fusion.egraph.laws.linear.region import Region
 from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset
 from eqsat_fusion.egraph.store.terms import Refused, require
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
@@ -205,16 +205,11 @@ class Lifted:
         return number
 
     def _require_movable(self, sites: Sequence[Site]) -> None:
-        """An epsilon, a centring offset and a subtracted statistic stay where they are."""
-        for site, other in zip(sites, sites[::-1], strict=True):
-            constant = self._terms[site.term].constant
-            if constant is not None:
-                stays = is_epsilon(constant) or is_offset(constant)
-            else:
-                is_broadcast = {*flat(other.layout)} > unrepeated(self._lift(site, True)).axes
-                stays = is_broadcast and centres(self._terms, site.term)
-            self.is_guarded |= stays
-            require(not stays, "a term must stay where it is")
+        """An epsilon and a centring offset stay where they are."""
+        constants = filter(None, (self._terms[site.term].constant for site in sites))
+        if any(is_epsilon(constant) or is_offset(constant) for constant in constants):
+            self.is_guarded = True
+            raise Refused("a term must stay where it is")
 
     def _concatenation(
         self, site: Site, applied: Application, operands: Sequence[int]

@@ -7,41 +7,13 @@ from typing import Any
 from eqsat_fusion.egraph.laws.descriptions import (
     Application,
     application,
-    linear_operands,
     parts,
 )
+from eqsat_fusion.egraph.laws.linear.linearity import is_free, linear_inputs
 from eqsat_fusion.egraph.laws.program import Program
-from eqsat_fusion.egraph.store.terms import ABSENT
 from eqsat_fusion.ir.ops import OPS, Kind
 
 MAX_OPS, MAX_DEPTH = 128, 48
-
-
-def is_free(applied: Application) -> bool:
-    """Whether it only regroups axes or repeats along them, as other users can do for themselves."""
-    # By name: the one view that is a linear map of its own.
-    return applied.kind is Kind.VIEW and applied.op != "Slice"
-
-
-def linear_inputs(program: Program, term: int) -> list[int]:
-    """The operands that the term is linear in. An op on constants was too large to fold."""
-    terms, applied = program.terms, application(program.terms, term)
-    if applied is None or not (places := linear_operands(applied)):
-        return []
-    operands = program.operands(term)
-    is_square = applied.kind is Kind.ELEMENTWISE and len(set(operands)) < len(operands)
-    is_constant = all(terms[x].constant is not None for x in operands) and not is_free(applied)
-    return [] if is_square or is_constant else [operands[place] for place in sorted(places)]
-
-
-def has_only_linear_users(program: Program, term: int, depth: int = 4) -> bool:
-    for user in dict.fromkeys(program.users.get(term, ())):
-        if user == ABSENT or term not in linear_inputs(program, user):
-            return False
-        is_view = program.terms[user].kind is Kind.VIEW
-        if is_view and not (depth and has_only_linear_users(program, user, depth - 1)):
-            return False
-    return True
 
 
 @lru_cache(maxsize=4096)

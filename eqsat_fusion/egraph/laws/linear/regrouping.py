@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from eqsat_fusion.egraph.functions.rounding import singular_uses
 from eqsat_fusion.egraph.laws.linear.expressions import Expression, Operand
 from eqsat_fusion.egraph.laws.linear.lifting import Lifted
+from eqsat_fusion.egraph.laws.linear.linearity import has_only_linear_users
 from eqsat_fusion.egraph.laws.linear.lowering import lowered
 from eqsat_fusion.egraph.laws.linear.notation import Notation
-from eqsat_fusion.egraph.laws.linear.region import Region, has_only_linear_users
+from eqsat_fusion.egraph.laws.linear.region import Region
 from eqsat_fusion.egraph.laws.linear.search import Derived, cheapest
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.signs import Signs, keeps_signs
