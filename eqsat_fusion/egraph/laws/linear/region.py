@@ -22,8 +22,9 @@ def _mixing_ops(applied: Application) -> int:
         kinds = [(node.spec.kind, node.spec.keeps_order) for node in found[0].nodes]
         count = sum(kind is not Kind.ELEMENTWISE and not is_alias for kind, is_alias in kinds)
         return count + bool(OPS[applied.op].digest)
-    regroups = is_free(applied) and applied.op != "Expand"  # by name, as in `is_free`
-    return int(applied.kind is not Kind.ELEMENTWISE and not regroups)
+    # By name: an Expand can be saved, and a Pad alone is left to the rule that folds it.
+    is_passive = (is_free(applied) and applied.op != "Expand") or applied.op == "Pad"
+    return int(applied.kind is not Kind.ELEMENTWISE and not is_passive)
 
 
 class Region:
