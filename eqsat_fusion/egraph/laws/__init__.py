@@ -12,7 +12,7 @@ from eqsat_fusion.egraph.laws.linear.regrouping import Regrouping, Rewrite
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.reindexing.repetition import own_repeats, readers, repeated_late
 from eqsat_fusion.egraph.laws.reindexing.selection import selected_early, selections
-from eqsat_fusion.egraph.store.terms import Refused, tolerance
+from eqsat_fusion.egraph.store.terms import Refused, require, tolerance
 from eqsat_fusion.ir.types import FLOATS
 
 LINEAR_LAWS = ("commute", "compose", "distribute", "factor")
@@ -25,7 +25,7 @@ class Laws:
     def __init__(self, program: Program) -> None:
         self._program, self._terms = program, program.terms
         self._new, self._offered = list(program.users), dict[str, list[int]]()
-        self._regrouped: set[int] = set()
+        self._regrouping = Regrouping(program)
         self._rounds = 0
 
     def facts(self) -> dict[str, list[int]]:
@@ -33,7 +33,7 @@ class Laws:
         program, new, self._new = self._program, self._new, []
         new = [y for y in sorted(new) if y in program.users and self._rounds < MAX_ROUNDS]
         self._offered = {
-            "linear-op": [y for y in new if y not in self._regrouped and linear_inputs(program, y)],
+            "linear-op": [y for y in new if linear_inputs(program, y)],
             "selecting-op": [y for y in new if any(selections(program, y))],
             "repeating-op": [y for y in new if own_repeats(program, y)],
         }
@@ -44,7 +44,8 @@ class Laws:
     ) -> Iterator[Rewrite]:
         """For each law, `rules` has the rule's name, and `matches` the classes that it matched."""
         self._rounds += 1
-        program, regrouping = self._program, Regrouping(self._program, rules)
+        program, regrouping = self._program, self._regrouping
+        regrouping.rules = rules
 
         def matched(table: str, *laws: str) -> list[int]:
             found = [matches[law] for law in laws if law in matches]
@@ -54,14 +55,18 @@ class Laws:
         def each(roots: deque[int], law: Callable[[int], Iterable[Rewrite]]) -> Iterator[Rewrite]:
             while roots and time.monotonic() < deadline:
                 for rewrite in law(y) if (y := roots.popleft()) in program.users else ():
-                    added = program.replace(rewrite.old, rewrite.new)
-                    self._new += added
-                    self._regrouped.update(added if {*rewrite.laws} & {*LINEAR_LAWS} else ())
+                    self._new += program.replace(rewrite.old, rewrite.new)
                     yield rewrite
 
-        pending = deque(matched("selecting-op", "select")[::-1])
-        yield from each(pending, lambda y: self._reindexed("select", rules, y))
-        pending = deque(y for x in matched("repeating-op", "repeat") for y in readers(program, x))
+        pending, seen = deque(matched("selecting-op", "select")[::-1]), len(self._new)
+        for rewrite in each(pending, lambda y: self._reindexed("select", rules, y)):
+            # Where it came to rest, all readers may now be selections.
+            ends = [y for y in self._new[seen:] if any(selections(program, y))]
+            pending += (y for end in ends for y in program.users[program.operands(end)[0]])
+            seen = len(self._new)
+            yield rewrite
+        repeating = matched("repeating-op", "repeat")
+        pending = deque([*repeating, *(y for x in repeating for y in readers(program, x))])
         for rewrite in each(pending, lambda y: self._reindexed("repeat", rules, y)):
             pending += readers(program, program.current(rewrite.new))
             yield rewrite
@@ -74,6 +79,7 @@ class Laws:
         terms.start(rules[law])
         with suppress(Refused), terms.attempt():
             new = (selected_early if law == "select" else repeated_late)(self._program, y)
+            require(new != y, "it is in that form already")
             terms.union(y, new)
             return [Rewrite(y, new, (law,))]
         return []

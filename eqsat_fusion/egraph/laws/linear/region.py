@@ -45,6 +45,11 @@ class Region:
         """Whether it has two maps, or one beside a variable factor or a second use of a tensor."""
         return self._mixing > 1 or bool(self._mixing and self._occasions)
 
+    @property
+    def is_read_outside(self) -> bool:
+        inner = (term for term in self.ops if term != self.root)
+        return not all(self.ops.issuperset(self.program.users[term]) for term in inner)
+
     def _visit(self, term: int, is_linear: bool, is_shared: bool, depth: int) -> None:
         program, node = self.program, self.program.terms[term]
         if term in self.places:

@@ -34,10 +34,9 @@ class Rewrite(NamedTuple):
 
 
 class Regrouping:
-    """`rules` has the name of the rule for each law that may be used."""
-
-    def __init__(self, program: Program, rules: dict[str, str]) -> None:
-        self._program, self._terms, self._rules = program, program.terms, rules
+    def __init__(self, program: Program) -> None:
+        self._program, self._terms = program, program.terms
+        self.rules: dict[str, str] = {}  # the rule's name for each law that may be used
         self._signs = Signs(program)
         self._fruitless: dict[Any, list[int]] = {}  # layers repeat; with the places of `unread`
         self.roots: deque[int] = deque()  # still to do; a region that ends early adds to them
@@ -80,7 +79,7 @@ class Regrouping:
             region = Region(
                 self._program, root, lambda x, s: self._cannot_cancel(x) and admits(x, s)
             )
-        yield from self._rewritten(region, self._rules, takes_shared)
+        yield from self._rewritten(region, self.rules, takes_shared)
 
     def _cannot_cancel(self, term: int) -> bool:
         node, operands = self._terms[term], self._program.operands(term)
@@ -101,9 +100,9 @@ class Regrouping:
             lifted = Lifted(region)
             unread = [x for x in lifted.unread if x in region.ops and takes_shared is False]
             self.roots += unread
-            usable = [law for law in laws if law in self._rules]
+            usable = [law for law in laws if law in self.rules]
             found = cheapest(lifted.form, usable, self._is_small_enough)
-            gain = LEAST_SHARED_GAIN if takes_shared else LEAST_GAIN
+            gain = LEAST_SHARED_GAIN if takes_shared and region.is_read_outside else LEAST_GAIN
             used = tuple(dict.fromkeys(step.law for step in found.steps))
             # Reading a region moves its numbers, so exact steps alone would claim too much.
             is_labelled = used and (takes_shared is None or not EXACT_LAWS.issuperset(used))
@@ -121,16 +120,16 @@ class Regrouping:
         terms = self._terms
         require(self._is_small_enough(found.form), "the weights would grow too much")
         used += () if self._is_small_enough(found.form, 1) else (GROWTH,)
-        terms.start(*(self._rules[law] for law in used))
+        terms.start(*(self.rules[law] for law in used))
         new = lowered(self._program, root, found.form, lifted.layout, lifted.written)
         text = Notation(self._program).text
-        steps = [Step(self._rules[s.law], text(s.before), text(s.after)) for s in found.steps]
+        steps = [Step(self.rules[s.law], text(s.before), text(s.after)) for s in found.steps]
         terms.union(root, new, steps)
         return Rewrite(root, new, used)
 
     def _is_small_enough(self, x: Expression, growth: int | None = None) -> bool:
         """Weights that are still read elsewhere are not replaced, and count for nothing."""
-        growth = growth or (MAX_GROWTH if GROWTH in self._rules else 1)
+        growth = growth or (MAX_GROWTH if GROWTH in self.rules else 1)
         made = [each for each in x.weights if not isinstance(each, Operand)]
         kept = {each.term for each in x.weights if isinstance(each, Operand)}
         sources = {leaf.term: leaf.size for each in made for leaf in each.leaves}

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from eqsat_fusion.egraph.functions.views import at_rank, reshaped
 from eqsat_fusion.egraph.laws.descriptions import Application, application, repeat_counts
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.reindexing.spans import Span, operand_spans, rebuilt, reshaped_span
 from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Terms, require
-from eqsat_fusion.ir.dims import Dim, Shape, product
+from eqsat_fusion.ir.dims import Dim, Shape, exact_quotient, nominal, product
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import FLOATS
 
@@ -47,8 +49,9 @@ def readers(program: Program, y: int, depth: int = MAX_VIEWS) -> Iterator[int]:
 
 
 def _repeats(program: Program, y: int, depth: int) -> Repeats:
-    is_view = program.terms[y].kind is Kind.VIEW
-    return own_repeats(program, y) or (_inherited(program, y, depth) if is_view else {})
+    """Repetitions in a row add up, but a Gather hides those before it."""
+    kind, own = program.terms[y].kind, own_repeats(program, y)
+    return {**_inherited(program, y, depth), **own} if kind is Kind.VIEW else own
 
 
 def _inherited(program: Program, y: int, depth: int) -> Repeats:
@@ -57,7 +60,7 @@ def _inherited(program: Program, y: int, depth: int) -> Repeats:
     if applied is None or not depth:
         return {}
     found = [_repeats(program, operand, depth - 1) for operand in program.operands(y)]
-    result: dict[int, tuple[Span, tuple[Dim, int]]] = {}
+    result: dict[Span, tuple[Dim, int]] = {}
     for place, repeats in enumerate(found):
         for given, how in repeats.items():
             for span in _result_spans(applied, place, given):
@@ -65,8 +68,8 @@ def _inherited(program: Program, y: int, depth: int) -> Repeats:
                 pairs = zip(spans or (), found, strict=False)
                 is_alike = all(not s or (s.size == span.size and r.get(s) == how) for s, r in pairs)
                 if spans and spans[place] == given and is_alike:
-                    result.setdefault(span.axis, (span, how))
-    return dict(result.values())
+                    result[span] = how
+    return result
 
 
 def _result_spans(applied: Application, place: int, given: Span) -> list[Span]:
@@ -83,24 +86,27 @@ def _compact(program: Program, y: int, repeats: Repeats) -> int:
     if not repeats or applied is None:
         return y
     shape, operands = applied.result.shape, program.operands(y)
-    if own := own_repeats(program, y):
-        x = at_rank(terms, operands[0], len(shape))
-        kept = {span.axis: span.size for span in own if span not in repeats}
-        pieces = [[(dim, False), (kept.get(at, 1), True)] for at, dim in enumerate(terms.shape(x))]
-        return repeated(terms, x, pieces)
+    own = own_repeats(program, y)
     wanted: list[dict[Span, tuple[Dim, int]]] = [{} for _ in operands]
-    for span, how in repeats.items():
+    for span, how in ((span, how) for span, how in repeats.items() if span not in own):
         shape = span.resized(shape, how[0])
         for each, spans in zip(operand_spans(applied, span) or (), wanted, strict=True):
             spans.update({each: how} if each else {})
     operands = [_compact(program, x, spans) for x, spans in zip(operands, wanted, strict=True)]
-    return rebuilt(terms, y, operands, shape)
+    if not own:
+        return rebuilt(terms, y, operands, shape)
+    x = at_rank(terms, operands[0], len(shape))
+    kept = {span.axis: span.size for span in own if span not in repeats}
+    pieces = [[(dim, False), (kept.get(at, 1), True)] for at, dim in enumerate(terms.shape(x))]
+    return repeated(terms, x, pieces)
 
 
 def repeated_late(program: Program, y: int) -> int:
     """y's op on the values before they are repeated, and then the repetition."""
     terms, repeats = program.terms, _inherited(program, y, MAX_VIEWS + 2)
-    if not repeats or own_repeats(program, y):
+    if own_repeats(program, y):
+        return as_repetition(program, y)
+    if not repeats:
         raise Refused("the op mixes the repeated axes, or another operand varies along them")
     gathered = [(span, how) for span, how in repeats.items() if how[1]]
     shape: Shape = terms.shape(y)
@@ -112,10 +118,34 @@ def repeated_late(program: Program, y: int) -> int:
         split, axis = span._replace(size=count).apart(terms.shape(x))
         x = terms.apply("Gather", reshaped(terms, x, split), indices, axis=axis)
         return reshaped(terms, x, shape)
-    pieces = [[(dim, False)] for dim in shape]
-    for span in repeats:
-        pieces[span.axis] = [(span.outer, False), (span.size, True), (span.inner, False)]
+    pieces = [_pieces(dim, [s for s in repeats if s.axis == at]) for at, dim in enumerate(shape)]
     return repeated(terms, _compact(program, y, repeats), pieces)
+
+
+def _pieces(dim: Dim, spans: Sequence[Span]) -> list[tuple[Dim, bool]]:
+    pieces: list[tuple[Dim, bool]] = []
+    for span in sorted(spans, key=lambda span: nominal(span.outer, {})):
+        gap = exact_quotient(span.outer, product(size for size, _ in pieces))
+        if gap is None:
+            raise Refused("two repetitions overlap")
+        pieces += [(gap, False), (span.size, True)]
+    return [*pieces, (exact_quotient(dim, product(size for size, _ in pieces)) or 1, False)]
+
+
+def as_repetition(program: Program, y: int) -> int:
+    """A Gather at indices such as 0 0 1 1 or 0 1 0 1, as the repetition that it is."""
+    terms, (x, *others) = program.terms, program.operands(y)
+    constant = terms[others[0]].constant if terms[y].kind is Kind.GATHER else None
+    if constant is None:
+        raise Refused("the indices are not constant")
+    axis, indices, shape = terms[y].attrs["axis"], constant.value(), terms.shape(x)
+    size, inner = shape[axis], int(np.argmax(indices != 0))
+    require(isinstance(size, int) and inner and not len(indices) % (size * inner), "it is uneven")
+    outer = len(indices) // (size * inner)
+    require(np.array_equal(indices, np.tile(np.arange(size).repeat(inner), outer)), "it is uneven")
+    pieces = [[(dim, False)] for dim in shape]
+    pieces[axis] = [(outer, True), (size, False), (inner, True)]
+    return repeated(terms, x, pieces)
 
 
 def repeated(terms: Terms, x: int, pieces: Pieces) -> int:

@@ -77,7 +77,7 @@ def selections(program: Program, y: int) -> Iterator[Selection]:
 def _gathered(terms: Terms, size: Dim, axis: int, indices: int) -> Selection:
     count, constant = product(terms.shape(indices)), terms[indices].constant
     if constant is None or count != 1:
-        return Selection(axis, size, count, indices=indices)
+        return Selection(axis, size, count, indices=terms.find(indices))
     index = int(constant.value().reshape(()))
     if isinstance(size, int) and -size <= index < size:
         return Selection(axis, size, 1, index % size)
@@ -101,10 +101,12 @@ def _share(program: Program, selection: Selection) -> float:
 
 def selected_early(program: Program, y: int) -> int:
     """y, with the ops before it computing only what it selects."""
+    require(any(selections(program, y)), "it selects nothing")
     terms, (x, *_) = program.terms, program.operands(y)
-    taken = [[_share(program, s) for s in selections(program, user)] for user in program.users[x]]
-    is_sparse = all(taken) and sum(map(min, taken)) <= MOST_SELECTED_TOGETHER
-    require(len(taken) == 1 or is_sparse, "most of the tensor is needed anyway")
+    taken = {frozenset(selections(program, user)) for user in program.users[x]}
+    shares = (min((_share(program, each) for each in cuts), default=1) for cuts in taken)
+    is_sparse = len(taken) == 1 or sum(shares) <= MOST_SELECTED_TOGETHER
+    require(is_sparse, "most of the tensor is needed anyway")
     for selection in sorted(selections(program, y), key=lambda each: _share(program, each)):
         if (found := _pushed(program, x, selection)) is not None:
             return _with_the_rest(terms, y, found, selection.axis)

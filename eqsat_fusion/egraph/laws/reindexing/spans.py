@@ -36,7 +36,10 @@ class Span(NamedTuple):
         return split, self.axis + len(outer)
 
     def resized(self, shape: Shape, size: Dim) -> Shape:
-        return (*shape[: self.axis], self.outer * size * self.inner, *shape[self.axis + 1 :])
+        """Another span of the same axis may have been resized already."""
+        rest = exact_quotient(shape[self.axis], self.size)
+        assert rest is not None
+        return (*shape[: self.axis], rest * size, *shape[self.axis + 1 :])
 
 
 def reshaped_span(span: Span, old: Shape, new: Shape) -> Span | None:

@@ -33,7 +33,7 @@ from eqsat_fusion.ir.ops.moves import PAD_MODES
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import INT64, TensorType, broadcast_shapes
 
-_EXPAND_OPSET = 8  # an older model must stay writable at its own opset
+_EXPAND_OPSET, _ALLOWZERO_OPSET = 8, 14  # an older model must stay writable at its own opset
 _ENDLESS = (1 << 31) - 1  # exporters write this, or more, for "to the end"
 
 
@@ -115,13 +115,20 @@ def _tile(site: Site) -> Tensor:
     if repeats is None or len(repeats) != site.x.ndim:
         raise Inexpressible(AT_RUN_TIME)
     shape = tuple(dim * count for dim, count in zip(site.x.shape, repeats, strict=True))
-    if site.opset >= _EXPAND_OPSET and all(
-        1 in pair for pair in zip(site.x.shape, repeats, strict=True)
-    ):
+    if site.opset < _EXPAND_OPSET or 0 in shape:
+        raise Inexpressible(
+            "it is no broadcast that its opset can write", TensorType(shape, site.x.dtype)
+        )
+    pairs = list(zip(repeats, site.x.shape, strict=True))
+    if all(1 in pair for pair in pairs):
         return site.x if shape == site.x.shape else site.add("Expand", site.x, shape=shape)
-    raise Inexpressible(
-        "it is no broadcast that its opset can write", TensorType(shape, site.x.dtype)
-    )
+    if site.opset < _ALLOWZERO_OPSET and sum(isinstance(dim, Symbolic) for dim in shape) > 1:
+        reason = "its opset cannot reshape it where a size is 0"
+        raise Inexpressible(reason, TensorType(shape, site.x.dtype))
+    # Each count gets an axis of its own, before the one that it repeats.
+    factors = [[(1, count), (dim, dim)] if count != 1 else [(dim, dim)] for count, dim in pairs]
+    narrow, wide = zip(*itertools.chain.from_iterable(factors), strict=True)
+    return site.reshaped(site.add("Expand", site.reshaped(site.x, narrow), shape=wide), shape)
 
 
 @converts("Reshape")
