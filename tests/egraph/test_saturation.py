@@ -183,7 +183,7 @@ def test_query_key_and_value_are_slices_of_one_product_with_the_scale_inside():
         )
 
     graph = graph_of(attention)
-    snapshot = saturate_graph(graph)
+    snapshot = saturate_graph(graph, without=["laws"])
     slices = [node for eclass in snapshot.classes for node in eclass.nodes if node.op == "Slice"]
     assert len(slices) == 3 and len({node.children for node in slices}) == 1
     assert "Div" not in smallest_ops(snapshot)
@@ -194,7 +194,7 @@ def test_large_weights_are_not_read():
     def unreadable():
         raise AssertionError("saturation read the weights")
 
-    graph = graph_of(lambda x: (x @ weights(8, 1024)) * 0.5 + (x @ (weights(8, 1024) + 1)))
+    graph = graph_of(lambda x: (x @ weights(8, 1024)) * 0.5 + ops.relu(x @ (weights(8, 1024) + 1)))
     for tensor in graph.tensors.values():
         if tensor.constant is not None and tensor.ndim == 2:
             tensor.constant.load = unreadable

@@ -90,13 +90,17 @@ def _file_weights(constant: Constant) -> Constant:
     return constant
 
 
-def _siblings(terms: Terms, x: int) -> list[_Sibling]:
-    """The products of x with a matrix, with their biases. Of each, the form with most folded in."""
+def _siblings(terms: Terms, x: int, by_laws: bool) -> list[_Sibling]:
+    """The products of x with a matrix, with their biases. Of each, the form with most folded in.
+
+    A law's product takes the place of the model's own, so the two kinds are not merged.
+    """
     newest: dict[Constant, _Sibling] = {}
     for user in sorted(terms.users(x)):
         node = terms[user]
         weights = terms[node.children[-1]]
-        if node.op == "MatMul" and weights.constant is not None and weights.type.rank == 2:
+        is_product = node.op == "MatMul" and by_laws != terms.law_rules.isdisjoint(node.rules)
+        if is_product and weights.constant is not None and weights.type.rank == 2:
             family = _file_weights(weights.constant) if node.source is None else weights.constant
             result, bias = _with_bias(terms, user)
             newest[family] = _Sibling(result, node.children[1], bias)
@@ -117,12 +121,13 @@ def _with_bias(terms: Terms, product: int) -> tuple[int, int]:
 def part_of_merged(terms: Terms, y: int, x: int) -> int:
     """y = x @ w + b as a slice of x @ [w, w′, …] + [b, b′, …], over all of x's siblings."""
     if x not in terms.siblings:
-        siblings = _siblings(terms, x)
-        ends = itertools.accumulate(terms.shape(each.weights)[1] for each in siblings)
-        ends_by_class = {terms.find(s.result): end for s, end in zip(siblings, ends, strict=True)}
-        terms.siblings[x] = siblings, ends_by_class
-    siblings, ends_by_class = terms.siblings[x]
-    require(len(siblings) > 1 and y in ends_by_class, "the product has no sibling")
+        terms.siblings[x] = {}
+        for group in (_siblings(terms, x, True), _siblings(terms, x, False)):
+            ends = itertools.accumulate(terms.shape(each.weights)[1] for each in group)
+            pairs = zip(group, ends, strict=True)
+            terms.siblings[x] |= {terms.find(each.result): (group, end) for each, end in pairs}
+    siblings, end = terms.siblings[x].get(y, ((), 0))
+    require(len(siblings) > 1, "the product has no sibling")
     merged = terms.apply("MatMul", x, terms.apply("Concat", *(s.weights for s in siblings), axis=1))
     if any(each.bias != ABSENT for each in siblings):
         # Adding −0 changes no number, not even the sign of a zero.
@@ -130,7 +135,7 @@ def part_of_merged(terms: Terms, y: int, x: int) -> int:
         biases = [s.bias or terms.filled(-0.0, row) for s, row in zip(siblings, rows, strict=True)]
         merged = terms.apply("Add", merged, terms.apply("Concat", *biases, axis=0))
     shape = terms.shape(y)
-    starts = (*[0] * (len(shape) - 1), ends_by_class[y] - shape[-1])
+    starts = (*[0] * (len(shape) - 1), end - shape[-1])
     return terms.apply("Slice", merged, starts=starts, sizes=shape, steps=(1,) * len(shape))
 
 

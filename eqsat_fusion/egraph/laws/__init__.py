@@ -58,11 +58,18 @@ class Laws:
                     self._new += program.replace(rewrite.old, rewrite.new)
                     yield rewrite
 
+        def regrouped() -> Iterator[Rewrite]:
+            regrouping.roots += self._heads(matched("linear-op", *LINEAR_LAWS))
+            return each(regrouping.roots, regrouping.regrouped)
+
+        # Also first, so that a target which prefers to select late still has the regrouped form.
+        if self._offered["selecting-op"] or self._offered["repeating-op"]:
+            yield from regrouped()
         pending, seen = deque(matched("selecting-op", "select")[::-1]), len(self._new)
         for rewrite in each(pending, lambda y: self._reindexed("select", rules, y)):
             # Where it came to rest, all readers may now be selections.
             ends = [y for y in self._new[seen:] if any(selections(program, y))]
-            pending += (y for end in ends for y in program.users[program.operands(end)[0]])
+            pending += (y for end in ends for y in program.few_users(program.operands(end)[0]))
             seen = len(self._new)
             yield rewrite
         repeating = matched("repeating-op", "repeat")
@@ -71,8 +78,7 @@ class Laws:
             pending += readers(program, program.current(rewrite.new))
             yield rewrite
         yield from each(deque(matched("linear-op", "rows")), regrouping.as_rows)
-        regrouping.roots += self._heads(matched("linear-op", *LINEAR_LAWS))
-        yield from each(regrouping.roots, regrouping.regrouped)
+        yield from regrouped()
 
     def _reindexed(self, law: str, rules: Mapping[str, str], y: int) -> list[Rewrite]:
         terms = self._terms
@@ -90,8 +96,8 @@ class Laws:
         for y in ops:
             while y not in seen:
                 seen.add(y)
-                user, *others = program.users[y]
-                if others or y not in linear_inputs(program, user):
+                user = program.users[y][0]
+                if program.uses(y) > 1 or y not in linear_inputs(program, user):
                     yield y
                 else:
                     y = user

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from eqsat_fusion.egraph.store.terms import ABSENT, Terms
 from eqsat_fusion.ir.dims import Dim, nominal
 
+MAX_USERS = 16
+
 
 class Program:
     """`users` has each live term's readers, once for each operand. An output's reader is ABSENT."""
@@ -35,6 +37,10 @@ class Program:
 
     def uses(self, term: int) -> int:
         return len(self.users.get(term, ())) or 1
+
+    def few_users(self, term: int) -> list[int]:
+        """Its readers, or ABSENT alone if they are too many to rewrite together."""
+        return self.users.get(term, []) if self.uses(term) <= MAX_USERS else [ABSENT]
 
     def extent(self, dims: Iterable[Dim]) -> int:
         """Their product at the nominal sizes."""

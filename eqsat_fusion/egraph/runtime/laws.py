@@ -39,6 +39,7 @@ class LawRunner:
             self._clauses.setdefault(law, clause)
             classes[law].add(y)
         rules = {law: clause.name for law, clause in self._clauses.items()}
+        self._terms.law_rules.update(rules.values())
         for laws in self._laws if classes else ():
             for old, new, used in laws.apply(rules, classes, deadline):
                 yield [self._clauses[law] for law in used], old, new

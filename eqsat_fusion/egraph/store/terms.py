@@ -81,6 +81,7 @@ class Terms:
         self.explained: set[int] = set()  # inside a formula that a `wherever` has found
         self.recognised: set[int] = set()  # what a `wherever` has put in the place of one
         self.siblings: dict[int, Any] = {}  # the products that were chosen to merge, by operand
+        self.law_rules: set[str] = set()  # the names of the rules that use `by-law`
         self._leader = [ABSENT]
         self._members: dict[int, list[int]] = {ABSENT: [ABSENT]}
         self._users: dict[int, list[int]] = {ABSENT: []}

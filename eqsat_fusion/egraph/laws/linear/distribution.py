@@ -5,6 +5,7 @@ from functools import partial
 
 from eqsat_fusion.egraph.laws.linear.association import Factored, Move, axes_of, sides
 from eqsat_fusion.egraph.laws.linear.axes import NO_AXES, Slide, extent, flat, is_static
+from eqsat_fusion.egraph.laws.linear.branches import variables
 from eqsat_fusion.egraph.laws.linear.building import (
     concatenation,
     contraction,
@@ -43,10 +44,10 @@ def moves(x: Expression) -> Iterator[Move]:
 
 def _in_one_term(x: Sum) -> Iterator[Move]:
     """Alone this gains nothing, but its new terms may then merge with the others."""
-    variables = [{leaf.term for leaf in t.leaves if not leaf.is_constant} for t in x.terms]
+    reads = list(map(variables, x.terms))
     for place, term in enumerate(x.terms):
         others = x.terms[:place] + x.terms[place + 1 :]
-        if any(variables[place] & own for at, own in enumerate(variables) if at != place):
+        if any(reads[place] & own for at, own in enumerate(reads) if at != place):
             factor, inner = unscaled(term)
             for law, build in () if isinstance(inner, Sum) else moves(inner):
                 yield law, partial(among, others, factor, build)

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from eqsat_fusion.egraph.laws.linear.association import Factored, Move, axes_of, paired, sides
+from eqsat_fusion.egraph.laws.linear.association import Move
 from eqsat_fusion.egraph.laws.linear.axes import (
     Axes,
     Axis,
-    Group,
-    Slide,
     extent,
     flat,
     is_static,
-    merged,
     size_of,
 )
+from eqsat_fusion.egraph.laws.linear.branches import is_same_tensor, isolated, one_map, variables
 from eqsat_fusion.egraph.laws.linear.building import (
     concatenation,
     contraction,
@@ -36,20 +33,19 @@ from eqsat_fusion.egraph.laws.linear.expressions import (
     Expression,
     Indicator,
     Mapped,
-    Operand,
     Sum,
     renamed,
 )
-from eqsat_fusion.egraph.laws.linear.windows import is_same_window, side_by_side
-from eqsat_fusion.egraph.store.terms import Refused, require
+from eqsat_fusion.egraph.store.terms import require
 
 MAX_TERMS = 12  # of a sum, each pair of which is tried
-ONE = Indicator((), ())
+
+Comparison: TypeAlias = Callable[[Expression, Expression], bool]
 
 
-def moves(x: Expression) -> Iterator[Move]:
+def moves(x: Expression, are_equal: Comparison) -> Iterator[Move]:
     if isinstance(x, Concatenation):
-        yield from _joined_parts(x)
+        yield from _joined_parts(x, are_equal)
     if not isinstance(x, Sum):
         return
     variable = [term for term in x.terms if not term.is_constant][:MAX_TERMS]
@@ -59,57 +55,64 @@ def moves(x: Expression) -> Iterator[Move]:
         rest.remove(one)
         rest.remove(other)
         builds = [
-            partial(_under_one_op, a, b)
+            partial(_under_one_op, a, b, are_equal)
             for a, b in itertools.product(contexts[i], contexts[j])
             if a.key == b.key
         ]
-        if _variables(one) & _variables(other):
-            pairs = itertools.product(_isolated(one), _isolated(other))
-            builds += [partial(_one_map, a, b) for a, b in pairs if _is_same_tensor(a, b)]
+        if variables(one) & variables(other):
+            pairs = itertools.product(isolated(one), isolated(other))
+            builds += [partial(one_map, a, b) for a, b in pairs if is_same_tensor(a, b)]
         for build in builds:
             yield "distribute", partial(among, rest, 1, build)
 
 
 class Context(NamedTuple):
-    """An op and all its operands but one. Equal keys mean equal but for the names of bound axes."""
+    """An op and all its operands but one.
+
+    Equal keys mean equal but for the names of bound axes, and the values of the weights.
+    """
 
     key: Any
-    whole: Expression
-    place: int
     operand: Expression  # the one left out, with the op's factor
+    weights: Expression | None
     bound: tuple[Axis, ...]
+    around: Callable[[Expression], Expression]  # the op, on another operand
 
-    def operand_as_in(self, other: Context) -> Expression:
+    def operand_as_in(self, other: Context, are_equal: Comparison) -> Expression:
         names = dict(zip(self.bound, other.bound, strict=True))
-        names = {axis: names.get(axis, axis) for axis in self.operand.axes}
+        if self.weights and other.weights and self is not other:
+            own = _with_free_axes(self.weights, names)
+            keys = [_anonymous(each, other.weights.axes, {}) for each in (own, other.weights)]
+            require(keys[0] == keys[1] or are_equal(own, other.weights), "the weights differ")
+        return _with_free_axes(self.operand, names)
 
-        def name(axis: Axis) -> Axis:
-            """An axis that is bound inside gets a new name: the other op may bind its old one."""
-            return names.setdefault(axis, Axis(axis.size, axis.extent, axis.is_averaged))
 
-        return renamed(self.operand, name)
-
-    def around(self, operand: Expression) -> Expression:
-        if isinstance(self.whole, Mapped):
-            return mapped(self.whole, operand)
-        assert isinstance(self.whole, Contraction)
-        left, right = (operand, self.whole.right) if self.place == 0 else (self.whole.left, operand)
-        return contraction(left, right, self.whole.summed, self.whole.slides)
+def _with_free_axes(x: Expression, given: dict[Axis, Axis]) -> Expression:
+    """An axis that is bound inside gets a new name: the op around it may bind its old one."""
+    names = {axis: given.get(axis, axis) for axis in x.axes}
+    return renamed(x, lambda a: names.setdefault(a, Axis(a.size, a.extent, a.is_averaged)))
 
 
 def _contexts(term: Expression, free: Axes) -> Iterator[Context]:
     factor, x = unscaled(term)
-    for place, child in enumerate(x.children):
-        if isinstance(x, Mapped):
-            fields: Any = x.key[2:]
-        elif isinstance(x, Contraction) and (x.right or x.slides):
-            other = x.children[1 - place] if x.right else None
-            fields = (other, x.slides, x.summed, bool(x.slides) and place)
-        else:
-            return
-        bound: dict[Axis, int] = {}
-        key = _anonymous(fields, free, bound)
-        yield Context(key, x, place, scaled(factor, child), tuple(bound))
+
+    def context(operand: Expression, fields: Any, other: Expression | None, around: Any) -> Context:
+        weights, bound = other if other and other.is_constant else None, dict[Axis, int]()
+        key = _anonymous((fields, weights.axes if weights else other), free, bound)
+        return Context(key, scaled(factor, operand), weights, tuple(bound), around)
+
+    if isinstance(x, Mapped):
+        yield context(x.operand, x.key[2:], None, partial(mapped, x))
+    elif isinstance(x, Sum) and x.terms[-1].is_constant:
+        yield context(total(x.terms[:-1]), Sum, x.terms[-1], lambda y: total([y, x.children[-1]]))
+    elif isinstance(x, Contraction) and (x.right or x.slides):
+        left, right, geometry = x.left, x.right, (x.slides, x.summed)
+        # A variable names the summed axes by its layout, so it comes first in the key.
+        fields = (None if right is None or right.is_constant else right, *geometry)
+        yield context(left, fields, right, lambda y: contraction(y, right, *geometry[::-1]))
+        if right:
+            fields = (None if left.is_constant else left, *geometry, *([0] if x.slides else []))
+            yield context(right, fields, left, lambda y: contraction(left, y, *geometry[::-1]))
 
 
 def _anonymous(value: Any, free: Axes, bound: dict[Axis, int]) -> Any:
@@ -127,11 +130,11 @@ def _anonymous(value: Any, free: Axes, bound: dict[Axis, int]) -> Any:
     return value
 
 
-def _under_one_op(one: Context, other: Context) -> Expression:
-    return one.around(total([one.operand, other.operand_as_in(one)]))
+def _under_one_op(one: Context, other: Context, are_equal: Comparison) -> Expression:
+    return one.around(total([one.operand, other.operand_as_in(one, are_equal)]))
 
 
-def _joined_parts(x: Concatenation) -> Iterator[Move]:
+def _joined_parts(x: Concatenation, are_equal: Comparison) -> Iterator[Move]:
     if any(isinstance(part, Sum) and part.terms[-1].is_constant for part in x.parts):
         yield "distribute", partial(_biases_apart, x)
     # Each part's own axis counts as free, so a context that mentions it equals no other.
@@ -141,7 +144,7 @@ def _joined_parts(x: Concatenation) -> Iterator[Move]:
         for key in (key for key in own if not start or key not in contexts[start - 1]):
             run = list(itertools.takewhile(bool, (each.get(key) for each in contexts[start:])))
             if len(run) > 1:
-                yield "distribute", partial(_one_part, x, start, run)
+                yield "distribute", partial(_one_part, x, start, run, are_equal)
 
 
 def _biases_apart(x: Concatenation) -> Expression:
@@ -154,105 +157,17 @@ def _biases_apart(x: Concatenation) -> Expression:
     return total(concatenation(each, x.sources, x.target) for each in (products, biases))
 
 
-def _one_part(x: Concatenation, start: int, run: Sequence[Context]) -> Expression:
+def _one_part(
+    x: Concatenation, start: int, run: Sequence[Context], are_equal: Comparison
+) -> Expression:
     end, first = start + len(run), run[0]
     sources = x.sources[start:end]
     is_all = len(run) == len(x.parts)
     size = sum(map(size_of, sources))
     target = x.target if is_all else (Axis(size, sum(map(extent, sources))),)
-    joined = concatenation([each.operand_as_in(first) for each in run], sources, target)
+    joined = concatenation([each.operand_as_in(first, are_equal) for each in run], sources, target)
     part = spanning(first.around(joined), target)
     if is_all:
         return part
     parts = (*x.parts[:start], part, *x.parts[end:])
     return concatenation(parts, (*x.sources[:start], target, *x.sources[end:]), x.target)
-
-
-def _variables(x: Expression) -> set[int]:
-    return {leaf.term for leaf in x.leaves if not leaf.is_constant}
-
-
-def _isolated(term: Expression) -> list[Factored]:
-    """The term as one map of each tensor that it is linear in, with all its weights composed."""
-    factor, x = unscaled(term)
-    found = [Factored(x)] if isinstance(x, Operand) and not x.is_constant else []
-    for side in sides(x) if isinstance(x, Contraction) else ():
-        for inner in _isolated(side.left):
-            if inner.right is None or side.right is None or side.right.is_constant:
-                with suppress(Refused):
-                    found.append(inner.then(side))
-    if factor == 1:
-        return found
-    return [each._replace(right=scaled(factor, each.right or ONE)) for each in found]
-
-
-def _is_same_tensor(one: Factored, other: Factored) -> bool:
-    """Two maps without weights, such as the Slices of a difference, are cheaper than a product."""
-    a, b = one.left, other.left
-    assert isinstance(a, Operand) and isinstance(b, Operand)
-    has_weights = any(each.summed & axes_of(each.right) for each in (one, other))
-    return a.term == b.term and not (a.is_inverted or b.is_inverted) and has_weights
-
-
-def _one_map(one: Factored, other: Factored) -> Expression:
-    """x under two maps as x under the sum of their weights, each laid out like the other."""
-    assert isinstance(one.left, Operand) and isinstance(other.left, Operand)
-    both = [_Branch(one), _Branch(other)]
-    layout, slides, summed = [], [], set[Axis]()
-    for groups in zip(one.left.layout, other.left.layout, strict=True):
-        if any(branch.slide(group) for branch, group in zip(both, groups, strict=True)):
-            slides.append(_common_slide(both, groups))
-            layout.append(slides[-1].source)
-            summed.update(slides[-1].taps)
-            continue
-        pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*groups, strict=False))
-        shared = tuple(axis for axis, _ in pairs)
-        rest = merged(groups[0][len(shared) :])
-        for branch, group in zip(both, groups, strict=True) if rest else ():
-            branch.reindex(group[len(shared) :], rest)
-        layout.append((*shared, *rest))
-        summed.update(rest, one.summed.intersection(shared))
-    known = flat(layout)
-    sizes = tuple(pair for pair in one.left.sizes if pair[0] in known)
-    x = Operand(one.left.term, tuple(layout), False, sizes=sizes)
-    weights = total(branch.weights() for branch in both)
-    return contraction(x, weights, frozenset(summed), slides)
-
-
-def _common_slide(both: Sequence[_Branch], groups: Sequence[Group]) -> Slide:
-    own = [b.slide(group) or Slide(group, group) for b, group in zip(both, groups, strict=True)]
-    slide, indicators = side_by_side(*own)
-    for branch, each, indicator in zip(both, own, indicators, strict=False):
-        if is_same_window(each, slide):
-            branch.reindex(each.taps, slide.taps)
-        else:
-            branch.multiply(indicator, each.taps)
-    return slide._replace(source=merged(groups[0]))
-
-
-class _Branch:
-    """The weights of one map, as they are brought to other axes."""
-
-    def __init__(self, given: Factored) -> None:
-        self._given, self._weights, self._summed = given, given.right, given.summed
-
-    def slide(self, group: Group) -> Slide | None:
-        found = next((s for s in self._given.slides if not set(s.source).isdisjoint(group)), None)
-        require(found is None or found.source == group, "the window is on a part of the axis")
-        return found
-
-    def multiply(self, indicator: Indicator, old: Group) -> None:
-        self._weights = paired(self._weights, indicator, self._summed.intersection(old))
-        self._summed = self._summed.difference(old)
-
-    def reindex(self, old: Group, new: Group) -> None:
-        if len(old) == 1 and old[0] in self._summed and not old[0].is_averaged:
-            self._weights = renamed(self._weights, lambda axis: new[0] if axis == old[0] else axis)
-            self._summed = self._summed.difference(old)
-        else:
-            require(is_static(old), "no constant has a symbolic size")
-            self.multiply(Indicator((new, old), (1, -1)), old)
-
-    def weights(self) -> Expression:
-        """Any sum over axes that x lacks is taken here."""
-        return contraction(self._weights or ONE, None, self._summed - self._given.left.axes)

@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from eqsat_fusion.egraph.functions.views import reshaped
 from eqsat_fusion.egraph.laws.descriptions import with_result_shape
 from eqsat_fusion.egraph.laws.linear import products
@@ -50,6 +52,8 @@ from eqsat_fusion.egraph.laws.reindexing.repetition import repeated
 from eqsat_fusion.egraph.store.guards import is_offset
 from eqsat_fusion.egraph.store.terms import require
 
+FOLD_ULPS = 4
+
 Written = Mapping[Expression, Sequence[Value]]
 
 
@@ -58,6 +62,22 @@ def lowered(program: Program, root: int, x: Expression, layout: Layout, written:
     terms = program.terms
     value = _Lowering(program, terms[root].type.dtype, written).lower(x, layout)
     return reshaped(terms, arranged(terms, value, layout).term, terms.shape(root))
+
+
+def are_same_weights(program: Program, root: int, a: Expression, b: Expression) -> bool:
+    """Whether two constants differ only by the rounding of the folds that made them."""
+    terms, dtype = program.terms, program.terms[root].type.dtype
+    stored = [terms[x.term].constant for x in (a, b) if isinstance(x, Operand)]
+    if a.axes != b.axes or sum(bool(each and not each.recipe) for each in stored) == 2:
+        return False  # the file's own weights are not read for this
+
+    def array(x: Expression, absolute: bool) -> Any:
+        value = _Lowering(program, dtype, {}, absolute).lower(x, ())
+        constant = terms[arranged(terms, value, [tuple(sorted(x.axes))]).term].constant
+        return constant.value() if constant else math.nan
+
+    rounding = FOLD_ULPS * np.finfo(dtype).eps * (array(a, True) + array(b, True))
+    return bool((np.abs(array(a, False) - array(b, False)) <= rounding).all())
 
 
 class _Lowering:

@@ -9,7 +9,7 @@ from eqsat_fusion.egraph.functions.rounding import singular_uses
 from eqsat_fusion.egraph.laws.linear.expressions import Expression, Operand
 from eqsat_fusion.egraph.laws.linear.lifting import Lifted
 from eqsat_fusion.egraph.laws.linear.linearity import has_only_linear_users
-from eqsat_fusion.egraph.laws.linear.lowering import lowered
+from eqsat_fusion.egraph.laws.linear.lowering import are_same_weights, lowered
 from eqsat_fusion.egraph.laws.linear.notation import Notation
 from eqsat_fusion.egraph.laws.linear.region import Region
 from eqsat_fusion.egraph.laws.linear.search import Derived, cheapest
@@ -100,8 +100,14 @@ class Regrouping:
             lifted = Lifted(region)
             unread = [x for x in lifted.unread if x in region.ops and takes_shared is False]
             self.roots += unread
+            compared: list[bool] = []
+
+            def are_equal(a: Expression, b: Expression) -> bool:
+                compared.append(are_same_weights(self._program, region.root, a, b))
+                return compared[-1]
+
             usable = [law for law in laws if law in self.rules]
-            found = cheapest(lifted.form, usable, self._is_small_enough)
+            found = cheapest(lifted.form, usable, self._is_small_enough, are_equal)
             gain = LEAST_SHARED_GAIN if takes_shared and region.is_read_outside else LEAST_GAIN
             used = tuple(dict.fromkeys(step.law for step in found.steps))
             # Reading a region moves its numbers, so exact steps alone would claim too much.
@@ -110,7 +116,7 @@ class Regrouping:
                 # Equal forms must come out as one term. A view, too, is a map that commutes.
                 used, lifted.written = tuple(dict.fromkeys((*used, "commute"))), {}
             elif not (is_labelled and found.form.cost < (1 - gain) * lifted.cost):
-                if not lifted.is_guarded:
+                if not lifted.is_guarded and not compared:  # else values had a say
                     self._fruitless[key] = [region.places[term] for term in unread]
                 raise Refused("no form is cheaper")
             rewrite = self._entered(region.root, lifted, found, used)
@@ -133,6 +139,9 @@ class Regrouping:
         made = [each for each in x.weights if not isinstance(each, Operand)]
         kept = {each.term for each in x.weights if isinstance(each, Operand)}
         sources = {leaf.term: leaf.size for each in made for leaf in each.leaves}
-        uses = self._program.uses
-        replaced = sum(size for t, size in sources.items() if t not in kept and uses(t) == 1)
-        return sum(each.size for each in made) <= growth * replaced + SMALL_ELEMENTS
+        room = SMALL_ELEMENTS
+        for term, size in sources.items():
+            constant = self._terms[term].constant
+            if constant and term not in kept and self._program.uses(term) == 1:
+                room += size if constant.is_merged else size * growth  # it grows only once
+        return sum(each.size for each in made) <= room

@@ -7,9 +7,11 @@ first of many that pay only together: over a Concat, then past a Resize, then in
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from eqsat_fusion.egraph.laws.linear import association, broadcasts, distribution, factoring
+from eqsat_fusion.egraph.laws.linear.association import Move
 from eqsat_fusion.egraph.laws.linear.building import spanning, with_children
 from eqsat_fusion.egraph.laws.linear.expressions import Expression
 from eqsat_fusion.egraph.store.terms import Refused
@@ -17,7 +19,6 @@ from eqsat_fusion.egraph.store.terms import Refused
 MAX_MOVES = 1500  # that one pass over a region may try
 MAX_NESTING = 40
 BEAM = 3  # forms that are no better, from which the second pass takes another step
-FAMILIES = (broadcasts, association, distribution, factoring)
 
 
 class Step(NamedTuple):
@@ -32,18 +33,30 @@ class Derived(NamedTuple):
 
 
 def cheapest(
-    x: Expression, laws: Collection[str], is_allowed: Callable[[Expression], bool]
+    x: Expression,
+    laws: Collection[str],
+    is_allowed: Callable[[Expression], bool],
+    are_equal: factoring.Comparison,
 ) -> Derived:
-    first = _Pass(laws, is_allowed, beam=0).best(x)
-    second = _Pass(laws, is_allowed, BEAM).best(first.form)
+    """`are_equal` compares two constants by their values."""
+
+    def moves(x: Expression) -> Iterator[Move]:
+        found = (broadcasts.moves(x), association.moves(x), distribution.moves(x))
+        return (move for move in chain(*found, factoring.moves(x, are_equal)) if move[0] in laws)
+
+    first = _Pass(moves, is_allowed, beam=0).best(x)
+    second = _Pass(moves, is_allowed, BEAM).best(first.form)
     return Derived(second.form, first.steps + second.steps)
 
 
 class _Pass:
     def __init__(
-        self, laws: Collection[str], is_allowed: Callable[[Expression], bool], beam: int
+        self,
+        moves: Callable[[Expression], Iterator[Move]],
+        is_allowed: Callable[[Expression], bool],
+        beam: int,
     ) -> None:
-        self._laws, self._is_allowed, self._beam = laws, is_allowed, beam
+        self._moves, self._is_allowed, self._beam = moves, is_allowed, beam
         self._known: dict[Expression, Derived] = {}
         self._moves_left, self._nesting = MAX_MOVES, 0
 
@@ -85,11 +98,9 @@ class _Pass:
 
     def _neighbours(self, given: Derived, seen: set[Expression]) -> Iterator[Derived]:
         x = given.form
-        for law, build in (move for family in FAMILIES for move in family.moves(x)):
+        for law, build in self._moves(x):
             if self._moves_left <= 0:
                 return
-            if law not in self._laws:
-                continue
             self._moves_left -= 1
             try:
                 form = spanning(build(), x.axes)

@@ -103,9 +103,11 @@ def selected_early(program: Program, y: int) -> int:
     """y, with the ops before it computing only what it selects."""
     require(any(selections(program, y)), "it selects nothing")
     terms, (x, *_) = program.terms, program.operands(y)
-    taken = {frozenset(selections(program, user)) for user in program.users[x]}
+    taken = {frozenset(selections(program, user)) for user in program.few_users(x)}
     shares = (min((_share(program, each) for each in cuts), default=1) for cuts in taken)
-    is_sparse = len(taken) == 1 or sum(shares) <= MOST_SELECTED_TOGETHER
+    is_sparse = (
+        taken == {frozenset(selections(program, y))} or sum(shares) <= MOST_SELECTED_TOGETHER
+    )
     require(is_sparse, "most of the tensor is needed anyway")
     for selection in sorted(selections(program, y), key=lambda each: _share(program, each)):
         if (found := _pushed(program, x, selection)) is not None:

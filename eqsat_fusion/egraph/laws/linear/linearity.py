@@ -1,0 +1,89 @@
+"""Which ops of a program a linear region may hold."""
+
+from eqsat_fusion.egraph.functions.rounding import centres
+from eqsat_fusion.egraph.laws.descriptions import Application, application, linear_operands
+from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.store.terms import ABSENT
+from eqsat_fusion.ir.ops import Kind
+
+MAX_OPERANDS = 32
+MAX_FORMULA = 16  # ops on either side of a product, among which a shared tensor is looked for
+IN_A_FORMULA = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.VIEW)
+
+
+def is_free(applied: Application) -> bool:
+    """Whether it only regroups axes or repeats along them, as other users can do for themselves."""
+    # By name: the one view that is a linear map of its own.
+    return applied.kind is Kind.VIEW and applied.op != "Slice"
+
+
+def linear_inputs(program: Program, term: int) -> list[int]:
+    """The operands that the term is linear in."""
+    if (places := program.linear_places.get(term)) is None:
+        places = _linear_places(program, term)
+        if term in program.users:  # any other may be undone, and its number used again
+            program.linear_places[term] = places
+    children = program.terms[term].children
+    return [program.current(children[place]) for place in places]
+
+
+def _linear_places(program: Program, term: int) -> list[int]:
+    terms, applied = program.terms, application(program.terms, term)
+    if (
+        applied is None
+        or len(applied.operands) > MAX_OPERANDS
+        or not (places := linear_operands(applied))
+    ):
+        return []
+    variables = [x for x in program.operands(term) if terms[x].constant is None]
+    if not variables and not is_free(applied):  # it was too large to fold
+        return []
+    if applied.kind is Kind.ELEMENTWISE and len(variables) == 2:
+        # By name: of the linear element-wise ops, these two are sums.
+        stays = _is_centring if applied.op in ("Add", "Sub") else _is_one_function
+        if stays(program, *variables) or stays(program, *variables[::-1]):
+            return []
+    return sorted(places)
+
+
+def _is_centring(program: Program, x: int, statistic: int) -> bool:
+    """A mean or a maximum must come off before anything else is done, or digits are lost."""
+    terms = program.terms
+    while terms[statistic].kind is Kind.VIEW:
+        statistic = program.operands(statistic)[0]
+    is_smaller = program.extent(terms.shape(statistic)) < program.extent(terms.shape(x))
+    return is_smaller and centres(terms, statistic)
+
+
+def _is_one_function(program: Program, x: int, factor: int) -> bool:
+    """Whether both come from one tensor, as in an activation or a norm that is spelled out.
+
+    To divide by its own sum is the exception: the sum is a linear region too.
+    """
+    own, other = _formula(program, x), _formula(program, factor)
+    sums = (y for y in own | other if program.terms[y].kind is Kind.REDUCTION)
+    is_summed = any(
+        linear_operands(applied) and program.operands(y)[0] in (x, factor)
+        for y in sums
+        if (applied := application(program.terms, y))
+    )
+    return not own.isdisjoint(other) and not is_summed
+
+
+def _formula(program: Program, y: int) -> set[int]:
+    terms, reached = program.terms, [y]
+    for term in reached:
+        if terms[term].kind in IN_A_FORMULA and len(reached) < MAX_FORMULA:
+            operands = dict.fromkeys(program.operands(term))
+            reached += [x for x in operands if terms[x].constant is None and x not in reached]
+    return set(reached)
+
+
+def has_only_linear_users(program: Program, term: int, depth: int = 4) -> bool:
+    for user in dict.fromkeys(program.few_users(term)):
+        if user == ABSENT or term not in linear_inputs(program, user):
+            return False
+        is_view = program.terms[user].kind is Kind.VIEW
+        if is_view and not (depth and has_only_linear_users(program, user, depth - 1)):
+            return False
+    return True
