@@ -108,7 +108,7 @@ def _contexts(term: Expression, free: Axes) -> Iterator[Context]:
     elif isinstance(x, Contraction) and (x.right or x.slides):
         left, right, geometry = x.left, x.right, (x.slides, x.summed)
         # A variable names the summed axes by its layout, so it comes first in the key.
-        fields = (None if right is None or right.is_constant else right, *geometry)
+        fields: Any = (None if right is None or right.is_constant else right, *geometry)
         yield context(left, fields, right, lambda y: contraction(y, right, *geometry[::-1]))
         if right:
             fields = (None if left.is_constant else left, *geometry, *([0] if x.slides else []))

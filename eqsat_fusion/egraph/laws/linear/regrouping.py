@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph.functions.rounding import singular_uses
@@ -107,7 +108,7 @@ class Regrouping:
                 return compared[-1]
 
             usable = [law for law in laws if law in self.rules]
-            found = cheapest(lifted.form, usable, self._is_small_enough, are_equal)
+            found = cheapest(lifted.form, usable, partial(self._is_small_enough, region), are_equal)
             gain = LEAST_SHARED_GAIN if takes_shared and region.is_read_outside else LEAST_GAIN
             used = tuple(dict.fromkeys(step.law for step in found.steps))
             # Reading a region moves its numbers, so exact steps alone would claim too much.
@@ -119,13 +120,15 @@ class Regrouping:
                 if not lifted.is_guarded and not compared:  # else values had a say
                     self._fruitless[key] = [region.places[term] for term in unread]
                 raise Refused("no form is cheaper")
-            rewrite = self._entered(region.root, lifted, found, used)
+            rewrite = self._entered(region, lifted, found, used)
         yield from [rewrite] if rewrite else ()
 
-    def _entered(self, root: int, lifted: Lifted, found: Derived, used: tuple[str, ...]) -> Rewrite:
-        terms = self._terms
-        require(self._is_small_enough(found.form), "the weights would grow too much")
-        used += () if self._is_small_enough(found.form, 1) else (GROWTH,)
+    def _entered(
+        self, region: Region, lifted: Lifted, found: Derived, used: tuple[str, ...]
+    ) -> Rewrite:
+        terms, root = self._terms, region.root
+        require(self._is_small_enough(region, found.form), "the weights would grow too much")
+        used += () if self._is_small_enough(region, found.form, 1) else (GROWTH,)
         terms.start(*(self.rules[law] for law in used))
         new = lowered(self._program, root, found.form, lifted.layout, lifted.written)
         text = Notation(self._program).text
@@ -133,7 +136,7 @@ class Regrouping:
         terms.union(root, new, steps)
         return Rewrite(root, new, used)
 
-    def _is_small_enough(self, x: Expression, growth: int | None = None) -> bool:
+    def _is_small_enough(self, region: Region, x: Expression, growth: int | None = None) -> bool:
         """Weights that are still read elsewhere are not replaced, and count for nothing."""
         growth = growth or (MAX_GROWTH if GROWTH in self.rules else 1)
         made = [each for each in x.weights if not isinstance(each, Operand)]
@@ -142,6 +145,10 @@ class Regrouping:
         room = SMALL_ELEMENTS
         for term, size in sources.items():
             constant = self._terms[term].constant
-            if constant and term not in kept and self._program.uses(term) == 1:
+            if (
+                constant
+                and term not in kept
+                and region.ops.issuperset(self._program.users.get(term, ()))
+            ):
                 room += size if constant.is_merged else size * growth  # it grows only once
         return sum(each.size for each in made) <= room

@@ -86,9 +86,9 @@ class Options:
         eclass = self._classes[child]
         if eclass.constant is None or eclass.tensors:
             return False
-        weights = _weights_behind(eclass.constant)
-        if any(isinstance(weight.source, Sparse) for weight in weights):
+        if any(isinstance(weight.source, Sparse) for weight in _weights_behind(eclass.constant)):
             return True
+        weights = _weights_behind(eclass.constant, stops_at_merged=True)
         if eclass.type.size <= _SMALL_ELEMENTS:
             return False
         is_larger = eclass.type.size > 2 * sum(weight.type.size for weight in weights)
@@ -130,16 +130,24 @@ def weight_uses(snapshot: Snapshot) -> Counter[Constant]:
     return uses
 
 
-def _weights_behind(constant: Constant | None) -> set[Constant]:
-    """The large or sparse stored tensors that a constant is computed from."""
+def _weights_behind(constant: Constant | None, stops_at_merged: bool = False) -> set[Constant]:
+    """The large or sparse stored tensors that a constant is computed from.
+
+    Weights that a law has merged may count as stored, since it has bounded their growth itself.
+    """
+
+    def parts(each: Constant) -> tuple[Constant, ...] | None:
+        is_computed = each.recipe and not (each.is_merged and stops_at_merged)
+        return each.recipe.inputs if each.recipe and is_computed else None
+
     pending, seen = [constant] if constant else [], set()
     while pending:
         if (current := pending.pop()) not in seen:
             seen.add(current)
-            pending += current.recipe.inputs if current.recipe else ()
+            pending += parts(current) or ()
     return {
         each
         for each in seen
-        if each.recipe is None
+        if parts(each) is None
         and (each.type.size > _SMALL_ELEMENTS or isinstance(each.source, Sparse))
     }
