@@ -7,11 +7,12 @@ a pass without its rivals. The candidates of all passes are pooled.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from pathlib import Path
 
-from eqsat_fusion.egraph.language.rulebook import SHIPPED
+from eqsat_fusion.egraph.language.rulebook import read_book, rule_files
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.fusion.candidates import Enumeration
 from eqsat_fusion.fusion.cuts import ANCHORS
@@ -19,7 +20,7 @@ from eqsat_fusion.fusion.forms import Forms, greedy_program, is_reduction, kind_
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 from eqsat_fusion.fusion.target import Unschedulable
 
-LAWS = SHIPPED / "laws.egg"
+LAWS = "laws"  # the rule file
 FUSED_SHARE = 0.25  # of its price alone, what an op that is no anchor is taken to add to a kernel
 
 
@@ -88,11 +89,16 @@ class Pool:
                 self._found.setdefault((*each.nodes, each.outputs), each)
 
 
+@functools.cache
+def _default_rules() -> dict[str, str]:
+    """Each with its file. A body's snapshot, and one sent to a sweep's worker, has no rulebook."""
+    return {clause.name: Path(clause.path).stem for clause in read_book(rule_files()).clauses}
+
+
 def _layers(snapshot: Snapshot) -> Iterator[set[ENode]]:
     """The plain nodes; those and what the laws add; those and what `rules=` adds."""
-    paths = {clause.name: Path(clause.path) for clause in snapshot.book.clauses}
-    added = {name for name, path in paths.items() if path.parent != SHIPPED}
-    laws = {name for name, path in paths.items() if path == LAWS}
+    added = snapshot.labels.keys() - _default_rules().keys()
+    laws = {name for name, file in _default_rules().items() if file == LAWS}
     nodes, previous = snapshot.nodes, None
     for later in (added | laws, added, set()):
         layer = {node for node in nodes if node.source or later.isdisjoint(node.rules)}

@@ -42,6 +42,12 @@ def test_associativity_costs_no_cycles(rows, width):
     assert_right(more, graph)
 
 
+def test_a_sweep_gives_the_same_plan():
+    graph = encoder(64, 64)
+    table = ef.sweep([graph], rule_sets={"ac": {"rules": ["ac"]}})
+    assert table.rows[0]["cycles"] == ef.optimize(graph, rules=["ac"]).cost.cycles
+
+
 def test_a_search_that_stops_short_falls_back_on_the_plain_candidates(monkeypatch):
     graph, problems = encoder(64, 64), []
     plain = ef.optimize(graph)
