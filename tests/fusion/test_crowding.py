@@ -73,7 +73,8 @@ def test_two_equal_programs_in_one_graph_cost_what_the_better_does_alone(seed, t
     )
     pair = disguise(seed)
     both = to_onnx(op("Max", pair.cheap, pair.disguised))
-    result = ef.optimize(both, rules=[either], time_limit=600)
-    alone = min(ef.optimize(model).cost.cycles for model in pair.models())
+    # The laws would derive other forms from the two together than from each.
+    result = ef.optimize(both, rules=[either], without=["laws"], time_limit=600)
+    alone = min(ef.optimize(model, without=["laws"]).cost.cycles for model in pair.models())
     assert result.cost.cycles <= alone, kernel_ops(result)
     assert_right(result, both)
