@@ -9,12 +9,12 @@ from pathlib import Path
 from bench.common import ROOT, parser
 
 ON_MODELS = (
-    "models", "speed", "extractors", "saturation", "peers", "exports", "accuracy", "simulator",
-    "cpu", "sweep", "faults",
+    "models", "speed", "extractors", "saturation", "latency", "peers", "exports", "accuracy",
+    "simulator", "cpu", "sweep", "faults",
 )  # fmt: skip
 ON_THEIR_OWN = (
-    "spellings", "laws", "opsets", "conformance", "fuzz", "systolic", "matmuls", "cpu_fuzz",
-    "picture",
+    "spellings", "laws", "calibration", "opsets", "conformance", "fuzz", "systolic", "matmuls",
+    "cpu_fuzz", "picture",
 )  # fmt: skip
 
 

@@ -23,7 +23,7 @@ Seconds are for enumerating and extracting, over all the models."""
 BY_ORDER = """### What saturation buys
 
 Predicted cycles as a ratio to choosing algebra and kernels together, which `optimize` does.
-"Algebra first" extracts the program of fewest ops, as the ONNX export does but with no
+"Algebra first" extracts the program that the ONNX export would choose, but with no
 Attention op, and then only fuses it. Below 1, the few cuts that are kept served it better."""
 
 

@@ -20,16 +20,16 @@ from tests import runtimes
 
 RUNTIMES = {"ONNX Runtime": runtimes.onnxruntime_optimizing, "OpenVINO": runtimes.openvino}
 LENGTHS, BATCHES = (8, 256), (1, 2)
-SECONDS, FEWEST_ROUNDS = 3.0, 5
+SECONDS, FEWEST_ROUNDS = 2.5, 5
 # Where a session's weights land in the caches moves its time, by a tenth for a small model.
 SESSION_BYTES, MOST_SESSIONS = 100e6, 4
 _SLIM = "import sys, onnx, onnxslim; onnx.save(onnxslim.slim(onnx.load(sys.argv[1])), sys.argv[2])"
 METHOD = """## Speed of the ONNX output
 
 The input's time over the output's, so above 1 is a gain. A cell is ours / onnxslim {slim} / the
-input itself, loaded once more, which shows the noise. Both tools run at their defaults, with the
-sizes left symbolic. A model with a symbolic length runs at two lengths, one with only a symbolic
-batch at two batches, and any other at its one size.
+noise: the input is loaded twice, its time is the mean of the two, and the noise is their ratio.
+Both tools run at their defaults, with the sizes left symbolic. A model with a symbolic length runs
+at two lengths, one with only a symbolic batch at two batches, and any other at its one size.
 
 ONNX Runtime {ort} has all its optimisations on, and OpenVINO {ov} computes in float32,
 both on one thread. The sessions take turns in a shuffled order, and each file has the least CPU
@@ -51,7 +51,7 @@ def _sizes(path: Path) -> dict[str, dict[str, int]]:
         return {f"{n} tokens": model.unbound(instead=dict.fromkeys(lengths, n)) for n in LENGTHS}
     if unbound:
         return {f"batch {n}": dict.fromkeys(unbound, n) for n in BATCHES}
-    return {"fixed": {}}
+    return {"fixed size": {}}
 
 
 def _least_seconds(runs: list[Callable[[Any], Any]], feed: dict[str, Any]) -> np.ndarray:
@@ -75,11 +75,12 @@ def measured(path: Path, folder: Path) -> dict[str, dict[str, Cell]]:
     count = int(np.clip(SESSION_BYTES / ours.stat().st_size, 1, MOST_SESSIONS))
     cells: dict[str, dict[str, Cell]] = {label: {} for label in feeds}
     for name, load in RUNTIMES.items():
-        # The first session of a process tends to be its slowest, so it is not the reference.
+        # Sessions that are loaded later tend to be faster, so the input comes first and last.
         runs = [load(file) for _ in range(count) for file in (path, ours, slim, path)]
         for label, feed in feeds.items():
-            again, *outputs, given = _least_seconds(runs, feed).reshape(count, -1).min(0)
-            cells[label][name] = Cell(given, *(given / each for each in (*outputs, again)))
+            first, *outputs, last = _least_seconds(runs, feed).reshape(count, -1).min(0)
+            given = statistics.geometric_mean((first, last))
+            cells[label][name] = Cell(given, *(given / each for each in outputs), first / last)
         del runs
     return cells
 
@@ -88,7 +89,7 @@ def _verdict(runtime: str, cells: dict[tuple[str, str], Cell]) -> str:
     noise = np.quantile([abs(cell.again - 1) for cell in cells.values()], 0.95)
 
     def listed(keys: list[tuple[str, str]]) -> str:
-        return ", ".join(f"{' at '.join(key)} ({cells[key].ours:.2f})" for key in keys) or "none"
+        return ", ".join(f"{n} ({size}) {cells[n, size].ours:.2f}" for n, size in keys) or "none"
 
     gains = [key for key, cell in cells.items() if cell.ours > 1 + noise]
     losses = [key for key, cell in cells.items() if cell.ours < 1 - noise]

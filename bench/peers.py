@@ -4,14 +4,10 @@ import json
 import statistics
 import subprocess
 import sys
-import time
 from importlib.metadata import version
 from pathlib import Path
 
-import onnxruntime
-
 from bench.common import TRANSFORMERS, model_paths, parser, publish, table
-from eqsat_fusion.check.samples import sample_inputs
 from eqsat_fusion.frontends.onnx.file.model import read_model
 from eqsat_fusion.targets.onnx.write.launches import count_launches
 
@@ -40,8 +36,7 @@ Each tool runs at its defaults in a process of its own, from file to file, with 
 batch 1 and sequence 128; ours is `eqsat-fusion optimize -o`, which also plans the kernels. A cell
 is ours / {peers}.
 Launches are the nodes other than Constant, Reshape, Flatten, Squeeze, Unsqueeze
-and Identity. Latency is the output's over the input's, under ONNX Runtime {ort} with all its
-optimisations on one thread: the median ratio of interleaved runs, where 5% is noise. Time is CPU
+and Identity; [the outputs' speed](#speed-of-the-onnx-output) is measured apart. Time is CPU
 seconds. Memory is our peak, against twice the file plus 500 MB."""
 
 
@@ -73,28 +68,6 @@ def optimized(
     return figures
 
 
-def _session(path: Path, sizes: dict[str, int]) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    for name, size in sizes.items():
-        options.add_free_dimension_override_by_name(name, size)
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
-def latencies(source: Path, outputs: list[Path], sizes: dict[str, int]) -> list[float]:
-    inputs = sample_inputs(source)
-    sessions = [_session(path, sizes) for path in (source, *outputs)]
-
-    def seconds(session: onnxruntime.InferenceSession) -> float:
-        start = time.process_time()
-        session.run(None, inputs)
-        return time.process_time() - start
-
-    warm_up = sum(map(seconds, sessions))
-    rounds = [list(map(seconds, sessions)) for _ in range(min(101, max(7, int(3 / warm_up))))]
-    return [statistics.median(r[at] / r[0] for r in rounds) for at in range(1, len(sessions))]
-
-
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--cache", type=Path, help="for the outputs; default: MODELS/optimized")
@@ -109,7 +82,6 @@ def main() -> None:
         sizes = read_model(path).unbound()
         outputs = {tool: cache / f"{name}.{tool}.onnx" for tool in (OURS, *PEERS)}
         runs = [optimized(tool, path, out, sizes, options.reuse) for tool, out in outputs.items()]
-        ratios = latencies(path, list(outputs.values()), sizes)
         stored = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 1e6
         shares[name] = runs[0]["launches"] / min(run["launches"] for run in runs[1:])
         seconds.append((runs[0]["seconds"], runs[1]["seconds"]))
@@ -117,7 +89,6 @@ def main() -> None:
             [
                 name,
                 " / ".join(f"{run['launches']}" for run in runs),
-                " / ".join(f"{ratio:.2f}" for ratio in ratios),
                 " / ".join(f"{run['seconds']:.1f}" for run in runs),
                 f"{runs[0]['megabytes']:,.0f} of {2 * stored + 500:,.0f}",
             ]
@@ -130,10 +101,10 @@ def main() -> None:
     ours, slim = map(sum, zip(*seconds, strict=True))
     summary += f". In total we take {ours / slim:.0%} of onnxslim's time."
     peers = " / ".join(f"{tool} {version(tool)}" for tool in PEERS)
-    method = METHOD.format(peers=peers, ort=onnxruntime.__version__)
+    method = METHOD.format(peers=peers)
     if options.reuse:
         method += f" The times of {' and '.join(options.reuse)} are from an earlier run."
-    header = ("model", "launches", "latency", "time", "memory, MB")
+    header = ("model", "launches", "time", "memory, MB")
     publish("peers", f"{method}\n\n{table(header, rows)}\n\n{summary}")
 
 

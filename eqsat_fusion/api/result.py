@@ -75,7 +75,7 @@ class Result(Outcome, Drawable):
         return program.simulate(inputs)
 
     def to_onnx(self, opset: Opset = None, dialect: str = "standard") -> onnx.ModelProto:
-        """The model with the fewest nodes that launch work, right at every unbound size."""
+        """The model that a runtime is estimated to run fastest, right at every unbound size."""
         return to_model(self._runtime_graph(opset, dialect), opset, dialect)
 
     def save_onnx(

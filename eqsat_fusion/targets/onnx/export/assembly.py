@@ -34,6 +34,7 @@ class Assembly:
     def graph(self) -> Graph:
         snapshot, graph = self._snapshot, self._graph
         graph.source, graph.defaults = snapshot.graph.source, snapshot.graph.defaults
+        graph.nominal_sizes = snapshot.graph.nominal_sizes
         for node in snapshot.graph.nodes:
             for eclass in map(snapshot.class_of.get, node.outputs):
                 if eclass in self._nodes:

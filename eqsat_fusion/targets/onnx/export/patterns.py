@@ -1,10 +1,11 @@
 """Last changes to the extracted graph. They concern single nodes of ONNX, known by their names."""
 
 from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN
-from eqsat_fusion.ir.dims import product
+from eqsat_fusion.ir.dims import nominal, product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, HALVES
+from eqsat_fusion.targets.onnx.export.building import NodeBuilder
 from eqsat_fusion.targets.onnx.export.rewriter import Rewriter
 from eqsat_fusion.targets.onnx.write.opsets import Target
 from eqsat_fusion.targets.onnx.write.spellings import window_attributes
@@ -18,11 +19,12 @@ _ACTIVATIONS = {
     "HardSigmoid": ("alpha", "beta"),
     "Clip": ("min", "max"),
 }
+_FEWEST_NORMALIZED = 1024  # elements; for fewer, new Reshapes may cost what they save
 
 
 def apply_patterns(graph: Graph, target: Target) -> None:
     of_dialect = [_product_with_activation] if target.dialect == "onnxruntime" else []
-    Rewriter(graph, target).run([*of_dialect, _variadic, _one_view, _tied_weight])
+    Rewriter(graph, target).run([*of_dialect, _variadic, _one_view, _tied_weight, _norm_of_rows])
 
 
 def _one_view(rewriter: Rewriter, node: Node) -> Tensor | None:
@@ -57,6 +59,36 @@ def _tied_weight(rewriter: Rewriter, node: Node) -> Tensor | None:
     rows = build.reshaped(x, (product(x.shape[:-1]), x.shape[-1]))
     result = build.add("Gemm", rows, stored, *bias, **{**node.attrs, "transB": True})
     return build.reshaped(result, node.output.shape)
+
+
+def _norm_of_rows(rewriter: Rewriter, node: Node) -> Tensor | None:
+    """A LayerNormalization of a residual sum, on matrices.
+
+    At rank 3 ONNX Runtime makes the two a SkipLayerNormalization, which is several times slower.
+    """
+    if node.op != "LayerNormalization" or node.output.ndim != 3 or node.attrs["axes"] != (2,):
+        return None
+    (x, *parameters), shape = node.inputs, node.output.shape
+    add = rewriter.inner(x, "Add")
+    if add is None or any(operand.shape != shape for operand in add.inputs):
+        return None
+    if not isinstance(shape[2], int) or any(parameter.ndim > 1 for parameter in parameters):
+        return None
+    is_large = nominal(product(shape), rewriter.graph.nominal_sizes) >= _FEWEST_NORMALIZED
+    if not is_large or not rewriter.can_reshape((), shape):
+        return None
+    build = rewriter.builder([add])
+    total = build.add("Add", *(_as_rows(build, operand) for operand in add.inputs))
+    build = rewriter.builder([node])
+    result = build.add(node.op, total, *parameters, **node.attrs.replace(axes=(1,)))
+    result.producer.source = node.source
+    return build.reshaped(result, shape)
+
+
+def _as_rows(build: NodeBuilder, x: Tensor) -> Tensor:
+    rows, view = (product(x.shape[:-1]), x.shape[-1]), x.producer
+    is_view = view is not None and view.foreign is None and view.op == "Reshape"
+    return build.reshaped(view.inputs[0] if is_view else x, rows)
 
 
 def _variadic(rewriter: Rewriter, node: Node) -> Tensor | None:

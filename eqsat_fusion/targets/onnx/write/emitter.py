@@ -57,10 +57,11 @@ class Emitter:
             and node.inputs[0].constant
         )
         if tensor.type.known_shape and not tensor.type.is_static and not is_filled:
-            self._shaped.setdefault(tensor.shape, name)
-            for axis, dim in enumerate(tensor.shape):
-                if not self._is_better_computed(dim):
-                    self._axes.setdefault(dim, (name, axis))
+            axes = [a for a, dim in enumerate(tensor.shape) if not self._is_better_computed(dim)]
+            if len(axes) == tensor.ndim:
+                self._shaped.setdefault(tensor.shape, name)
+            for axis in axes:
+                self._axes.setdefault(tensor.shape[axis], (name, axis))
 
     def _is_better_computed(self, dim: Dim) -> bool:
         """Two sizes first meet where a mask is added, and a Shape there would stop a fusion."""
