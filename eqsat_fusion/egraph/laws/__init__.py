@@ -58,13 +58,13 @@ class Laws:
                     self._new += program.replace(rewrite.old, rewrite.new)
                     yield rewrite
 
-        def regrouped() -> Iterator[Rewrite]:
+        def regrouped(with_shared: bool) -> Iterator[Rewrite]:
             regrouping.roots += self._heads(matched("linear-op", *LINEAR_LAWS))
-            return each(regrouping.roots, regrouping.regrouped)
+            return each(regrouping.roots, lambda y: regrouping.regrouped(y, with_shared))
 
         # Also first, so that a target which prefers to select late still has the regrouped form.
         if self._offered["selecting-op"] or self._offered["repeating-op"]:
-            yield from regrouped()
+            yield from regrouped(with_shared=False)
         pending, seen = deque(matched("selecting-op", "select")[::-1]), len(self._new)
         for rewrite in each(pending, lambda y: self._reindexed("select", rules, y)):
             # Where it came to rest, all readers may now be selections.
@@ -78,7 +78,7 @@ class Laws:
             pending += readers(program, program.current(rewrite.new))
             yield rewrite
         yield from each(deque(matched("linear-op", "rows")), regrouping.as_rows)
-        yield from regrouped()
+        yield from regrouped(with_shared=True)
 
     def _reindexed(self, law: str, rules: Mapping[str, str], y: int) -> list[Rewrite]:
         terms = self._terms

@@ -23,6 +23,7 @@ from eqsat_fusion.egraph.laws.linear.expressions import (
     Mapped,
     Operand,
     Scaled,
+    Shared,
     Sum,
     seen_through,
 )
@@ -158,6 +159,16 @@ def concatenation(parts: Sequence[Expression], sources: Layout, target: Group) -
     shared = NO_AXES.union(*[part.axes for part in parts]).difference(flat(sources))
     whole = (spanning(part, shared.union(own)) for part, own in zip(parts, sources, strict=True))
     return Concatenation(tuple(whole), sources, target)
+
+
+def unshared(x: Expression, depth: int) -> Expression:
+    """x with copies of its own of the shared parts that lie at most so many ops down."""
+    if isinstance(x, Shared):
+        return x.inner
+    if x.is_constant or not (depth or isinstance(x, Scaled)):
+        return x
+    children = tuple(unshared(child, max(0, depth - 1)) for child in x.children)
+    return x if children == x.children else with_children(x, children)
 
 
 def with_children(x: Expression, children: Sequence[Expression]) -> Expression:

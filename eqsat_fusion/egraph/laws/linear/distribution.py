@@ -16,10 +16,12 @@ from eqsat_fusion.egraph.laws.linear.building import (
     unscaled,
 )
 from eqsat_fusion.egraph.laws.linear.expressions import (
+    Broadcast,
     Concatenation,
     Contraction,
     Expression,
     Mapped,
+    Shared,
     Sum,
 )
 from eqsat_fusion.egraph.store.terms import require
@@ -36,10 +38,30 @@ def moves(x: Expression) -> Iterator[Move]:
             yield "distribute", partial(_map_of_parts, x, inner)
     elif isinstance(x, Contraction):
         for side in sides(x):
-            if isinstance(side.left, Sum) and not side.left.is_constant:
+            if side.left.is_constant or not _may_pay(side):
+                continue
+            if isinstance(side.left, Sum):
                 yield "distribute", partial(_over_terms, side, side.left)
-            elif isinstance(side.left, Concatenation) and not side.left.is_constant:
+            elif isinstance(side.left, Concatenation):
                 yield "distribute", partial(_over_parts, side, side.left)
+
+
+def _may_pay(side: Factored) -> bool:
+    """A scale needs weights to join, and a product of variables a term that is cheaper alone."""
+    parts = [part for part in side.left.children if not part.is_constant]
+    has_maps = any(map(_holds_a_map, parts))
+    if side.right is not None and not (side.summed or side.slides):
+        return side.right.is_constant and has_maps
+    if side.right is None or side.right.is_constant or isinstance(side.left, Concatenation):
+        return True
+    return has_maps or any(part.axes != side.left.axes for part in parts)
+
+
+def _holds_a_map(x: Expression) -> bool:
+    if isinstance(x, Shared):
+        return _holds_a_map(x.inner)
+    is_map = isinstance(x, Mapped | Broadcast) or (isinstance(x, Contraction) and bool(x.summed))
+    return not x.is_constant and (is_map or any(map(_holds_a_map, x.children)))
 
 
 def _in_one_term(x: Sum) -> Iterator[Move]:

@@ -97,6 +97,27 @@ class Indicator(Expression):
 
 
 @dataclass(eq=False, repr=False)
+class Shared(Expression):
+    """A part that has several readers, each of which pays its share while it stays as it is."""
+
+    inner: Expression
+    uses: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.leaves, self.weights = self.inner.leaves, self.inner.weights
+
+    def _axes(self) -> Axes:
+        return self.inner.axes
+
+    def _is_constant(self) -> bool:
+        return False
+
+    def _own_cost(self) -> float:
+        return self.inner.cost / self.uses
+
+
+@dataclass(eq=False, repr=False)
 class Unary(Expression):
     operand: Expression
 

@@ -108,10 +108,12 @@ def _contexts(term: Expression, free: Axes) -> Iterator[Context]:
     elif isinstance(x, Contraction) and (x.right or x.slides):
         left, right, geometry = x.left, x.right, (x.slides, x.summed)
         # A variable names the summed axes by its layout, so it comes first in the key.
-        fields: Any = (None if right is None or right.is_constant else right, *geometry)
+        # So does a mere scale, whose values are not worth reading.
+        named = [y if not (y and y.is_constant and x.summed) else None for y in (right, left)]
+        fields: Any = (named[0], *geometry)
         yield context(left, fields, right, lambda y: contraction(y, right, *geometry[::-1]))
         if right:
-            fields = (None if left.is_constant else left, *geometry, *([0] if x.slides else []))
+            fields = (named[1], *geometry, *([0] if x.slides else []))
             yield context(right, fields, left, lambda y: contraction(left, y, *geometry[::-1]))
 
 

@@ -26,7 +26,7 @@ from eqsat_fusion.egraph.laws.linear.building import (
     total,
     unrepeated,
 )
-from eqsat_fusion.egraph.laws.linear.expressions import Expression, Mapped, Operand
+from eqsat_fusion.egraph.laws.linear.expressions import Expression, Mapped, Operand, Shared
 from eqsat_fusion.egraph.laws.linear.indices import Indices
 from eqsat_fusion.egraph.laws.linear.layouts import Value
 from eqsat_fusion.egraph.laws.linear.linearity import is_free, linear_inputs
@@ -56,7 +56,7 @@ class Site(NamedTuple):
 
 
 class Lifted:
-    """`form` is the region, and `cost` its share of the time, where others use its ops too."""
+    """`form` is the region. `written` has the terms that there are already for its parts."""
 
     def __init__(self, region: Region) -> None:
         self._region, self._program, self._terms = region, region.program, region.program.terms
@@ -68,13 +68,12 @@ class Lifted:
             splits = self._indices.splits
             self.written: dict[Expression, list[Value]] = defaultdict(list)
             self.unread: list[int] = []  # ops of the region that became operands after all
-            self._visits, self._others_share = 0, 0.0
+            self._visits = 0
             shape = self._terms.shape(region.root)
             self.layout = tuple(self._indices.new((axis,), dim) for axis, dim in enumerate(shape))
             self.form = self._lift(
                 Site(region.root, self.layout, {}, (), frozenset(flat(self.layout)))
             )
-        self.cost = self.form.cost - self._others_share
 
     def _lift(self, site: Site, views_only: bool = False) -> Expression:
         term, program = site.term, self._program
@@ -86,18 +85,16 @@ class Lifted:
             and (term in self._region.ops or is_part)
             and (is_free(applied) or not views_only)
         ):
-            share = self._others_share
             try:
                 require(self._visits < MAX_VISITS, "the region is too large")
                 found = spanning(self._read(site, applied, views_only), flat(site.layout))
             except Refused:
-                self._others_share = share
                 self.unread += [term] if site.path else program.operands(term)
             else:
-                own = found.cost - (self._others_share - share)
-                self._others_share += own * (1 - 1 / program.uses(term)) * bool(site.path)
                 self.written[found].append(Value(term, site.layout, site.sizes))
-                return found
+                is_view = isinstance(unrepeated(found), Operand) or found.is_constant
+                is_shared = site.path and program.uses(term) > 1 and not is_view
+                return Shared(found, program.uses(term)) if is_shared else found
         return self._operand(site)
 
     def _operand(self, site: Site) -> Operand:

@@ -34,6 +34,7 @@ from eqsat_fusion.egraph.laws.linear.expressions import (
     Indicator,
     Mapped,
     Operand,
+    Shared,
     Sum,
 )
 from eqsat_fusion.egraph.laws.linear.folding import applied, indicator
@@ -94,6 +95,8 @@ class _Lowering:
         hint = restricted(hint, x.axes)
         if known := self._written.get(scaled(factor, x)):
             return min(known, key=lambda value: moved(value.order, hint))
+        if isinstance(x, Shared):
+            return self._times(self.lower(x.inner, hint), factor)
         if isinstance(x, Contraction):
             return self._contraction(x, hint, factor)
         if isinstance(x, Sum):
@@ -327,18 +330,13 @@ class _Lowering:
                 options.append(products.matmul(b, a, x.summed, hint, is_stored))
         require(options, "no Conv has so many axes")
 
-        def cost(option: products.Arrangement) -> float:
-            # A product can read its operand's last two axes in either order, at some loss.
-            work = [
-                min(
-                    self._moved(v, to),
-                    self._moved(v, (*to[:-2], *to[:-3:-1])) + extent(v.order) / 4,
-                )
-                if option.op == "MatMul"
-                else self._moved(v, to)
-                for v, to in option.operands
-            ]
-            return sum(work) + moved(flat(option.result), hint)
+        def cost(option: products.Arrangement) -> tuple[int, int]:
+            work = moved(flat(option.result), hint)
+            for value, layout in option.operands:
+                # A MatMul reads its operand's last two axes in either order.
+                swapped = (*layout[:-2], *layout[:-3:-1]) if option.op == "MatMul" else layout
+                work += min(self._moved(value, layout), self._moved(value, swapped))
+            return work, sum(self._moved(*operand) > 0 for operand in option.operands)
 
         return self._arranged_op(min(options, key=cost))
 

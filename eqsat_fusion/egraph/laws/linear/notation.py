@@ -11,6 +11,7 @@ from eqsat_fusion.egraph.laws.linear.expressions import (
     Mapped,
     Operand,
     Scaled,
+    Shared,
     Sum,
 )
 from eqsat_fusion.egraph.laws.program import Program
@@ -30,6 +31,8 @@ class Notation:
         parts = [self.text(child) for child in x.children]
         if isinstance(x, Operand):
             return f"{'1/' if x.is_inverted else ''}{self._name(x)}[{self._axes(flat(x.layout))}]"
+        if isinstance(x, Shared):
+            return self.text(x.inner)
         if isinstance(x, Scaled):
             return f"{x.factor:.4g} · {parts[0]}"
         if isinstance(x, Sum):

@@ -37,7 +37,7 @@ class Region:
         self.cut_off: list[int] = []  # ops beyond the limits, which head regions of their own
         self._mixing = self._occasions = 0
         self._signature: list[Any] = []
-        self._visit(root, is_linear=True, is_shared=False, depth=0)
+        self._visit(root, is_linear=True, is_shared=False, depth=0, may_share=True)
         self.signature = tuple(self._signature)
 
     @property
@@ -50,7 +50,9 @@ class Region:
         inner = (term for term in self.ops if term != self.root)
         return not all(self.ops.issuperset(self.program.users[term]) for term in inner)
 
-    def _visit(self, term: int, is_linear: bool, is_shared: bool, depth: int) -> None:
+    def _visit(
+        self, term: int, is_linear: bool, is_shared: bool, depth: int, may_share: bool
+    ) -> None:
         program, node = self.program, self.program.terms[term]
         if term in self.places:
             self._signature.append(self.places[term])
@@ -60,9 +62,11 @@ class Region:
         is_shared = bool(depth) and (is_shared or program.uses(term) > 1)
         applied = application(program.terms, term) if is_linear else None
         inputs = linear_inputs(program, term) if applied else []
-        is_taken = (
-            applied and inputs and (not depth or is_free(applied) or self._admits(term, is_shared))
-        )
+        is_taken = bool(applied and inputs)
+        if applied and inputs and depth and not is_free(applied):
+            # One shared op on a path: a residual stream would draw in all the layers before.
+            is_taken = (may_share or not is_shared) and self._admits(term, is_shared)
+            may_share = may_share and not is_shared
         if is_taken and (len(self.ops) >= MAX_OPS or depth > MAX_DEPTH):
             self.cut_off.append(term)
         elif applied and is_taken:
@@ -77,7 +81,7 @@ class Region:
                 is_view = program.terms[x].kind is Kind.VIEW
                 # A divisor is followed through views alone.
                 follows = x in inputs or (is_view and applied.kind is Kind.ELEMENTWISE)
-                self._visit(x, follows, is_shared and is_free(applied), depth + 1)
+                self._visit(x, follows, is_shared and is_free(applied), depth + 1, may_share)
             return
         is_constant = node.constant is not None
         self._signature.append((node.type, is_constant and program.uses(term), node.value))

@@ -47,7 +47,7 @@ class Regrouping:
         if self._terms[root].op == "MatMul":  # by name: no other op has batch axes that broadcast
             yield from self._rewritten(Region(self._program, root, lambda *_: False), EXACT_LAWS)
 
-    def regrouped(self, root: int) -> Iterator[Rewrite]:
+    def regrouped(self, root: int, with_shared: bool) -> Iterator[Rewrite]:
         """The ops that only the root needs; then with those that other linear ops read too."""
         program = self._program
         if self._terms[root].type.dtype in HALVES:
@@ -65,7 +65,7 @@ class Regrouping:
             self.roots += region.cut_off if not takes_shared else ()
             if region.has_a_choice or program.is_question:
                 yield from self._guarded(region, admits, takes_shared)
-            if not shared:
+            if not (shared and with_shared):
                 return
 
     def _guarded(
@@ -101,12 +101,7 @@ class Regrouping:
             lifted = Lifted(region)
             unread = [x for x in lifted.unread if x in region.ops and takes_shared is False]
             self.roots += unread
-            compared: list[bool] = []
-
-            def are_equal(a: Expression, b: Expression) -> bool:
-                compared.append(are_same_weights(self._program, region.root, a, b))
-                return compared[-1]
-
+            are_equal = partial(are_same_weights, self._program, region.root)
             usable = [law for law in laws if law in self.rules]
             found = cheapest(lifted.form, usable, partial(self._is_small_enough, region), are_equal)
             gain = LEAST_SHARED_GAIN if takes_shared and region.is_read_outside else LEAST_GAIN
@@ -116,8 +111,8 @@ class Regrouping:
             if self._program.is_question and takes_shared is not None and "commute" in usable:
                 # Equal forms must come out as one term. A view, too, is a map that commutes.
                 used, lifted.written = tuple(dict.fromkeys((*used, "commute"))), {}
-            elif not (is_labelled and found.form.cost < (1 - gain) * lifted.cost):
-                if not lifted.is_guarded and not compared:  # else values had a say
+            elif not (is_labelled and found.form.cost < (1 - gain) * lifted.form.cost):
+                if not lifted.is_guarded:
                     self._fruitless[key] = [region.places[term] for term in unread]
                 raise Refused("no form is cheaper")
             rewrite = self._entered(region, lifted, found, used)

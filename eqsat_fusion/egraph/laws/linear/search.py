@@ -7,17 +7,20 @@ first of many that pay only together: over a Concat, then past a Resize, then in
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, islice
 from typing import NamedTuple
 
 from eqsat_fusion.egraph.laws.linear import association, broadcasts, distribution, factoring
 from eqsat_fusion.egraph.laws.linear.association import Move
-from eqsat_fusion.egraph.laws.linear.building import spanning, with_children
-from eqsat_fusion.egraph.laws.linear.expressions import Expression
+from eqsat_fusion.egraph.laws.linear.building import spanning, unshared, with_children
+from eqsat_fusion.egraph.laws.linear.expressions import Expression, Sum
 from eqsat_fusion.egraph.store.terms import Refused
 
-MAX_MOVES = 1500  # that one pass over a region may try
+MAX_MOVES = 800  # that one pass over a region may try
 MAX_NESTING = 40
+MAX_DETOUR = 4  # times the cost, that one step may lead to
+MAX_SECOND_DETOUR = 2
 BEAM = 3  # forms that are no better, from which the second pass takes another step
 
 
@@ -41,8 +44,13 @@ def cheapest(
     """`are_equal` compares two constants by their values."""
 
     def moves(x: Expression) -> Iterator[Move]:
-        found = (broadcasts.moves(x), association.moves(x), distribution.moves(x))
-        return (move for move in chain(*found, factoring.moves(x, are_equal)) if move[0] in laws)
+        forms = [x]
+        with suppress(Refused):  # the terms of a sum may have a factor in common at any depth
+            forms.append(unshared(x, MAX_NESTING if isinstance(x, Sum) else 1))
+        for form in dict.fromkeys(forms):
+            found = (broadcasts.moves(form), association.moves(form), distribution.moves(form))
+            for law, build in chain(*found, factoring.moves(form, are_equal)):
+                yield from [(law, build)] if law in laws else ()
 
     first = _Pass(moves, is_allowed, beam=0).best(x)
     second = _Pass(moves, is_allowed, BEAM).best(first.form)
@@ -88,7 +96,8 @@ class _Pass:
         seen = {given.form}
         near = sorted(self._neighbours(given, seen), key=_cost)
         found = self._better(near, given)
-        for start in near[: self._beam] if found is None else ():
+        close = [each for each in near if _cost(each) <= MAX_SECOND_DETOUR * _cost(given)]
+        for start in close[: self._beam] if found is None else ():
             found = self._better(list(self._neighbours(start, seen)), found or given) or found
         return found
 
@@ -97,18 +106,16 @@ class _Pass:
         return next((each for each in cheaper if self._is_allowed(each.form)), None)
 
     def _neighbours(self, given: Derived, seen: set[Expression]) -> Iterator[Derived]:
-        x = given.form
-        for law, build in self._moves(x):
-            if self._moves_left <= 0:
-                return
+        """The most promising first, since the moves may run out."""
+        x, found = given.form, []
+        for law, build in islice(self._moves(x), max(0, self._moves_left)):
             self._moves_left -= 1
-            try:
+            with suppress(Refused):
                 form = spanning(build(), x.axes)
-            except Refused:
-                continue
-            if form not in seen:
-                seen.add(form)
-                yield self._with_best_operands(Derived(form, (*given.steps, Step(law, x, form))))
+                if form not in seen and form.cost <= MAX_DETOUR * x.cost:
+                    seen.add(form)
+                    found.append(Derived(form, (*given.steps, Step(law, x, form))))
+        return map(self._with_best_operands, sorted(found, key=_cost))
 
 
 def _cost(derived: Derived) -> float:
