@@ -19,7 +19,7 @@ PerAxis = int | Sequence[int]
 
 def _tensor(x: Any, beside: Any = None) -> Tensor:
     """`x` itself, or an array as a constant of its own dtype in the graph of `beside`."""
-    if isinstance(beside, Tensor) and isinstance(x, list | np.ndarray | np.integer):
+    if isinstance(beside, Tensor) and isinstance(x, int | list | np.ndarray | np.integer):
         return beside.graph.add_constant(None, copied(x))
     return promoted(x)[0]
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 
 from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.api.saturation import Saturation
-from eqsat_fusion.egraph.snapshot import ENode
+from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract.extractors import OUT_OF_TIME
 from eqsat_fusion.files import Sources
@@ -104,6 +105,16 @@ class Outcome:
         return {rule: labels[rule] for rule in sorted(used) if rule in labels}
 
     @cached_property
+    def weight_bytes(self) -> tuple[int, int]:
+        """Of the constants that the input's ops read, and of those that the plan reads."""
+        before = after = 0
+        for scope in self._selection.with_inner():
+            snapshot = scope.snapshot
+            before += _constant_bytes(snapshot, (node for node in snapshot.nodes if node.source))
+            after += _constant_bytes(snapshot, scope.chosen.values())
+        return before, after
+
+    @cached_property
     def recognised(self) -> dict[str, int]:
         """How many of each activation and norm were found spelled out."""
         counts = (scope.enumeration.forms.recognised() for scope in self._selection.with_inner())
@@ -122,6 +133,12 @@ class Outcome:
 
 def op_count(plan: Plan) -> int:
     return sum(len(step.ops) + sum(map(op_count, step.bodies)) for step in plan.steps)
+
+
+def _constant_bytes(snapshot: Snapshot, nodes: Iterable[ENode]) -> int:
+    constants = {snapshot.classes[child].constant for node in nodes for child in node.children}
+    types = (each.type for each in constants if each and each.type.is_regular)
+    return sum(each.size * each.dtype.itemsize for each in types)
 
 
 def _is_worse(cost: Cost, baseline: Cost, objective: Objective) -> bool:

@@ -1,12 +1,14 @@
 """A result in figures: the before-and-after table, and the same as plain data."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from eqsat_fusion.api.outcome import Outcome, op_count
 from eqsat_fusion.fusion.plan import Role, host_reason
+
+GROWTH_RULE = "allow-larger-weights"
 
 
 def rows(result: Outcome) -> list[tuple[str, int, int]]:
@@ -50,6 +52,38 @@ def _out_of_time(result: Outcome, is_exported: bool) -> list[str]:
     return [stage for stage, is_late in stages.items() if is_late]
 
 
+def _law_notes(result: Outcome, is_exported: bool) -> Iterator[tuple[str, str]]:
+    """An export chooses its own forms, so for one any law that found a form counts."""
+    saturated = result.saturated
+    snapshot = saturated.symbolic_snapshot if is_exported else saturated.snapshot
+    used = {*result.rules, *(snapshot.matches if is_exported else ())}
+    laws = sorted((used & snapshot.terms.law_rules) - {GROWTH_RULE})
+    if laws and saturated.nominal_sizes:
+        caveat = "they are right at every size, but at others may be slower"
+        yield "sizes decide", f"the forms of {', '.join(laws)} suit the nominal sizes; {caveat}"
+    if GROWTH_RULE in used:
+        before, after = result.weight_bytes
+        growth = (
+            f"{before:,} bytes become {after:,} ({after / max(before, 1) - 1:+.1%}) in the plan"
+        )
+        yield "weights", f"{growth}, to save time; --without {GROWTH_RULE} keeps them from growing"
+
+
+def _users_rules(result: Outcome) -> dict[str, dict[str, Any]]:
+    snapshot = result.saturated.snapshot
+    drops = result.saturated.rule_drops
+    names = (clause.name for clause in snapshot.book.clauses if not clause.is_shipped)
+    return {
+        name: {"applied": snapshot.matches[name], "dropped": drops.get(name, {})} for name in names
+    }
+
+
+def _matches(applied: int, dropped: Mapping[str, int]) -> str:
+    total = applied + sum(dropped.values())
+    text = f"matched {total:,} time{'s' * (total != 1)}" if total else "never matched"
+    return "; ".join([text, *(f"{count:,} dropped, as {why}" for why, count in dropped.items())])
+
+
 def notes(result: Outcome, is_exported: bool = False) -> list[tuple[str, str]]:
     """(topic, text), for below the table."""
     saturated = result.saturated
@@ -63,9 +97,11 @@ def notes(result: Outcome, is_exported: bool = False) -> list[tuple[str, str]]:
     is_plain = not result.changed and not is_exported  # a file can shrink where the plan does not
     found = [
         ("nominal sizes", sizes and f"{sizes} (assumed for costs; bind them with --dim or dims=)"),
+        *_law_notes(result, is_exported),
         ("recognised", _counted(result.recognised)),
         *(("opaque", f"{_counted(ops)} ({why})") for why, ops in _opaque_by_reason(result).items()),
         *((f"{label} rules", ", ".join(rules)) for label, rules in sorted(by_label.items())),
+        *((f"rule {name}", _matches(**counts)) for name, counts in _users_rules(result).items()),
         ("saturation", f"{saturated.stop_reason}, {saturated.node_count:,} e-nodes"),
         ("objective", "" if result.objective == "cycles" else result.objective),
         ("extraction", result.method + gap),
@@ -118,6 +154,8 @@ def as_data(result: Outcome, is_exported: bool = False) -> dict[str, Any]:
         "opaque_reasons": reasons,
         "out_of_time": _out_of_time(result, is_exported),
         "rules": result.rules,
+        "your_rules": _users_rules(result),
+        "weight_bytes": dict(zip(("before", "after"), result.weight_bytes, strict=True)),
         "seconds": result.seconds,
         "kernels": [
             {

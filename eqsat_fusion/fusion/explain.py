@@ -1,7 +1,9 @@
 """Says why a node joined its kernel, or why a tensor is stored."""
 
 from collections.abc import Iterator
+from textwrap import shorten
 
+from eqsat_fusion.egraph import steps_between
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.candidates import MAX_OPS
 from eqsat_fusion.fusion.cuts import Cut, Obstacle, joined, joins
@@ -13,6 +15,7 @@ from eqsat_fusion.fusion.pricing import Candidate, is_projection
 from eqsat_fusion.fusion.target import Unschedulable
 
 LABEL_ENDS = 8  # ops shown at each end of a long kernel
+SHOWN_STEPS, STEP_WIDTH = 24, 240
 
 
 def explain(selection: Selection, name: str) -> str:
@@ -86,9 +89,19 @@ class _Explanation:
             yield f"Its {self._host(step)}."
         if node.rules:
             yield f"  That form comes from the rules {', '.join(map(self._rule, node.rules))}."
+        yield from self._proof(node)
         for first, second, rule in joins(self.snapshot, step.cut):
             if node in (first, second):
                 yield f"  The rule {self._rule(rule)} joins {first.op} to {second.op}."
+
+    def _proof(self, node: ENode) -> Iterator[str]:
+        """How the input's own form of a tensor became the chosen one."""
+        snapshot = self.snapshot
+        for tensor in snapshot.classes[node.eclass].tensors[:1] if node.source is None else ():
+            steps = steps_between(snapshot, snapshot.term_of[tensor], node.terms[0])
+            yield from (f"    {shorten(str(step), STEP_WIDTH)}" for step in steps[:SHOWN_STEPS])
+            if len(steps) > SHOWN_STEPS:
+                yield f"    …and {len(steps) - SHOWN_STEPS} more steps."
 
     def _rewritten(self) -> Iterator[str]:
         """Follows the input graph's readers to the first value that the plan does compute."""

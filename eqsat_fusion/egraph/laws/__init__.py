@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from eqsat_fusion.egraph.functions.views import view_of_operands
 from eqsat_fusion.egraph.laws.linear.linearity import linear_inputs
 from eqsat_fusion.egraph.laws.linear.regrouping import Regrouping, Rewrite
 from eqsat_fusion.egraph.laws.program import Program
@@ -17,6 +18,17 @@ from eqsat_fusion.ir.types import FLOATS
 
 LINEAR_LAWS = ("commute", "compose", "distribute", "factor")
 MAX_ROUNDS = 6  # in which the terms that laws have made are offered to them again
+MAX_QUESTION_ROUNDS = 24  # a view sinks past one op in each
+
+
+def _reshaped_early(program: Program, y: int) -> int:
+    """A view commutes too. With all views sunk, the sides of a question can meet."""
+    (x,) = program.operands(y)
+    require(not linear_inputs(program, x), "it belongs to a linear region")
+    return view_of_operands(program.terms, "Reshape", x, program.terms.shape(y))
+
+
+_MOVERS = {"select": selected_early, "repeat": repeated_late, "commute": _reshaped_early}
 
 
 class Laws:
@@ -31,13 +43,18 @@ class Laws:
     def facts(self) -> dict[str, list[int]]:
         """The ops that the laws have not seen yet, by the table that lists their kind."""
         program, new, self._new = self._program, self._new, []
-        new = [y for y in sorted(new) if y in program.users and self._rounds < MAX_ROUNDS]
+        is_open = self._rounds < (MAX_QUESTION_ROUNDS if program.is_question else MAX_ROUNDS)
+        new = [y for y in sorted(new) if y in program.users and is_open]
         self._offered = {
             "linear-op": [y for y in new if linear_inputs(program, y)],
             "selecting-op": [y for y in new if any(selections(program, y))],
             "repeating-op": [y for y in new if own_repeats(program, y)],
         }
         return self._offered
+
+    @property
+    def has_work(self) -> bool:
+        return any(self._offered.values())
 
     def apply(
         self, rules: dict[str, str], matches: Mapping[str, Container[int]], deadline: float
@@ -79,12 +96,15 @@ class Laws:
             yield rewrite
         yield from each(deque(matched("linear-op", "rows")), regrouping.as_rows)
         yield from regrouped(with_shared=True)
+        if program.is_question and "commute" in rules:
+            views = (y for y in list(program.users) if self._terms[y].op == "Reshape")
+            yield from each(deque(views), lambda y: self._reindexed("commute", rules, y))
 
     def _reindexed(self, law: str, rules: Mapping[str, str], y: int) -> list[Rewrite]:
         terms = self._terms
         terms.start(rules[law])
         with suppress(Refused), terms.attempt():
-            new = (selected_early if law == "select" else repeated_late)(self._program, y)
+            new = _MOVERS[law](self._program, y)
             require(new != y, "it is in that form already")
             terms.union(y, new)
             return [Rewrite(y, new, (law,))]

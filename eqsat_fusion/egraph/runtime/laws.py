@@ -24,7 +24,9 @@ class LawRunner:
             for each in ([[output] for output in outputs] if is_question else [outputs])
         ]
         self._terms, self._laws = terms, list(map(Laws, self._programs))
-        self._clauses: dict[str, Clause] = {}
+        self.clauses: dict[str, Clause] = {}
+        # A class matches once, but a law may add an op to it that the others should see.
+        self._matched: dict[str, set[int]] = defaultdict(set)
 
     def facts(self) -> Iterator[tuple[str, list[tuple[int]]]]:
         for laws in self._laws:
@@ -34,14 +36,16 @@ class LawRunner:
         self, matches: Iterable[tuple[Clause, str, int]], deadline: float
     ) -> Iterator[tuple[list[Clause], int, int]]:
         """Each equality, with the rules that it took."""
-        classes: dict[str, set[int]] = defaultdict(set)
         for clause, law, y in matches:
-            self._clauses.setdefault(law, clause)
-            classes[law].add(y)
-        rules = {law: clause.name for law, clause in self._clauses.items()}
+            self.clauses.setdefault(law, clause)
+            self._matched[law].add(y)
+        if not any(laws.has_work for laws in self._laws):
+            return
+        classes = {law: set(map(self._terms.find, ops)) for law, ops in self._matched.items()}
+        rules = {law: clause.name for law, clause in self.clauses.items()}
         self._terms.law_rules.update(rules.values())
         for laws in self._laws if classes else ():
             for old, new, used in laws.apply(rules, classes, deadline):
-                yield [self._clauses[law] for law in used], old, new
+                yield [self.clauses[law] for law in used], old, new
         if len(self._programs) == 2 and "compose" in classes:
             join_equal_weights(self._programs[0], self._programs[1], rules["compose"])

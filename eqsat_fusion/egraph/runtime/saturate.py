@@ -265,7 +265,7 @@ class _Rounds:
     def _apply_laws(self, matches: list[_Match]) -> None:
         """Before the other rules, which then see the new forms in the same round as the old."""
         terms, engine, saturation = self._terms, self._engine, self._saturation
-        if not (self._laws and matches):
+        if self._laws is None:
             return
         started = time.monotonic()
         given = (
@@ -276,7 +276,7 @@ class _Rounds:
             engine.matches.update(clauses)
             # One rule answers for the equality, and that is one of the loosest promise.
             saturation.equalities.append((max(clauses, key=_looseness), terms, old, new))
-        loaded = {clause for clause, *_ in matches}
+        loaded = self._laws.clauses.values()
         for clause in loaded:
             engine.seconds[clause] += (time.monotonic() - started) / len(loaded)
 

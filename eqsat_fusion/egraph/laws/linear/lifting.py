@@ -31,6 +31,8 @@ from eqsat_fusion.egraph.laws.linear.indices import Indices
 from eqsat_fusion.egraph.laws.linear.layouts import Value
 from eqsat_fusion.egraph.laws.linear.linearity import is_free, linear_inputs
 from eqsat_fusion.egraph.laws.linear.region import Region
+from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.laws.reindexing.selection import selections
 from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset
 from eqsat_fusion.egraph.store.terms import Refused, require
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
@@ -123,6 +125,14 @@ class Lifted:
         # By name: its description has no word for "one of the operands".
         if applied.op == "Concat":
             return self._concatenation(site, applied, operands)
+        if applied.kind is Kind.GATHER and (one := _one_place(self._program, site.term)):
+            source = self._indices.new((*site.path, "source"), one.size)
+            layout = (*site.layout[: one.axis], source, *site.layout[one.axis :])
+            layout = layout[: one.axis + 1] + layout[one.axis + 1 + applied.operands[1].rank :]
+            slide = Slide(source, (), before=-one.start, after=one.start + 1 - one.size)
+            return contraction(
+                self._lift(site.operand(0, operands[0], layout)), None, NO_AXES, [slide]
+            )
         if not _has_exact_maps(applied):
             return self._mapped(site, applied, operands)
         sites, summed, slides = self._operand_sites(site, applied, operands)
@@ -249,6 +259,11 @@ class Lifted:
         )
         op = (applied.op, applied.attrs, tuple(operands[1:]), len(x), places, sources, targets)
         return mapped(Mapped(operand, *op), operand)
+
+
+def _one_place(program: Program, gather: int) -> Any:
+    """What a Gather selects, if a Slice could do it."""
+    return next((each for each in selections(program, gather) if not each.indices), None)
 
 
 def _has_exact_maps(applied: Application) -> bool:

@@ -9,8 +9,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from eqsat_fusion.egraph.functions.views import reshaped
 from eqsat_fusion.egraph.laws.descriptions import with_result_shape
 from eqsat_fusion.egraph.laws.linear import products
@@ -53,35 +51,17 @@ from eqsat_fusion.egraph.laws.reindexing.repetition import repeated
 from eqsat_fusion.egraph.store.guards import is_offset
 from eqsat_fusion.egraph.store.terms import require
 
-FOLD_ULPS = 4
-
 Written = Mapping[Expression, Sequence[Value]]
 
 
 def lowered(program: Program, root: int, x: Expression, layout: Layout, written: Written) -> int:
     """x as a term of the root's type. What is `written` already is used as it stands."""
     terms = program.terms
-    value = _Lowering(program, terms[root].type.dtype, written).lower(x, layout)
+    value = Lowering(program, terms[root].type.dtype, written).lower(x, layout)
     return reshaped(terms, arranged(terms, value, layout).term, terms.shape(root))
 
 
-def are_same_weights(program: Program, root: int, a: Expression, b: Expression) -> bool:
-    """Whether two constants differ only by the rounding of the folds that made them."""
-    terms, dtype = program.terms, program.terms[root].type.dtype
-    stored = [terms[x.term].constant for x in (a, b) if isinstance(x, Operand)]
-    if a.axes != b.axes or sum(bool(each and not each.recipe) for each in stored) == 2:
-        return False  # the file's own weights are not read for this
-
-    def array(x: Expression, absolute: bool) -> Any:
-        value = _Lowering(program, dtype, {}, absolute).lower(x, ())
-        constant = terms[arranged(terms, value, [tuple(sorted(x.axes))]).term].constant
-        return constant.value() if constant else math.nan
-
-    rounding = FOLD_ULPS * np.finfo(dtype).eps * (array(a, True) + array(b, True))
-    return bool((np.abs(array(a, False) - array(b, False)) <= rounding).all())
-
-
-class _Lowering:
+class Lowering:
     def __init__(
         self, program: Program, dtype: Any, written: Written, absolute: bool = False
     ) -> None:
@@ -116,7 +96,10 @@ class _Lowering:
         return self._times(self._unary("Abs", value) if self._is_absolute else value, factor)
 
     def _operand(self, x: Operand) -> Value:
-        return value_of(self._terms, x.term, x.layout, Value(x.term, x.layout, dict(x.sizes)))
+        value = value_of(self._terms, x.term, x.layout, Value(x.term, x.layout, dict(x.sizes)))
+        if self._program.is_question:  # its two sides may differ in axes of size 1
+            return arranged(self._terms, value, [group for group in x.layout if group])
+        return value
 
     def _apply(self, op: str, operands: Sequence[Value], layout: Layout, **attrs: Any) -> Value:
         term = applied(self._terms, op, [value.term for value in operands], **attrs)
@@ -203,7 +186,7 @@ class _Lowering:
 
     def _require_moderate(self, bias: Expression, factor: float) -> None:
         """A folded bias may cancel against the rest, or within itself: its terms' sizes count."""
-        sizes = _Lowering(self._program, self._dtype, {}, absolute=True).lower(bias, (), factor)
+        sizes = Lowering(self._program, self._dtype, {}, absolute=True).lower(bias, (), factor)
         constant = self._terms[sizes.term].constant
         require(constant is not None and not is_offset(constant), "the sum would lose its digits")
 

@@ -10,10 +10,11 @@ from eqsat_fusion.egraph.functions.rounding import singular_uses
 from eqsat_fusion.egraph.laws.linear.expressions import Expression, Operand
 from eqsat_fusion.egraph.laws.linear.lifting import Lifted
 from eqsat_fusion.egraph.laws.linear.linearity import has_only_linear_users
-from eqsat_fusion.egraph.laws.linear.lowering import are_same_weights, lowered
+from eqsat_fusion.egraph.laws.linear.lowering import lowered
 from eqsat_fusion.egraph.laws.linear.notation import Notation
 from eqsat_fusion.egraph.laws.linear.region import Region
 from eqsat_fusion.egraph.laws.linear.search import Derived, cheapest
+from eqsat_fusion.egraph.laws.linear.weights import WeightComparison
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.signs import Signs, keeps_signs
 from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS
@@ -24,6 +25,7 @@ from eqsat_fusion.ir.types import HALVES
 EXACT_LAWS = frozenset({"repeat", "rows"})
 GROWTH = "grow"  # not a law, but the leave to enlarge weights
 MAX_GROWTH = 2
+SPARE_SHARE = 0.02  # of the weights that stay, which new constants may always add
 LEAST_GAIN = 0.003  # of a region's time
 LEAST_SHARED_GAIN = 0.2  # where it counts on other readers of its ops being rewritten too
 
@@ -101,7 +103,7 @@ class Regrouping:
             lifted = Lifted(region)
             unread = [x for x in lifted.unread if x in region.ops and takes_shared is False]
             self.roots += unread
-            are_equal = partial(are_same_weights, self._program, region.root)
+            are_equal = WeightComparison(self._program, region.root)
             usable = [law for law in laws if law in self.rules]
             found = cheapest(lifted.form, usable, partial(self._is_small_enough, region), are_equal)
             gain = LEAST_SHARED_GAIN if takes_shared and region.is_read_outside else LEAST_GAIN
@@ -126,6 +128,7 @@ class Regrouping:
         used += () if self._is_small_enough(region, found.form, 1) else (GROWTH,)
         terms.start(*(self.rules[law] for law in used))
         new = lowered(self._program, root, found.form, lifted.layout, lifted.written)
+        require(new != root, "it is in that form already")
         text = Notation(self._program).text
         steps = [Step(self.rules[s.law], text(s.before), text(s.after)) for s in found.steps]
         terms.union(root, new, steps)
@@ -135,9 +138,9 @@ class Regrouping:
         """Weights that are still read elsewhere are not replaced, and count for nothing."""
         growth = growth or (MAX_GROWTH if GROWTH in self.rules else 1)
         made = [each for each in x.weights if not isinstance(each, Operand)]
-        kept = {each.term for each in x.weights if isinstance(each, Operand)}
+        kept = {each.term: each.size for each in x.weights if isinstance(each, Operand)}
         sources = {leaf.term: leaf.size for each in made for leaf in each.leaves}
-        room = SMALL_ELEMENTS
+        room = SMALL_ELEMENTS + SPARE_SHARE * sum(kept.values())
         for term, size in sources.items():
             constant = self._terms[term].constant
             if (
