@@ -8,8 +8,9 @@ a pass without its rivals. The candidates of all passes are pooled.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 
 from eqsat_fusion.egraph.language.rulebook import read_book, rule_files
@@ -95,16 +96,20 @@ def _default_rules() -> dict[str, str]:
     return {clause.name: Path(clause.path).stem for clause in read_book(rule_files()).clauses}
 
 
-def _layers(snapshot: Snapshot) -> Iterator[set[ENode]]:
+def _layers(snapshot: Snapshot) -> list[set[ENode]]:
     """The plain nodes; those and what the laws add; those and what `rules=` adds."""
     added = snapshot.labels.keys() - _default_rules().keys()
     laws = {name for name, file in _default_rules().items() if file == LAWS}
-    nodes, previous = snapshot.nodes, None
-    for later in (added | laws, added, set()):
-        layer = {node for node in nodes if node.source or later.isdisjoint(node.rules)}
-        if layer != previous:
-            yield layer
-        previous = layer
+
+    def is_added(node: ENode) -> bool:
+        """By the last rule alone: a default rule may match an added form before the plain one."""
+        rules = [rule for rule in node.rules if rule in snapshot.labels]
+        return node.source is None and not added.isdisjoint(rules[-1:])
+
+    every = set(snapshot.nodes)
+    default = {node for node in every if not is_added(node)}
+    plain = {node for node in default if node.source or laws.isdisjoint(node.rules)}
+    return [layer for layer, _ in itertools.groupby((plain, default, every))]
 
 
 def _without_rivals(forms: Forms, plain: Forms, pricer: Pricer) -> Forms:
