@@ -56,7 +56,7 @@ def reshaped(terms: Terms, x: int, shape: Shape) -> int:
         if terms.shape(x) == shape or (inner := terms.oldest(x, "Reshape")) is None:
             break
         x = inner.children[0]
-    return terms.apply("Reshape", x, shape=shape)
+    return x if terms.shape(x) == shape else terms.apply("Reshape", x, shape=shape)
 
 
 @function(TENSOR, "Ints")

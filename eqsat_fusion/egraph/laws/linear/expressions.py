@@ -217,14 +217,21 @@ class Sum(Expression):
         return self.terms
 
     def _own_cost(self) -> float:
-        """The smallest terms first. A bias joins another op's kernel."""
-        first, *rest = sorted(self.terms, key=lambda term: (term.is_constant, term.size))
-        cost, axes = 0, first.axes
-        for term in rest:
-            is_bias = term.is_constant and term.axes <= axes
-            moved = 0 if is_bias else extent(axes) + extent(axes | term.axes)
-            cost, axes = cost + CALL + MOVED * (moved + term.size), axes | term.axes
+        """The smallest terms first. A bias joins a product's kernel, or else the smallest term."""
+        variables = sorted((t for t in self.terms if not t.is_constant), key=lambda t: t.size)
+        cost, axes = 0, variables[0].axes
+        for term in variables[1:]:
+            cost += CALL + MOVED * (extent(axes) + term.size + extent(axes | term.axes))
+            axes |= term.axes
+        for bias in (term for term in self.terms if term.is_constant):
+            holders = (0 if is_product(t) else t.size for t in variables if bias.axes <= t.axes)
+            cost += CALL + MOVED * (bias.size + 2 * min(holders, default=self.size))
         return cost
+
+
+def is_product(x: Expression) -> bool:
+    x = x.operand if isinstance(x, Scaled) else x
+    return isinstance(x, Contraction) and x.right is not None
 
 
 @dataclass(eq=False, repr=False)

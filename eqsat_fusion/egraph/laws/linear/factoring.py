@@ -48,6 +48,8 @@ def moves(x: Expression, are_equal: Comparison) -> Iterator[Move]:
         yield from _joined_parts(x, are_equal)
     if not isinstance(x, Sum):
         return
+    if x.terms[-1].is_constant:
+        yield from _bias_into_map(x)
     variable = [term for term in x.terms if not term.is_constant][:MAX_TERMS]
     contexts = [list(_contexts(term, x.axes)) for term in variable]
     for (i, one), (j, other) in itertools.combinations(enumerate(variable), 2):
@@ -64,6 +66,19 @@ def moves(x: Expression, are_equal: Comparison) -> Iterator[Move]:
             builds += [partial(one_map, a, b) for a, b in pairs if is_same_tensor(a, b)]
         for build in builds:
             yield "distribute", partial(among, rest, 1, build)
+
+
+def _bias_into_map(x: Sum) -> Iterator[Move]:
+    """Such a map keeps a constant as it is, so the bias may be added before it."""
+    *terms, bias = x.terms
+    for place, (factor, term) in enumerate(map(unscaled, terms)):
+        if isinstance(term, Mapped) and bias.axes.isdisjoint(flat(term.targets)):
+            inside = partial(_with_bias, term, factor, bias)
+            yield "distribute", partial(among, terms[:place] + terms[place + 1 :], 1, inside)
+
+
+def _with_bias(x: Mapped, factor: float, bias: Expression) -> Expression:
+    return mapped(x, total([scaled(factor, x.operand), bias]))
 
 
 class Context(NamedTuple):

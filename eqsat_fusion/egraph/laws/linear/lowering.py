@@ -34,6 +34,7 @@ from eqsat_fusion.egraph.laws.linear.expressions import (
     Operand,
     Shared,
     Sum,
+    is_product,
 )
 from eqsat_fusion.egraph.laws.linear.folding import applied, indicator
 from eqsat_fusion.egraph.laws.linear.layouts import (
@@ -168,7 +169,7 @@ class Lowering:
             holders = [t for t in terms if bias.axes <= t.axes and not t.is_constant]
             if holders:
                 terms.remove(bias)
-                holder = min(holders, key=lambda t: not isinstance(unscaled(t)[1], Contraction))
+                holder = min(holders, key=lambda t: not is_product(t))
                 biases.setdefault(terms.index(holder), []).append(bias)
         found: Value | None = None
         for place, term in enumerate(terms):

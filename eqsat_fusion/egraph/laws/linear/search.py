@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -35,25 +36,27 @@ class Derived(NamedTuple):
     steps: tuple[Step, ...] = ()
 
 
+def moves(x: Expression, laws: Collection[str], are_equal: factoring.Comparison) -> Iterator[Move]:
+    """The steps that these laws allow at the top of x. `are_equal` compares constants by value."""
+    forms = [x]
+    with suppress(Refused):  # the terms of a sum may have a factor in common at any depth
+        forms.append(unshared(x, MAX_NESTING if isinstance(x, Sum) else 1))
+    for form in dict.fromkeys(forms):
+        found = (broadcasts.moves(form), association.moves(form), distribution.moves(form))
+        yield from (
+            move for move in chain(*found, factoring.moves(form, are_equal)) if move[0] in laws
+        )
+
+
 def cheapest(
     x: Expression,
     laws: Collection[str],
     is_allowed: Callable[[Expression], bool],
     are_equal: factoring.Comparison,
 ) -> Derived:
-    """`are_equal` compares two constants by their values."""
-
-    def moves(x: Expression) -> Iterator[Move]:
-        forms = [x]
-        with suppress(Refused):  # the terms of a sum may have a factor in common at any depth
-            forms.append(unshared(x, MAX_NESTING if isinstance(x, Sum) else 1))
-        for form in dict.fromkeys(forms):
-            found = (broadcasts.moves(form), association.moves(form), distribution.moves(form))
-            for law, build in chain(*found, factoring.moves(form, are_equal)):
-                yield from [(law, build)] if law in laws else ()
-
-    first = _Pass(moves, is_allowed, beam=0).best(x)
-    second = _Pass(moves, is_allowed, BEAM).best(first.form)
+    steps = partial(moves, laws=laws, are_equal=are_equal)
+    first = _Pass(steps, is_allowed, beam=0).best(x)
+    second = _Pass(steps, is_allowed, BEAM).best(first.form)
     return Derived(second.form, first.steps + second.steps)
 
 
