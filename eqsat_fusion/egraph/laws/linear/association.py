@@ -44,6 +44,10 @@ class Factored(NamedTuple):
                 indicators += [indicator] if indicator else []
             slides.append(slide)
         seen, summed = seen_through(self.left.axes, tuple(slides)), self.summed | outer.summed
+        targets = flat(slide.target for slide in slides)
+        require(
+            (summed | axes_of(outer.right)).isdisjoint(targets), "it mixes the windows' results"
+        )
         old_taps = NO_AXES.union(*[indicator.axes for indicator in indicators]) - seen
         right = paired(self.right, outer.right, summed - seen - old_taps)
         for indicator in indicators:

@@ -187,7 +187,17 @@ class Lowering:
 
     def _require_moderate(self, bias: Expression, factor: float) -> None:
         """A folded bias may cancel against the rest, or within itself: its terms' sizes count."""
-        sizes = Lowering(self._program, self._dtype, {}, absolute=True).lower(bias, (), factor)
+        own, bias = unscaled(bias)
+        if isinstance(bias, Sum | Concatenation):
+            inner = [(term, factor * own) for term in bias.children]
+        else:
+            inner = [(min(bias.children, key=lambda x: x.size), 1)] if bias.children else []
+        for part in inner:
+            self._require_moderate(*part)
+        known = {x: [self._unary("Abs", self.lower(x, ()))] for x in bias.children}
+        sizes = Lowering(self._program, self._dtype, known, absolute=True).lower(
+            bias, (), factor * own
+        )
         constant = self._terms[sizes.term].constant
         require(constant is not None and not is_offset(constant), "the sum would lose its digits")
 

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph.functions.rounding import singular_uses
+from eqsat_fusion.egraph.laws.descriptions import application
 from eqsat_fusion.egraph.laws.linear.expressions import Expression, Operand
+from eqsat_fusion.egraph.laws.linear.folding import stored_size
 from eqsat_fusion.egraph.laws.linear.lifting import Lifted
-from eqsat_fusion.egraph.laws.linear.linearity import has_only_linear_users
+from eqsat_fusion.egraph.laws.linear.linearity import has_only_linear_users, is_free, linear_inputs
 from eqsat_fusion.egraph.laws.linear.lowering import lowered
 from eqsat_fusion.egraph.laws.linear.notation import Notation
 from eqsat_fusion.egraph.laws.linear.region import Region
@@ -54,6 +56,9 @@ class Regrouping:
         program = self._program
         if self._terms[root].type.dtype in HALVES:
             return
+        # The rules on views know better what becomes of those at the end.
+        while not program.is_question and self._is_last_view(root):
+            root = program.operands(root)[0]
         for takes_shared in (False, True):
             root, shared = program.current(root), []
 
@@ -69,6 +74,11 @@ class Regrouping:
                 yield from self._guarded(region, admits, takes_shared)
             if not (shared and with_shared):
                 return
+
+    def _is_last_view(self, y: int) -> bool:
+        applied, (x, *_) = application(self._terms, y), self._program.operands(y)
+        is_view = applied is not None and is_free(applied) and self._program.uses(x) == 1
+        return is_view and bool(linear_inputs(self._program, x))
 
     def _guarded(
         self, region: Region, admits: Callable[[int, bool], bool], takes_shared: bool
@@ -148,5 +158,5 @@ class Regrouping:
                 and term not in kept
                 and region.ops.issuperset(self._program.users.get(term, ()))
             ):
-                room += size if constant.is_merged else size * growth  # it grows only once
+                room += max(size, growth * stored_size(constant))  # it grows only once
         return sum(each.size for each in made) <= room

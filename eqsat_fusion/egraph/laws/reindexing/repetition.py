@@ -139,7 +139,7 @@ def as_repetition(program: Program, y: int) -> int:
     if constant is None:
         raise Refused("the indices are not constant")
     axis, indices, shape = terms[y].attrs["axis"], constant.value(), terms.shape(x)
-    size, inner = shape[axis], int(np.argmax(indices != 0))
+    size, inner = shape[axis], int(np.argmax(np.append(indices, 1) != 0))
     require(isinstance(size, int) and inner and not len(indices) % (size * inner), "it is uneven")
     outer = len(indices) // (size * inner)
     require(np.array_equal(indices, np.tile(np.arange(size).repeat(inner), outer)), "it is uneven")
