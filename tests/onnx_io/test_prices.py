@@ -69,8 +69,8 @@ def test_the_nominal_size_decides_whether_a_gemm_is_worth_its_reshapes(shape, is
 
 
 def test_a_residual_is_no_reason_for_a_gemm():
-    model = unary("p = MatMul (x, w)  y = Add (p, x)", 17, shape="1,128,64")
-    assert ops_of(optimized(with_weights(model, w=(64, 64)))) == {"MatMul": 1, "Add": 1}
+    model = unary("t = Tanh (x)  p = MatMul (t, w)  y = Add (p, x)", 17, shape="1,128,64")
+    assert ops_of(optimized(with_weights(model, w=(64, 64)))) == ops_of(model)
 
 
 @pytest.mark.parametrize(("rows", "width", "is_merged"), [(1, 8, True), (128, 384, False)])

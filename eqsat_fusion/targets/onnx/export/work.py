@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
 # For one of each. bench/calibration.py fits them to ONNX Runtime and OpenVINO together.
 NANOSECONDS = Work(
-    calls=600, views=300, macs=0.012, bytes=0.037, reread=0.05, vector=0.065, scalar=0.55
+    calls=600, views=500, macs=0.012, bytes=0.037, reread=0.05, vector=0.065, scalar=0.55
 )
 
 
