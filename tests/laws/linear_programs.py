@@ -81,7 +81,7 @@ def strided_branches(d, x):
 
 def transposed_conv(d, x):
     groups = groups_of(d, x.shape[1])
-    w = d.weights(x.shape[1], d.pick(1, 2), *d.each(x, 1, 2, 3, 4))
+    w = d.weights(x.shape[1], d.pick(1, 2), *d.each(x, 1, 1, 2, 3, 4))
     geometry = window(d, x) | {"before": d.each(x, 0, 0, 1), "after": d.each(x, 0, 0, 1)}
     return x.apply("ConvTranspose", w, groups=groups, **geometry)
 

@@ -8,7 +8,7 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion.egraph import saturate_graph
-from eqsat_fusion.egraph.laws.linear import regrouping, search
+from eqsat_fusion.egraph.laws.linear import layouts, regrouping, search
 from eqsat_fusion.egraph.laws.linear.building import spanning, with_children
 from eqsat_fusion.egraph.store.terms import Refused
 from eqsat_fusion.frontends.onnx.load import load_graph
@@ -48,6 +48,10 @@ def walk_at_random(monkeypatch, seed):
         taken.extend(step.law for step in steps)
         return search.Derived(x, tuple(steps))
 
+    def fail_unless(condition, reason):
+        assert condition, reason
+
+    monkeypatch.setattr(layouts, "require", fail_unless)  # a last defence, which hides a fault
     monkeypatch.setattr(regrouping, "cheapest", walked)
     monkeypatch.setattr(regrouping, "LEAST_GAIN", -np.inf)
     monkeypatch.setattr(regrouping, "LEAST_SHARED_GAIN", -np.inf)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.dims import Shape, Symbolic, conflict, product, symbols
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call, conflict, nominal, product, symbols
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, Sizes, aligned, define
 from eqsat_fusion.ir.strided import Strided, reshape_groups
 from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes
 from eqsat_fusion.kernel.description import WHOLE, AccessMap, Description
+
+_ANY_LENGTH = 1 << 40
 
 
 def _reshape_type(attrs: Attrs, x: TensorType) -> TensorType:
@@ -83,6 +85,19 @@ def _slice_type(attrs: Attrs, x: TensorType) -> TensorType:
 
 def _slice(attrs: Attrs, output: Shape, _: Shape) -> Description:
     return Description([[*map(AccessMap, range(len(output)), attrs["steps"], attrs["starts"])]])
+
+
+def end_range(size: Dim, count: int) -> tuple[Dim, Dim]:
+    """The start and the size of the first `count` places of an axis; of the last, if negative."""
+    taken = call("min", abs(count), size)
+    return size - taken if count < 0 else 0, taken
+
+
+def end_count(size: Dim, start: Dim, taken: Dim) -> int | None:
+    """The count that gives this range of a symbolic axis, if there is one."""
+    most = nominal(taken, dict.fromkeys(symbols(taken), _ANY_LENGTH))
+    counts = (most, -most) if isinstance(size, Symbolic) and most > 0 else ()
+    return next((count for count in counts if end_range(size, count) == (start, taken)), None)
 
 
 def _slice_strides(attrs: Attrs, view: Strided) -> Strided:

@@ -84,3 +84,8 @@ class Slide(NamedTuple):
     @property
     def keeps_constants(self) -> bool:
         return not self.is_transposed and self.before <= 0 and self.after <= 0
+
+
+def is_cut(slides: Collection[Slide]) -> bool:
+    """Whether a Pad and a Slice can do what these do."""
+    return bool(slides) and not any(slide.tap or slide.is_transposed for slide in slides)

@@ -12,6 +12,7 @@ from eqsat_fusion.egraph.laws.linear.axes import (
     Slide,
     extent,
     flat,
+    is_cut,
     is_static,
 )
 from eqsat_fusion.egraph.laws.linear.expressions import (
@@ -103,7 +104,7 @@ def contraction(
     slides = tuple(s for s in slides if not (s.keeps_constants and left.axes.isdisjoint(s.source)))
     left = spanning(left, flat(slide.source for slide in slides))
     taps, others = frozenset(flat(s.taps for s in slides)), right.axes if right else NO_AXES
-    if not taps and slides and (right or summed) and not _is_strided(slides, right, summed):
+    if is_cut(slides) and (right or summed) and not _is_strided(slides, right, summed):
         left, slides = Contraction(left, None, NO_AXES, slides), ()
     targets, seen = flat(s.target for s in slides), seen_through(left.axes, slides)
     require((summed | others).isdisjoint(targets), "no op varies its weights by position")

@@ -27,7 +27,7 @@ from eqsat_fusion.egraph.laws.linear.expressions import (
 from eqsat_fusion.egraph.store.terms import require
 
 
-def moves(x: Expression) -> Iterator[Move]:
+def moves(x: Expression, is_among_terms: bool = False) -> Iterator[Move]:
     if isinstance(x, Sum):
         yield from _in_one_term(x)
     elif isinstance(x, Mapped):
@@ -38,7 +38,7 @@ def moves(x: Expression) -> Iterator[Move]:
             yield "distribute", partial(_map_of_parts, x, inner)
     elif isinstance(x, Contraction):
         for side in sides(x):
-            if side.left.is_constant or not _may_pay(side):
+            if side.left.is_constant or not (is_among_terms or _may_pay(side)):
                 continue
             if isinstance(side.left, Sum):
                 yield "distribute", partial(_over_terms, side, side.left)
@@ -71,7 +71,7 @@ def _in_one_term(x: Sum) -> Iterator[Move]:
         others = x.terms[:place] + x.terms[place + 1 :]
         if any(reads[place] & own for at, own in enumerate(reads) if at != place):
             factor, inner = unscaled(term)
-            for law, build in () if isinstance(inner, Sum) else moves(inner):
+            for law, build in () if isinstance(inner, Sum) else moves(inner, is_among_terms=True):
                 yield law, partial(among, others, factor, build)
 
 

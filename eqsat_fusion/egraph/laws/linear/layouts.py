@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from eqsat_fusion.egraph.functions.views import reshaped, transposed
-from eqsat_fusion.egraph.laws.linear.axes import Axis, Group, Layout, extent, flat, only
-from eqsat_fusion.egraph.store.terms import Terms
-from eqsat_fusion.ir.dims import Dim, Shape, product
+from eqsat_fusion.egraph.laws.linear.axes import Axis, Group, Layout, extent, flat, only, size_of
+from eqsat_fusion.egraph.store.terms import Terms, require
+from eqsat_fusion.ir.dims import Dim, Shape, conflict, product
 
 
 class Value(NamedTuple):
@@ -32,6 +32,8 @@ def value_of(terms: Terms, term: int, layout: Sequence[Group], *operands: Value)
     sizes = {axis: size for operand in operands for axis, size in operand.sizes.items()}
     pairs = zip(layout, terms.shape(term), strict=True)
     sizes |= {group[0]: dim for group, dim in pairs if len(group) == 1}
+    is_wrong = any(map(conflict, terms.shape(term), map(size_of, layout)))
+    require(not is_wrong, "the op's result does not have the sizes of its axes")
     return Value(term, tuple(layout), sizes)
 
 

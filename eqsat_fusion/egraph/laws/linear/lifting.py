@@ -33,7 +33,6 @@ from eqsat_fusion.egraph.laws.linear.linearity import is_free, linear_inputs
 from eqsat_fusion.egraph.laws.linear.region import Region
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.reindexing.selection import selections
-from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset
 from eqsat_fusion.egraph.store.terms import Refused, require
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.ops import OPS, Kind
@@ -63,7 +62,6 @@ class Lifted:
     def __init__(self, region: Region) -> None:
         self._region, self._program, self._terms = region, region.program, region.program.terms
         self._indices = Indices(self._program)
-        self.is_guarded = False  # a constant's value ended the region somewhere
         # An axis that a Reshape splits is split everywhere, so the walk repeats until none is.
         splits = None
         while splits != self._indices.splits:
@@ -192,7 +190,6 @@ class Lifted:
         if tree.operation == "−":
             return scaled(-1, self._formula(first, sites))
         if tree.operation == "+":
-            self._require_movable(sites)
             return total([self._formula(each, sites) for each in tree.arguments])
         if tree.operation == "/" and (number := self._number(sites[last])):
             return scaled(1 / number, self._formula(first, sites))
@@ -210,13 +207,6 @@ class Lifted:
         number = self._terms[site.term].value
         require(number is None or 1 / MAX_NUMBER < abs(number) < MAX_NUMBER, "it is out of scale")
         return number
-
-    def _require_movable(self, sites: Sequence[Site]) -> None:
-        """An epsilon and a centring offset stay where they are."""
-        constants = filter(None, (self._terms[site.term].constant for site in sites))
-        if any(is_epsilon(constant) or is_offset(constant) for constant in constants):
-            self.is_guarded = True
-            raise Refused("a term must stay where it is")
 
     def _concatenation(
         self, site: Site, applied: Application, operands: Sequence[int]

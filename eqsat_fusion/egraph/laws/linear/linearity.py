@@ -1,8 +1,9 @@
 """Which ops of a program a linear region may hold."""
 
-from eqsat_fusion.egraph.functions.rounding import centres
+from eqsat_fusion.egraph.functions.rounding import added_constants, centres
 from eqsat_fusion.egraph.laws.descriptions import Application, application, linear_operands
 from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.store.guards import is_epsilon, is_offset
 from eqsat_fusion.egraph.store.terms import ABSENT
 from eqsat_fusion.ir.ops import Kind
 
@@ -18,7 +19,7 @@ def is_free(applied: Application) -> bool:
 
 
 def linear_inputs(program: Program, term: int) -> list[int]:
-    """The operands that the term is linear in."""
+    """The operands that the term is linear in. None, if a guard keeps the op where it is."""
     if (places := program.linear_places.get(term)) is None:
         places = _linear_places(program, term)
         if term in program.users:  # any other may be undone, and its number used again
@@ -43,7 +44,8 @@ def _linear_places(program: Program, term: int) -> list[int]:
         stays = _is_centring if applied.op in ("Add", "Sub") else _is_one_function
         if stays(program, *variables) or stays(program, *variables[::-1]):
             return []
-    return sorted(places)
+    added = added_constants(terms, terms[term])
+    return [] if any(is_epsilon(each) or is_offset(each) for each in added) else sorted(places)
 
 
 def _is_centring(program: Program, x: int, statistic: int) -> bool:

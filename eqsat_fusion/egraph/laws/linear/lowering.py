@@ -20,6 +20,7 @@ from eqsat_fusion.egraph.laws.linear.axes import (
     Slide,
     extent,
     flat,
+    is_cut,
     is_static,
     only,
 )
@@ -261,9 +262,9 @@ class Lowering:
             else self.lower(child, hints[place], factor if place == taker else 1)
             for place, child in enumerate(x.children)
         ]
-        if x.slides and not taps and not (rest and x.summed):
+        if is_cut(x.slides) and not rest:
             left = self._cut(left, x.slides)
-        if rest and not x.summed:
+        if rest and not (x.summed or x.slides):
             found = self._elementwise("Div" if is_divisor(x.right) else "Mul", left, rest[0], hint)
         elif rest:
             found = self._product(x, left, rest[0], hint, hints[0])

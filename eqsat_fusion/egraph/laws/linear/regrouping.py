@@ -124,8 +124,7 @@ class Regrouping:
                 # Equal forms must come out as one term. A view, too, is a map that commutes.
                 used, lifted.written = tuple(dict.fromkeys((*used, "commute"))), {}
             elif not (is_labelled and found.form.cost < (1 - gain) * lifted.form.cost):
-                if not lifted.is_guarded:
-                    self._fruitless[key] = [region.places[term] for term in unread]
+                self._fruitless[key] = [region.places[term] for term in unread]
                 raise Refused("no form is cheaper")
             rewrite = self._entered(region, lifted, found, used)
         yield from [rewrite] if rewrite else ()

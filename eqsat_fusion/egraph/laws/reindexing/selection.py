@@ -11,12 +11,12 @@ from eqsat_fusion.egraph.laws.descriptions import application
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.reindexing.spans import Span, operand_spans, rebuilt
 from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Terms, require
-from eqsat_fusion.ir.dims import Dim, Symbolic, call, product, substitute, symbols
+from eqsat_fusion.ir.dims import Dim, product, symbols
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.ops.views import end_count, end_range
 
 MOST_SELECTED = 0.9  # of an axis; to select more saves less than the copies cost
 MOST_SELECTED_TOGETHER = 0.5  # by several selections, each of which then gets its own ops
-PROBED_SIZES = (1, 2, 7, 1 << 20)
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Selection:
     start: Dim = 0
     step: int = 1
     indices: int = ABSENT
-    end: int | None = None  # 0 or −1, if it takes just the first or the last place
+    end: int | None = None  # if it takes the first so many places or, if negative, the last
 
     def for_size(self, size: Dim) -> Selection:
         """The same for an operand that is broadcast if its size is 1. Only the ends are alike."""
         if size == self.size:
             return self
         assert self.end is not None
-        count = self.count if self.indices else call("min", 1, size)
-        return replace(self, size=size, count=count, start=size - count if self.end else 0)
+        start, count = (0, 1) if self.indices else end_range(size, self.end)
+        return replace(self, size=size, count=count, start=start)
 
     def of(self, terms: Terms, x: int, span: Span) -> int:
         own, shape = self.for_size(span.size), terms.shape(x)
@@ -70,7 +70,17 @@ def selections(program: Program, y: int) -> Iterator[Selection]:
         found = [_gathered(terms, x[attrs["axis"]], attrs["axis"], program.operands(y)[1])]
     else:
         by_axis = enumerate(zip(x, attrs["sizes"], attrs["starts"], attrs["steps"], strict=True))
-        found = [Selection(axis, *each, end=_end(*each[:3])) for axis, each in by_axis]
+        found = [
+            Selection(
+                axis,
+                size,
+                count,
+                start,
+                step,
+                end=end_count(size, start, count) if step == 1 else None,
+            )
+            for axis, (size, count, start, step) in by_axis
+        ]
     yield from (each for each in found if _share(program, each) <= MOST_SELECTED)
 
 
@@ -81,18 +91,7 @@ def _gathered(terms: Terms, size: Dim, axis: int, indices: int) -> Selection:
     index = int(constant.value().reshape(()))
     if isinstance(size, int) and -size <= index < size:
         return Selection(axis, size, 1, index % size)
-    return Selection(axis, size, 1, indices=indices, end=index if index in (0, -1) else None)
-
-
-def _end(size: Dim, count: Dim, start: Dim) -> int | None:
-    if not isinstance(size, Symbolic):
-        return None
-    names = symbols((size, count, start))
-    probes = [substitute((size, count, start), dict.fromkeys(names, n)) for n in PROBED_SIZES]
-    for end in (0, -1):
-        if all(n > 0 and (taken, first) == (1, end % n) for n, taken, first in probes):
-            return end
-    return None
+    return Selection(axis, size, 1, indices=indices, end={0: 1, -1: -1}.get(index))
 
 
 def _share(program: Program, selection: Selection) -> float:

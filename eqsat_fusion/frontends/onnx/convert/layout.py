@@ -30,6 +30,7 @@ from eqsat_fusion.ir.dims import (
 )
 from eqsat_fusion.ir.dims import symbols as symbols_in
 from eqsat_fusion.ir.ops.moves import PAD_MODES
+from eqsat_fusion.ir.ops.views import end_count, end_range
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import INT64, TensorType, broadcast_shapes
 
@@ -231,7 +232,8 @@ def _sliced(site: Site, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
         return site.x
     starts, sizes, steps = zip(*chosen, strict=True)
     # The node as it stands needs no arithmetic on shapes when it is written out again.
-    if any(symbols_in(entry) for entry, full in zip(chosen, whole, strict=True) if entry != full):
+    cuts = [(entry, full[1]) for entry, full in zip(chosen, whole, strict=True) if entry != full]
+    if any(symbols_in(cut) and not (cut[2] == 1 and end_count(dim, *cut[:2])) for cut, dim in cuts):
         site.require(site.op == "Slice", SYMBOLIC)
         raise Inexpressible(SYMBOLIC, TensorType(sizes, site.x.dtype))
     return site.add("Slice", site.x, starts=starts, sizes=sizes, steps=steps)
@@ -259,6 +261,10 @@ def _slice(site: Site) -> Tensor:
             first = _position(start, size, 0, last)
             stop = _position(end, size, 0 if step > 0 else -1, last)
             ranges[axis] = (first, _count(first, stop, step), step)
+            if isinstance(size, Symbolic) and step == 1 and not symbols_in((start, end)):
+                is_first, is_last = start == 0 and 0 < end < _ENDLESS, start < 0 and end >= _ENDLESS
+                if (is_first or is_last) and start > -_ENDLESS:
+                    ranges[axis] = (*end_range(size, end if is_first else start), 1)
     except Inexpressible as kept:
         shape = (site.run.unknown_size() if a in axes else d for a, d in enumerate(site.x.shape))
         raise Inexpressible(kept.reason, TensorType(tuple(shape), site.x.dtype)) from None

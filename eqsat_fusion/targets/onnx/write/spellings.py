@@ -13,6 +13,7 @@ from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.evaluate import fold
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.spec import rounding_once
+from eqsat_fusion.ir.ops.views import end_count
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, Attrs
 from eqsat_fusion.targets.onnx.write import expansions
@@ -30,6 +31,7 @@ from eqsat_fusion.targets.onnx.write.opsets import (
 )
 
 Spelling: TypeAlias = Callable[[Emitter, Node], str]
+_TO_THE_END = 2**63 - 1
 _SPELLINGS: dict[str, Spelling] = {}
 
 
@@ -225,7 +227,9 @@ def _slice(out: Emitter, node: Node) -> str:
     (x,), ranges = node.inputs, []
     for axis, dim in enumerate(x.shape):
         start, size, step = (node.attrs[key][axis] for key in ("starts", "sizes", "steps"))
-        if (start, size, step) != (0, dim, 1):
+        if step == 1 and (count := end_count(dim, start, size)):
+            ranges.append((0, count, axis, 1) if count > 0 else (count, _TO_THE_END, axis, 1))
+        elif (start, size, step) != (0, dim, 1):
             # Going backwards, the end counts from the back, as -1 cannot mean "before the first".
             end = start + size * step - (dim if step < 0 else 0)
             ranges.append((0, 0, axis, 1) if size == 0 else (start, end, axis, step))
