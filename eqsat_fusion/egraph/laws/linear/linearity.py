@@ -44,8 +44,20 @@ def _linear_places(program: Program, term: int) -> list[int]:
         stays = _is_centring if applied.op in ("Add", "Sub") else _is_one_function
         if stays(program, *variables) or stays(program, *variables[::-1]):
             return []
+    if applied.kind is Kind.ELEMENTWISE and len(variables) == 1 and _ends_a_formula(program, term):
+        return []
     added = added_constants(terms, terms[term])
     return [] if any(is_epsilon(each) or is_offset(each) for each in added) else sorted(places)
+
+
+def _ends_a_formula(program: Program, term: int) -> bool:
+    """A number times a function that is spelled out, such as GELU's ½, is a part of it."""
+    terms, operands = program.terms, program.operands(term)
+    (x,) = (each for each in operands if terms[each].constant is None)
+    is_number = terms[term].op == "Mul" and any(terms[each].value for each in operands)
+    factors = [each for each in program.operands(x) if terms[each].constant is None]
+    is_product = terms[x].op == "Mul" and len(factors) == 2  # by name, both
+    return is_number and is_product and _is_one_function(program, *factors)
 
 
 def _is_centring(program: Program, x: int, statistic: int) -> bool:
