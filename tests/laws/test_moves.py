@@ -43,7 +43,7 @@ def walk_at_random(monkeypatch, seed):
             with suppress(Refused):
                 form, law = stepped(x, laws, are_equal)
                 if law and form.cost < 1e7 and is_allowed(form):
-                    steps.append(search.Step(law, x, form))
+                    steps.append(search.LawStep(law, x, form))
                     x = form
         taken.extend(step.law for step in steps)
         return search.Derived(x, tuple(steps))

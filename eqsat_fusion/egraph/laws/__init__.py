@@ -132,7 +132,7 @@ def join_equal_weights(one: Program, other: Program, rule: str) -> None:
     ]
     for a, first in stored[0]:
         for b, second in stored[1]:
-            is_folded = first.is_merged or second.is_merged
+            is_folded = first.recipe or second.recipe
             if is_folded and first.type == second.type and terms.find(a) != terms.find(b):
                 x, y = (each.value().astype(np.float64) for each in (first, second))
                 if np.abs(x - y).max() <= tolerance(first.type.dtype) * np.abs(y).max():

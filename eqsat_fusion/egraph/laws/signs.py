@@ -24,6 +24,12 @@ class Signs:
         uses = singular_uses(self._program.terms, y)
         return all(node.op in SINGULAR_AT_ZERO and self.least(x) >= 0 for x, node in uses)
 
+    def cannot_cancel(self, term: int) -> bool:
+        """Whether it only adds and multiplies what is never negative."""
+        node, operands = self._program.terms[term], self._program.operands(term)
+        is_sum = node.kind is not None and _keeps_signs(node.op or "", node.kind)
+        return is_sum and all(self.least(operand) >= 0 for operand in operands)
+
     def least(self, term: int, depth: int = MAX_DEPTH) -> float:
         """A lower bound."""
         if term not in self._known:
@@ -50,13 +56,13 @@ class Signs:
         if node.op in ("Add", "Max"):
             bounds = [self.least(operand, depth) for operand in operands]
             return sum(bounds) if node.op == "Add" else max(bounds)
-        if not linear_operands(applied) or not keeps_signs(applied.op, applied.kind):
+        if not linear_operands(applied) or not _keeps_signs(applied.op, applied.kind):
             return -math.inf
         operands = operands[:1] if applied.kind is Kind.GATHER else operands
         return 0 if all(self.least(operand, depth) >= 0 for operand in operands) else -math.inf
 
 
-def keeps_signs(op: str, kind: Kind) -> bool:
+def _keeps_signs(op: str, kind: Kind) -> bool:
     """Whether a linear op only adds and multiplies."""
     adds = op in ("Add", "Mul", "Div", "MatMul", "Conv", "ReduceSum", "ReduceMean")
     return adds or kind in (Kind.VIEW, Kind.MOVE, Kind.GATHER, Kind.WINDOW)

@@ -14,6 +14,7 @@ from eqsat_fusion.egraph.laws.linear.building import (
     spanning,
     total,
     unscaled,
+    with_children,
 )
 from eqsat_fusion.egraph.laws.linear.expressions import (
     Broadcast,
@@ -44,6 +45,17 @@ def moves(x: Expression, is_among_terms: bool = False) -> Iterator[Move]:
                 yield "distribute", partial(_over_terms, side, side.left)
             elif isinstance(side.left, Concatenation):
                 yield "distribute", partial(_over_parts, side, side.left)
+
+
+def with_biases_last(x: Expression) -> Expression:
+    """Before a Resize or after it, a bias costs the same. A normal form must choose."""
+    if x.is_constant or not x.children:
+        return x
+    x = with_children(x, [with_biases_last(child) for child in x.children])
+    if isinstance(x, Mapped) and isinstance(x.operand, Sum) and x.operand.terms[-1].is_constant:
+        *terms, bias = x.operand.terms
+        return spanning(total([mapped(x, total(terms)), mapped(x, bias)]), x.axes)
+    return x
 
 
 def _may_pay(side: Factored) -> bool:

@@ -13,7 +13,7 @@ from eqsat_fusion.egraph.store.terms import Refused, Terms, require
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.evaluate import fold
-from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.types import TensorType
 
 
@@ -29,17 +29,6 @@ def applied(terms: Terms, op: str, operands: Sequence[int], **attrs: Any) -> int
     require(constant.type.is_static and is_faithful(constant), f"folding {op} would overflow")
     constant.is_merged = True
     return terms.constant(constant, ("merged", op, settings, *operands))
-
-
-def stored_size(constant: Constant) -> float:
-    """How many of the model's own weights it stands for."""
-    if constant.recipe is None:
-        return 0 if constant.is_merged else constant.type.size
-    inputs = constant.recipe.inputs
-    is_part = constant.recipe.op in OPS and OPS[constant.recipe.op].kind in (Kind.VIEW, Kind.GATHER)
-    if is_part and inputs[0].type.size:
-        return stored_size(inputs[0]) * min(1, constant.type.size / inputs[0].type.size)
-    return sum(map(stored_size, inputs)) if constant.is_merged else constant.type.size
 
 
 def indicator(terms: Terms, x: Indicator, dtype: np.dtype) -> int:

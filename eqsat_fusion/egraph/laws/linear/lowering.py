@@ -24,6 +24,7 @@ from eqsat_fusion.egraph.laws.linear.axes import (
     is_static,
     only,
 )
+from eqsat_fusion.egraph.laws.linear.branches import variables
 from eqsat_fusion.egraph.laws.linear.building import is_divisor, scaled, unscaled
 from eqsat_fusion.egraph.laws.linear.expressions import (
     Broadcast,
@@ -162,7 +163,7 @@ class Lowering:
         numbers = [abs(unscaled(t)[0] * factor) for t in x.terms if not self._takes_a_factor(t)]
         if len(numbers) > 1 and len(set(numbers)) == 1 and not math.isclose(numbers[0], 1):
             return self._times(self._sum(x, hint, factor / numbers[0]), numbers[0])
-        terms = sorted(x.terms, key=lambda term: (term.is_constant, term.size))
+        terms = sorted(x.terms, key=lambda t: (t.is_constant, t.size, sorted(variables(t))))
         biases: dict[int, list[Expression]] = {}
         for bias in [term for term in terms if term.is_constant and not x.is_constant]:
             self._require_moderate(bias, factor)

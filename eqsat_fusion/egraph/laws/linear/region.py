@@ -1,5 +1,6 @@
 """The linear ops before a tensor. Most regions hold one product, and need no closer look."""
 
+import enum
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -9,7 +10,7 @@ from eqsat_fusion.egraph.laws.descriptions import (
     application,
     parts,
 )
-from eqsat_fusion.egraph.laws.linear.linearity import is_free, linear_inputs
+from eqsat_fusion.egraph.laws.linear.linearity import has_only_linear_users, is_free, linear_inputs
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.ir.ops import OPS, Kind
 
@@ -27,16 +28,27 @@ def _mixing_ops(applied: Application) -> int:
     return int(applied.kind is not Kind.ELEMENTWISE and not is_passive)
 
 
-class Region:
-    """`admits(term, is_shared)` says which ops to take in. Regions of one `signature` are alike."""
+class Reach(enum.Enum):
+    """What a region takes in, below its root."""
 
-    def __init__(self, program: Program, root: int, admits: Callable[[int, bool], bool]) -> None:
-        self.program, self.root, self._admits = program, root, admits
+    VIEWS = "only Reshapes, Transposes and Expands"
+    OWN = "also the linear ops that nothing else reads"
+    SHARED = "also those that only linear ops read"
+
+
+class Region:
+    """It takes in no op that `admits` refuses. Regions of one `signature` are alike."""
+
+    def __init__(
+        self, program: Program, root: int, reach: Reach, admits: Callable[[int], bool] = bool
+    ) -> None:
+        self.program, self.root, self.reach, self._admits = program, root, reach, admits
+        self.meets_shared = False  # whether a longer reach would take in more
         self.places: dict[int, int] = {}  # of its ops and its operands, in the order of the walk
         self.ops: set[int] = set()
         self.cut_off: list[int] = []  # ops beyond the limits, which head regions of their own
         self._mixing = self._occasions = 0
-        self._signature: list[Any] = []
+        self._signature: list[Any] = [reach]
         self._visit(root, is_linear=True, is_shared=False, depth=0, may_share=True)
         self.signature = tuple(self._signature)
 
@@ -49,6 +61,14 @@ class Region:
     def is_read_outside(self) -> bool:
         inner = (term for term in self.ops if term != self.root)
         return not all(self.ops.issuperset(self.program.users[term]) for term in inner)
+
+    def _takes(self, term: int, is_shared: bool) -> bool:
+        if self.reach is Reach.VIEWS or not self._admits(term):
+            return False
+        if is_shared and has_only_linear_users(self.program, term):
+            self.meets_shared = True
+            return self.reach is Reach.SHARED
+        return not is_shared
 
     def _visit(
         self, term: int, is_linear: bool, is_shared: bool, depth: int, may_share: bool
@@ -65,7 +85,7 @@ class Region:
         is_taken = bool(applied and inputs)
         if applied and inputs and depth and not is_free(applied):
             # One shared op on a path: a residual stream would draw in all the layers before.
-            is_taken = (may_share or not is_shared) and self._admits(term, is_shared)
+            is_taken = (may_share or not is_shared) and self._takes(term, is_shared)
             may_share = may_share and not is_shared
         if is_taken and (len(self.ops) >= MAX_OPS or depth > MAX_DEPTH):
             self.cut_off.append(term)

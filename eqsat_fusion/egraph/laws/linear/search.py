@@ -25,7 +25,7 @@ MAX_SECOND_DETOUR = 2
 BEAM = 3  # forms that are no better, from which the second pass takes another step
 
 
-class Step(NamedTuple):
+class LawStep(NamedTuple):
     law: str
     before: Expression
     after: Expression
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 class Derived(NamedTuple):
     form: Expression
-    steps: tuple[Step, ...] = ()
+    steps: tuple[LawStep, ...] = ()
 
 
 def moves(x: Expression, laws: Collection[str], are_equal: factoring.Comparison) -> Iterator[Move]:
@@ -117,7 +117,7 @@ class _Pass:
                 form = spanning(build(), x.axes)
                 if form not in seen and form.cost <= MAX_DETOUR * x.cost:
                     seen.add(form)
-                    found.append(Derived(form, (*given.steps, Step(law, x, form))))
+                    found.append(Derived(form, (*given.steps, LawStep(law, x, form))))
         return map(self._with_best_operands, sorted(found, key=_cost))
 
 

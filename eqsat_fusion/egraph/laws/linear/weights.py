@@ -1,4 +1,4 @@
-"""Whether two constant expressions are the same weights."""
+"""The weights of a form: how large they may be, and whether two are the same."""
 
 import math
 from typing import Any
@@ -8,9 +8,42 @@ import numpy as np
 from eqsat_fusion.egraph.laws.linear.expressions import Expression, Operand
 from eqsat_fusion.egraph.laws.linear.layouts import arranged
 from eqsat_fusion.egraph.laws.linear.lowering import Lowering
+from eqsat_fusion.egraph.laws.linear.region import Region
 from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.ops import OPS, Kind
 
+MAX_GROWTH = 2
+SPARE_SHARE = 0.02  # of the weights that stay, which new constants may always add
 FOLD_ULPS = 4  # of the sum of the sizes of an element's terms
+
+
+def fits_the_weights(region: Region, x: Expression, may_grow: bool) -> bool:
+    """Whether its new constants fit in the room of those that they replace.
+
+    Weights that are still read, here or elsewhere, are not replaced.
+    """
+    program, growth = region.program, MAX_GROWTH if may_grow else 1
+    made = [each for each in x.weights if not isinstance(each, Operand)]
+    kept = {each.term: each.size for each in x.weights if isinstance(each, Operand)}
+    room = SMALL_ELEMENTS + SPARE_SHARE * sum(kept.values())
+    for term in {leaf.term for each in made for leaf in each.leaves} - kept.keys():
+        constant = program.terms[term].constant
+        if constant and region.ops.issuperset(program.users.get(term, ())):
+            room += max(constant.type.size, growth * _stored_size(constant))  # it grows only once
+    return sum(each.size for each in made) <= room
+
+
+def _stored_size(constant: Constant) -> float:
+    """How many of the model's own weights it stands for."""
+    if constant.recipe is None:
+        return 0 if constant.is_merged else constant.type.size
+    inputs = constant.recipe.inputs
+    is_part = constant.recipe.op in OPS and OPS[constant.recipe.op].kind in (Kind.VIEW, Kind.GATHER)
+    if is_part and inputs[0].type.size:
+        return _stored_size(inputs[0]) * min(1, constant.type.size / inputs[0].type.size)
+    return sum(map(_stored_size, inputs)) if constant.is_merged else constant.type.size
 
 
 class WeightComparison:
