@@ -9,8 +9,8 @@ from pathlib import Path
 from bench.common import ROOT, parser
 
 ON_MODELS = (
-    "models", "speed", "extractors", "saturation", "latency", "peers", "exports", "accuracy",
-    "simulator", "cpu", "sweep", "faults",
+    "algebra", "models", "speed", "extractors", "saturation", "latency", "peers", "exports",
+    "accuracy", "simulator", "cpu", "sweep", "faults",
 )  # fmt: skip
 ON_THEIR_OWN = (
     "spellings", "laws", "calibration", "opsets", "conformance", "fuzz", "systolic", "matmuls",
@@ -27,6 +27,7 @@ def write_models(folder: Path) -> None:
             [python, "-m", "pip", "install", "-r", bench / "make_models.txt"], check=True
         )
         subprocess.run([python, bench / "make_models.py", folder], check=True)
+        subprocess.run([python, bench / "make_rewritable.py", folder / "rewritable"], check=True)
 
 
 def main() -> None:

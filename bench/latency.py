@@ -54,7 +54,7 @@ def _sizes(path: Path) -> dict[str, dict[str, int]]:
     return {"fixed size": {}}
 
 
-def _least_seconds(runs: list[Callable[[Any], Any]], feed: dict[str, Any]) -> np.ndarray:
+def least_seconds(runs: list[Callable[[Any], Any]], feed: dict[str, Any]) -> np.ndarray:
     least, random = np.full(len(runs), np.inf), np.random.default_rng(0)
     deadline, rounds = time.process_time() + SECONDS, 0
     while rounds < FEWEST_ROUNDS or time.process_time() < deadline:
@@ -66,11 +66,15 @@ def _least_seconds(runs: list[Callable[[Any], Any]], feed: dict[str, Any]) -> np
     return least
 
 
+def slimmed(path: Path, output: Path) -> None:
+    subprocess.run([sys.executable, "-c", _SLIM, path, output], check=True, capture_output=True)
+
+
 def measured(path: Path, folder: Path) -> dict[str, dict[str, Cell]]:
     """By size, and then by runtime."""
     ours, slim = folder / "ours.onnx", folder / "slim.onnx"
     ef.optimize(path).save_onnx(ours)
-    subprocess.run([sys.executable, "-c", _SLIM, path, slim], check=True, capture_output=True)
+    slimmed(path, slim)
     feeds = {label: sample_inputs(path, sizes) for label, sizes in _sizes(path).items()}
     count = int(np.clip(SESSION_BYTES / ours.stat().st_size, 1, MOST_SESSIONS))
     cells: dict[str, dict[str, Cell]] = {label: {} for label in feeds}
@@ -78,7 +82,7 @@ def measured(path: Path, folder: Path) -> dict[str, dict[str, Cell]]:
         # Sessions that are loaded later tend to be faster, so the input comes first and last.
         runs = [load(file) for _ in range(count) for file in (path, ours, slim, path)]
         for label, feed in feeds.items():
-            first, *outputs, last = _least_seconds(runs, feed).reshape(count, -1).min(0)
+            first, *outputs, last = least_seconds(runs, feed).reshape(count, -1).min(0)
             given = statistics.geometric_mean((first, last))
             cells[label][name] = Cell(given, *(given / each for each in outputs), first / last)
         del runs
