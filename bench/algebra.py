@@ -15,6 +15,7 @@ from bench.programs import PROGRAMS
 from eqsat_fusion.check.samples import sample_inputs
 from tests import runtimes
 
+MACHINES = ("npu", "gemmini")
 METHOD = """## The algebra on the clock
 
 Four real architectures (`bench/make_rewritable.py`) and ten small programs (`bench/programs.py`),
@@ -52,10 +53,12 @@ def cells(plain: Path, by_hand: Path, folder: Path) -> Iterator[str]:
     runs = [ef.optimize(path, "cpu", without=left_out).compile(1) for path, left_out in variants]
     _require_equal(next(iter(runs[1](feed).values())), wanted, f"native {plain.stem}")
     yield _gains(*least_seconds(runs, feed))
-    results = [ef.optimize(path, without=left_out, time_limit=60) for path, left_out in variants]
-    simulated = results[1].simulate(feed).outputs
+    saturated = [ef.saturate(path, without=left_out, time_limit=60) for path, left_out in variants]
+    for machine in MACHINES:
+        results = [each.extract(machine, time_limit=60) for each in saturated]
+        yield _gains(*(result.simulate().cycles for result in results))
+    simulated = saturated[1].extract().simulate(feed).outputs
     _require_equal(next(iter(simulated.values())), wanted, f"simulated {plain.stem}")
-    yield _gains(*(result.simulate().cycles for result in results))
 
 
 def main() -> None:
@@ -75,7 +78,7 @@ def main() -> None:
             if not options.only or plain.stem in options.only:
                 rows.append([plain.stem, *cells(plain, by_hand, Path(folder))])
                 print(*rows[-1], sep=" | ", flush=True)
-    header = ("model", *RUNTIMES, "native code", "simulated `npu`")
+    header = ("model", *RUNTIMES, "native code", *(f"simulated `{name}`" for name in MACHINES))
     publish("algebra", f"{METHOD.format(slim=version('onnxslim'))}\n\n{table(header, rows)}")
 
 

@@ -66,7 +66,9 @@ class Case:
 
     def require_right_export(self, model, exported, is_portable):
         onnx.checker.check_model(exported, full_check=True)
-        assert exported.ByteSize() <= 1.02 * model.ByteSize() + 40_000, "the file grew"
+        if exported.ByteSize() > 1.02 * model.ByteSize() + 40_000:
+            may_grow = "allow-larger-weights" in ef.saturate(model).rule_matches
+            assert may_grow and exported.ByteSize() <= 2.02 * model.ByteSize() + 40_000, "it grew"
         self.require_equal(runtimes.onnxruntime(exported)(self.inputs))
         if not is_portable:
             return

@@ -53,11 +53,16 @@ def _out_of_time(result: Outcome, is_exported: bool) -> list[str]:
 
 
 def _law_notes(result: Outcome, is_exported: bool) -> Iterator[tuple[str, str]]:
-    """An export chooses its own forms, so for one any law that found a form counts."""
+    """An export chooses its own forms, so any law that found one counts."""
     saturated = result.saturated
     snapshot = saturated.symbolic_snapshot if is_exported else saturated.snapshot
     used = {*result.rules, *(snapshot.matches if is_exported else ())}
-    laws = sorted((used & snapshot.terms.law_rules) - {GROWTH_RULE})
+    laws = sorted(({*used, *snapshot.matches} & snapshot.terms.law_rules) - {GROWTH_RULE})
+    if unused := [law for law in laws if law not in result.rules]:
+        yield (
+            "other forms",
+            f"those of {', '.join(unused)} are not in this plan, but may be exported",
+        )
     if laws and saturated.nominal_sizes:
         caveat = "they are right at every size, but at others may be slower"
         yield "sizes decide", f"the forms of {', '.join(laws)} suit the nominal sizes; {caveat}"
@@ -72,9 +77,9 @@ def _law_notes(result: Outcome, is_exported: bool) -> Iterator[tuple[str, str]]:
 def _users_rules(result: Outcome) -> dict[str, dict[str, Any]]:
     snapshot = result.saturated.snapshot
     drops = result.saturated.rule_drops
-    names = (clause.name for clause in snapshot.book.clauses if not clause.is_shipped)
     return {
-        name: {"applied": snapshot.matches[name], "dropped": drops.get(name, {})} for name in names
+        name: {"applied": snapshot.matches[name], "dropped": drops.get(name, {})}
+        for name in snapshot.users_rules
     }
 
 

@@ -65,6 +65,7 @@ class Snapshot:
     # By rule, with those of bodies: the matches that took effect, and why the others did not.
     matches: Counter[str] = field(default_factory=Counter)
     drops: dict[str, Counter[str]] = field(default_factory=dict)
+    users_rules: tuple[str, ...] = ()
     # What saturation left: why terms are equal, and all that an export needs to go on from there.
     terms: Terms = field(default_factory=Terms)
     term_of: dict[Tensor, int] = field(default_factory=dict)

@@ -32,12 +32,24 @@ class Constant:
     load: Callable[[], np.ndarray]
     recipe: Recipe | None = None
     source: Any = None  # the file's own tensor, where the data is untouched
-    is_merged: bool = False  # a law made it to save time, so a file holds it even if it is larger
     _cached: np.ndarray | None = field(default=None, repr=False)
+    is_merged: bool = False  # a law made it to save time, so a file holds it even if it is larger
 
     @classmethod
     def of(cls, array: np.ndarray) -> Constant:
         return cls(TensorType(array.shape, array.dtype), lambda: array)
+
+    def leaves(self, stops_at_merged: bool = False) -> set[Constant]:
+        """The stored tensors that it is computed from. Merged weights may count as stored."""
+        pending, seen, found = [self], set(), set()
+        while pending:
+            if (each := pending.pop()) not in seen:
+                seen.add(each)
+                if each.recipe is None or (each.is_merged and stops_at_merged):
+                    found.add(each)
+                else:
+                    pending += each.recipe.inputs
+        return found
 
     def value(self) -> np.ndarray:
         """The data. Callers must not write to it."""

@@ -187,7 +187,7 @@ def test_must_not_fuse(case):
     build, hardware = MUST_NOT_FUSE[case]
     graph = Builder("case")
     graph.output("y", build(graph))
-    result = ef.optimize(graph, hardware, math="exact")
+    result = ef.optimize(graph, hardware, math="exact", without=["laws"])
     assert "h" in stored(result), kernel_ops(result)
     assert_right(result, graph)
 

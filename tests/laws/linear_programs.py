@@ -7,6 +7,7 @@ import numpy as np
 
 import eqsat_fusion as ef
 from eqsat_fusion import ops
+from eqsat_fusion.ir.dims import substitute
 
 MAX_ELEMENTS = 6000
 
@@ -45,8 +46,10 @@ class Draft:
         y = self.input(x.shape) if y is None else y
         return self.pick(lambda _, y: y, same_conv, same_conv, scale, same_pool)(self, y)
 
-    def broadcast_shape(self, x):
-        return [self.pick(1, n) if isinstance(n, int) else 1 for n in x.shape]
+    def broadcast_shape(self, x, is_input=False):
+        """An input's batch may have a symbol of its own."""
+        batches = (1, self.batch, "m") if is_input else (1,)
+        return [self.pick(1, n) if isinstance(n, int) else self.pick(*batches) for n in x.shape]
 
 
 def groups_of(d, *channels):
@@ -113,20 +116,21 @@ def matmul(d, x):
 
 
 def batched_matmul(d, x):
-    batch = d.broadcast_shape(x)[:-2]
+    batch = d.broadcast_shape(x, is_input=True)[:-2]
     if d.pick(0, 1):
         return x @ d.input([*batch, x.shape[-1], d.pick(1, 3, 4)])
     return d.input([*batch, d.pick(1, 3, 4), x.shape[-2]]) @ x
 
 
 def reduce(d, x):
-    axes = sorted({d.axis(x), d.axis(x)})
+    axes = sorted({d.axis(x), d.pick(0, d.axis(x), d.axis(x))})
     return d.pick(ops.reduce_mean, ops.reduce_sum)(x, axes, keepdims=d.pick(True, True, False))
 
 
 def scale(d, x):
     factor = d.pick(0.5, -1.0, -3.0, d.operand(*d.broadcast_shape(x)))
-    return x * factor if d.pick(1, 1, 0) else x / ops.exp(d.input(d.broadcast_shape(x)))
+    gate = ops.exp(d.input(d.broadcast_shape(x, is_input=True)))
+    return d.pick(lambda: x * factor, lambda: x * gate, lambda: x / gate)()
 
 
 def shift(d, x):
@@ -228,7 +232,8 @@ def program(seed, batch=None):
     return d.graph
 
 
-def feed(graph, batch=2, seed=0):
-    random = np.random.default_rng(seed)
-    shapes = {x.name: [n if isinstance(n, int) else batch for n in x.shape] for x in graph.inputs}
-    return {name: random.standard_normal(shape, "float32") for name, shape in shapes.items()}
+def feed(graph, batch=2, other=None):
+    """`other` is the size of the symbol m, which broadcasts against the batch."""
+    sizes = {"n": batch, "m": other or batch}
+    random = np.random.default_rng(0)
+    return {x.name: random.standard_normal(substitute(x.shape, sizes), "f") for x in graph.inputs}

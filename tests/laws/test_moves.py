@@ -58,14 +58,14 @@ def walk_at_random(monkeypatch, seed):
     return taken
 
 
-def assert_unions_hold(snapshot, inputs, wanted):
+def assert_unions_hold(snapshot, sizes, inputs, wanted):
     """Every term of a class has one value, and the output's is the runtime's."""
     terms, values = snapshot.terms, {}
     for number, term in enumerate(terms.terms[1:], 1):
         if term.op is None:
             value = inputs[term.input.name] if term.constant is None else term.constant.value()
         else:
-            attrs = {key: substitute(v, {"n": BATCH}) for key, v in term.attrs.items()}
+            attrs = {key: substitute(v, sizes) for key, v in term.attrs.items()}
             value = evaluate_op(term.op, Attrs(**attrs), [values[x] for x in term.children])
         values[number] = value
         first = values[terms.find(number)]
@@ -77,10 +77,13 @@ def assert_unions_hold(snapshot, inputs, wanted):
 
 def check(seed, monkeypatch):
     taken = walk_at_random(monkeypatch, seed)
-    graph = load_graph(program(seed, "n" if seed % 3 == 0 else None))
-    inputs = feed(graph, BATCH)
+    graph = load_graph(program(seed, "n" if seed % 2 else None))
+    n, m = [(BATCH, BATCH), (1, BATCH), (BATCH, 1)][seed % 3]
+    if any(node.op == "Concat" for node in graph.nodes):  # which broadcasts nothing
+        n = m = BATCH
+    inputs = feed(graph, n, m)
     (wanted,) = runtimes.onnxruntime(to_model(graph, 19))(inputs)
-    assert_unions_hold(saturate_graph(graph, fusion=False), inputs, wanted)
+    assert_unions_hold(saturate_graph(graph, fusion=False), {"n": n, "m": m}, inputs, wanted)
     return taken
 
 

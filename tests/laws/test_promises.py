@@ -44,6 +44,47 @@ def test_a_centred_value_keeps_its_digits(centre):
     np.testing.assert_allclose(result.run({"x": x})["y"], (centred @ W).mean(0), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "difference", [lambda x: x - x[:, -1:], lambda x: x[1:] - x[:-1], lambda x: -x[:1] + x]
+)
+def test_a_difference_within_one_tensor_keeps_its_digits(difference):
+    graph = graph_of(lambda x: mean(difference(x) @ W), (128, 64))
+    x = feed(graph)["x"] + np.float32(1e4)
+    (got,) = runtimes.onnxruntime(ef.optimize(graph).to_onnx())({"x": x})
+    np.testing.assert_allclose(got, (difference(x) @ W).mean(0), atol=1e-5)
+
+
+def test_a_masked_mean_is_regrouped_though_its_mask_has_symbols_of_its_own():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 17]>
+        g (float[batch, length, 64] x, int64[batch, length, 1] mask) => (float[batch, 256] y) {
+            one = Constant<value_ints = [1]>() least = Constant<value_float = 1e-9>()
+            p = MatMul(x, w) h = Add(p, b) size = Shape(h)
+            wide = Expand(mask, size) m = Cast<to = 1>(wide) kept = Mul(h, m)
+            total = ReduceSum<keepdims = 0>(kept, one) n = ReduceSum<keepdims = 0>(m, one)
+            count = Clip(n, least) y = Div(total, count) }"""
+    )
+    for name, value in (("w", W), ("b", W[0])):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    exported, random = ef.optimize(model).to_onnx(), np.random.default_rng(0)
+    assert multiplications(exported) < 2 * W.size
+    for length, mask in ((5, 5), (5, 1), (1, 5), (0, 0)):
+        given = {"x": random.standard_normal((2, length, 64), "float32")}
+        given["mask"] = random.integers(2, size=(2, mask, 1))
+        got, wanted = (runtimes.onnxruntime(each)(given)[0] for each in (exported, model))
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_a_gate_does_not_become_the_weights_of_a_pool():
+    graph = ef.Graph()
+    x, gate = graph.input("x", ("n", 64, 28, 28)), graph.input("gate", ("n", 64, 1, 1))
+    graph.output("y", ops.average_pool(x * gate, 2))
+    exported, given = ef.optimize(graph).to_onnx(), feed(graph, batch=2)
+    assert "Conv" not in {node.op_type for node in exported.graph.node}
+    wanted = (given["x"] * given["gate"]).reshape(2, 64, 14, 2, 14, 2).mean((3, 5))
+    np.testing.assert_allclose(runtimes.onnxruntime(exported)(given)[0], wanted, atol=1e-5)
+
+
 def test_a_sum_that_cannot_cancel_is_regrouped_before_a_divisor():
     def normaliser(feature):
         return graph_of(

@@ -1,5 +1,6 @@
 """Proofs, and what a user learns of a rule's matches."""
 
+import numpy as np
 import pytest
 
 import eqsat_fusion as ef
@@ -8,6 +9,7 @@ from tests.egraph.test_recognition import gelu, graph_of
 from tests.laws.test_programs import graphs, weights
 
 W, V, A, B, BIAS = weights(32, 48), weights(48, 32), weights(32, 4), weights(4, 48), weights(48)
+LOUD = np.array([1e7, *[1] * 47], "float32")  # one column that dwarfs the others
 
 
 def block(x):
@@ -47,6 +49,7 @@ def test_equal_forms_have_a_proof(one, other, rule):
     ("one", "other"),
     [
         (lambda x: x @ W + x @ A @ B, lambda x: x @ (W + 1.01 * A @ B)),
+        (lambda x: x @ A @ (B * LOUD), lambda x: x @ (A @ (B * LOUD) * (LOUD > 1))),
         (lambda x: block(x)[:, 0], lambda x: block(x[:, 1])),
         (lambda x: ops.reduce_max(x @ W, 1), lambda x: ops.reduce_max(x, 1) @ W),
     ],

@@ -71,7 +71,7 @@ def singular_uses(terms: Terms, y: int) -> list[tuple[int, Term]]:
     """Those ops, each with the operand that comes from y.
 
     If some element of a term of y could be an epsilon, y is also followed through reductions and
-    products, up to the next epsilon: a norm's root is guarded by its own.
+    products, up to the next epsilon or positive Clip: a norm's root is guarded by its own.
     """
 
     def carries(node: Term) -> bool:
@@ -79,7 +79,8 @@ def singular_uses(terms: Terms, y: int) -> list[tuple[int, Term]]:
 
     def carries_epsilon(node: Term) -> bool:
         is_guarded = node.op in POSITIVE or any(map(is_epsilon, added_constants(terms, node)))
-        return node.kind is not None and not is_guarded
+        is_floored = node.op == "Clip" and (node.attrs.get("min") or 0) > 0
+        return node.kind is not None and not (is_guarded or is_floored)
 
     added = (term for node in _chain(terms, y, MAX_CHAIN) for term in added_constants(terms, node))
     uses = list(_uses(terms, y, carries))

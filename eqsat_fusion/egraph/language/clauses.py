@@ -159,7 +159,8 @@ def _with_axes_counted(call: list[Expr], clause: Clause) -> Expr:
     for place, key in enumerate(keys, 1 + schema.slots(call[0])):
         is_list = head(call[place]) == "vec-of"
         axes = call[place][1:] if is_list else [call[place]]
-        if key not in schema.AXIS_ATTRIBUTES or not any(map(_is_negative, axes)):
+        is_axis = key in schema.AXIS_ATTRIBUTES and is_list == (keys[key] == "Ints")
+        if not is_axis or not any(map(_is_negative, axes)):
             continue
         if key == "axes" and all(map(is_number, axes)):
             axes = sorted(axes, key=lambda axis: (_is_negative(axis), float(axis)))

@@ -1,8 +1,10 @@
 """The one program that the laws work on: the graph as written, with what they have replaced."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS
 from eqsat_fusion.egraph.store.terms import ABSENT, Terms
 from eqsat_fusion.ir.dims import Dim, nominal
 
@@ -26,6 +28,12 @@ class Program:
         self._replaced: dict[int, int] = {}
         for output in outputs:
             self._link(output, [ABSENT])
+        # A file stores tied weights once, though the graph also holds their Transpose.
+        stored = {term: terms[term].constant for term in self.users}
+        large = {t: c.leaves() for t, c in stored.items() if c and c.type.size > SMALL_ELEMENTS}
+        counts = Counter(leaf for leaves in large.values() for leaf in leaves)
+        shared = {leaf for leaf, n in counts.items() if n > 1 and leaf.type.size > SMALL_ELEMENTS}
+        self.tied = {term for term, leaves in large.items() if not shared.isdisjoint(leaves)}
 
     def current(self, term: int) -> int:
         while term in self._replaced:

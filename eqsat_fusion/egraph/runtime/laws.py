@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from eqsat_fusion.egraph.language.clauses import Clause
-from eqsat_fusion.egraph.laws import Laws, join_equal_weights
 from eqsat_fusion.egraph.laws.program import Program
+from eqsat_fusion.egraph.laws.questions import join_equal_weights
+from eqsat_fusion.egraph.laws.stages import Laws
 from eqsat_fusion.egraph.proof import names_of
 from eqsat_fusion.egraph.store.terms import Terms
 from eqsat_fusion.ir.graph import Graph

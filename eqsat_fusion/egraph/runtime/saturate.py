@@ -75,6 +75,7 @@ def saturate_graph(
     saturation = Saturation(book.before_export(), limits, deadline, fusion)
     snapshot = saturation.run(graph, is_question)
     snapshot.book = book
+    snapshot.users_rules = tuple(clause.name for clause in book.clauses if not clause.is_shipped)
     for clause, count in saturation.fired.items():
         snapshot.matches[clause.name] += count
     for (clause, *_), reason in saturation.dropped.items():

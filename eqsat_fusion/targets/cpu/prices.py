@@ -43,6 +43,10 @@ class Processor(Target):
                 costs.append(self._arithmetic(node))
                 if node.output not in outputs:
                     costs.append(self._handover(node, readers[node.output]))
+            elif node.output.type.size > node.inputs[0].type.size and any(
+                reader.spec.kind is Kind.CONTRACTION for reader in readers[node.output]
+            ):
+                costs.append(self.transfer(_bytes(node.output)))  # a product reads each repeat anew
         return [sum(costs, self.launch)]
 
     def _in_cache(self, size: int) -> Cost:

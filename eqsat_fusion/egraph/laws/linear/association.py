@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from eqsat_fusion.egraph.laws.linear.axes import NO_AXES, Axes, Axis, Slide, flat, is_static
+from eqsat_fusion.egraph.laws.linear.axes import NO_AXES, Axes, Axis, Slide, flat, is_cut, is_static
 from eqsat_fusion.egraph.laws.linear.building import contraction, mapped, spanning
 from eqsat_fusion.egraph.laws.linear.expressions import (
     Broadcast,
@@ -52,9 +52,16 @@ class Factored(NamedTuple):
         right = paired(self.right, outer.right, summed - seen - old_taps)
         for indicator in indicators:
             right = paired(right, indicator, indicator.axes - seen)
+        require(_keeps_its_weights(right, slides, self, outer), "the weights would vary")
         left_over = summed - old_taps if right is None else summed & seen
         taps = flat(slide.taps for slide in slides)
         return Factored(self.left, right, left_over.union(taps), tuple(slides))
+
+
+def _keeps_its_weights(right: Expression | None, slides: Sequence[Slide], *given: Factored) -> bool:
+    """A Conv's weights become variable only if they were so before."""
+    were_variable = any(each.slides and each.right and not each.right.is_constant for each in given)
+    return not slides or is_cut(slides) or right is None or right.is_constant or were_variable
 
 
 def axes_of(x: Expression | None) -> Axes:

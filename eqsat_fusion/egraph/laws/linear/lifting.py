@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from eqsat_fusion.egraph.functions.norms import instantiated
+from eqsat_fusion.egraph.functions.views import reshaped
 from eqsat_fusion.egraph.laws.descriptions import (
     Application,
     Formula,
@@ -28,11 +29,12 @@ from eqsat_fusion.egraph.laws.linear.building import (
 )
 from eqsat_fusion.egraph.laws.linear.expressions import Expression, Mapped, Operand, Shared
 from eqsat_fusion.egraph.laws.linear.indices import Indices
-from eqsat_fusion.egraph.laws.linear.layouts import Value
+from eqsat_fusion.egraph.laws.linear.layouts import Value, arranged, refined
 from eqsat_fusion.egraph.laws.linear.linearity import is_free, linear_inputs
 from eqsat_fusion.egraph.laws.linear.region import Region
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.reindexing.selection import selections
+from eqsat_fusion.egraph.laws.reindexing.spans import Span, operand_spans
 from eqsat_fusion.egraph.store.terms import Refused, require
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.ops import OPS, Kind
@@ -50,6 +52,7 @@ class Site(NamedTuple):
     sizes: Mapping[Axis, Dim]  # where the term's own symbols differ from the axes'
     path: tuple[Any, ...]
     may_broadcast: frozenset[Axis]  # free axes, along which a size may be 1 when it runs
+    expanded: frozenset[Axis] = NO_AXES  # other such axes; the operands get an Expand along them
 
     def operand(self, place: int, term: int, layout: Sequence[Group], **changes: Any) -> Site:
         path = (*self.path, place)
@@ -87,20 +90,33 @@ class Lifted:
         ):
             try:
                 require(self._visits < MAX_VISITS, "the region is too large")
+                require(_passes_expanded(site, applied), "it makes an axis that may be broadcast")
                 found = spanning(self._read(site, applied, views_only), flat(site.layout))
             except Refused:
                 self.unread += [term] if site.path else program.operands(term)
             else:
-                self.written[found].append(Value(term, site.layout, site.sizes))
+                if site.expanded.isdisjoint(found.axes):
+                    self.written[found].append(Value(term, site.layout, site.sizes))
                 is_view = isinstance(unrepeated(found), Operand) or found.is_constant
                 is_shared = site.path and program.uses(term) > 1 and not is_view
                 return Shared(found, program.uses(term)) if is_shared else found
         return self._operand(site)
 
     def _operand(self, site: Site) -> Operand:
-        sizes = tuple((axis, site.sizes[axis]) for axis in flat(site.layout) if axis in site.sizes)
+        if expanded := site.expanded.intersection(flat(site.layout)):
+            layout = refined(site.layout, lambda axis: axis in expanded and axis)
+            narrow = arranged(self._terms, Value(site.term, site.layout, site.sizes), layout)
+            sizes = {axis: size for axis, size in site.sizes.items() if axis not in expanded}
+            shape = narrow._replace(sizes=sizes).shape(layout)
+            wide = reshaped(
+                self._terms, self._terms.apply("Expand", narrow.term, shape=shape), shape
+            )
+            return self._operand(
+                site._replace(term=wide, layout=layout, sizes=sizes, expanded=NO_AXES)
+            )
+        own = tuple((axis, site.sizes[axis]) for axis in flat(site.layout) if axis in site.sizes)
         found = Operand(
-            site.term, site.layout, self._terms[site.term].constant is not None, False, sizes
+            site.term, site.layout, self._terms[site.term].constant is not None, False, own
         )
         self.written[found].append(Value(site.term, site.layout, site.sizes))
         return found
@@ -154,7 +170,7 @@ class Lifted:
         ]
         sites, slides = [], []
         for place, (maps, x) in enumerate(zip(described.maps, applied.operands, strict=True)):
-            layout, sizes = [], dict(site.sizes)
+            layout, sizes, expanded = [], dict(site.sizes), site.expanded
             for axis, (access, dim) in enumerate(zip(maps, x.shape, strict=True)):
                 summed = () if access.reduced is None else reduced[access.reduced]
                 if access.axis is None:
@@ -164,8 +180,9 @@ class Lifted:
                 elif applied.kind is Kind.ELEMENTWISE or applied.op in ("MatMul", "Expand"):
                     group, given = site.layout[access.axis], shape[access.axis]
                     is_loose = isinstance(dim, Symbolic) and isinstance(given, Symbolic)
-                    is_free_axis = site.may_broadcast.issuperset(group) and applied.op != "Expand"
-                    require(is_loose and is_free_axis, "the size may be 1 when it runs")
+                    require(is_loose, "the size may be 1 when it runs")
+                    if applied.op == "Expand" or not site.may_broadcast.issuperset(group):
+                        expanded = expanded.union(group)
                 elif applied.kind is Kind.CONTRACTION and access.axis == 1:
                     each = access.modulo or access.group
                     outer, inner = self._indices.regrouped(
@@ -180,7 +197,9 @@ class Lifted:
                     require(len(group) == 1, "two symbols stand for one size")
                     sizes[group[0]] = dim
                 layout.append(group)
-            sites.append(site.operand(place, operands[place], layout, sizes=sizes))
+            sites.append(
+                site.operand(place, operands[place], layout, sizes=sizes, expanded=expanded)
+            )
         return sites, frozenset(flat(reduced)), slides
 
     def _formula(self, tree: Any, sites: Sequence[Site]) -> Expression:
@@ -249,6 +268,13 @@ class Lifted:
         )
         op = (applied.op, applied.attrs, tuple(operands[1:]), len(x), places, sources, targets)
         return mapped(Mapped(operand, *op), operand)
+
+
+def _passes_expanded(site: Site, applied: Application) -> bool:
+    """An Expand can go down to the operands only along axes that the op passes through."""
+    axes = [at for at, group in enumerate(site.layout) if not site.expanded.isdisjoint(group)]
+    spans = (Span(axis, applied.result.shape[axis]) for axis in axes)
+    return OPS[applied.op].keeps_order or all(operand_spans(applied, span) for span in spans)
 
 
 def _one_place(program: Program, gather: int) -> Any:

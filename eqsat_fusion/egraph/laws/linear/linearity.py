@@ -9,6 +9,7 @@ from eqsat_fusion.ir.ops import Kind
 
 MAX_OPERANDS = 32
 MAX_FORMULA = 16  # ops on either side of a product, among which a shared tensor is looked for
+WITHOUT_WEIGHTS = (Kind.VIEW, Kind.MOVE, Kind.GATHER, Kind.WINDOW, Kind.REDUCTION)
 IN_A_FORMULA = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.VIEW)
 
 
@@ -19,16 +20,16 @@ def is_free(applied: Application) -> bool:
 
 
 def linear_inputs(program: Program, term: int) -> list[int]:
-    """The operands that the term is linear in. None, if a guard keeps the op where it is."""
+    """The operands that the term is linear in. There are none if a guard keeps it as it is."""
     if (places := program.linear_places.get(term)) is None:
-        places = _linear_places(program, term)
+        places = _open_places(program, term)
         if term in program.users:  # any other may be undone, and its number used again
             program.linear_places[term] = places
     children = program.terms[term].children
     return [program.current(children[place]) for place in places]
 
 
-def _linear_places(program: Program, term: int) -> list[int]:
+def _open_places(program: Program, term: int) -> list[int]:
     terms, applied = program.terms, application(program.terms, term)
     if (
         applied is None
@@ -44,6 +45,8 @@ def _linear_places(program: Program, term: int) -> list[int]:
         stays = _is_centring if applied.op in ("Add", "Sub") else _is_one_function
         if stays(program, *variables) or stays(program, *variables[::-1]):
             return []
+        if _is_own_difference(program, term):
+            return []
     if applied.kind is Kind.ELEMENTWISE and len(variables) == 1 and _ends_a_formula(program, term):
         return []
     added = added_constants(terms, terms[term])
@@ -54,9 +57,10 @@ def _ends_a_formula(program: Program, term: int) -> bool:
     """A number times a function that is spelled out, such as GELU's ½, is a part of it."""
     terms, operands = program.terms, program.operands(term)
     (x,) = (each for each in operands if terms[each].constant is None)
+    # By name: a description does not say that its body is a product.
     is_number = terms[term].op == "Mul" and any(terms[each].value for each in operands)
     factors = [each for each in program.operands(x) if terms[each].constant is None]
-    is_product = terms[x].op == "Mul" and len(factors) == 2  # by name, both
+    is_product = terms[x].op == "Mul" and len(factors) == 2
     return is_number and is_product and _is_one_function(program, *factors)
 
 
@@ -67,6 +71,28 @@ def _is_centring(program: Program, x: int, statistic: int) -> bool:
         statistic = program.operands(statistic)[0]
     is_smaller = program.extent(terms.shape(statistic)) < program.extent(terms.shape(x))
     return is_smaller and centres(terms, statistic)
+
+
+def _is_own_difference(program: Program, y: int) -> bool:
+    """Whether it takes parts or pools of one tensor from each other, which removes their offset.
+
+    Differences of many pairs are larger than that tensor, and are what law 3 is for.
+    """
+    terms = program.terms
+    first, second = (_selected_from(program, x) for x in program.operands(y))
+    # By name: a negation is the one element-wise op on such a path.
+    negations = sum(terms[x].op == "Neg" for x in {*first} ^ {*second}) + (terms[y].op == "Sub")
+    sizes = (program.extent(terms.shape(x)) for x in first if x in second)
+    return negations % 2 == 1 and max(sizes, default=0) >= program.extent(terms.shape(y))
+
+
+def _selected_from(program: Program, y: int) -> list[int]:
+    terms, path = program.terms, [y]
+    while len(path) < MAX_FORMULA and (terms[y].kind in WITHOUT_WEIGHTS or terms[y].op == "Neg"):
+        if "epsilon" in terms[y].attrs:  # a norm, whose result has no offset
+            break
+        path.append(y := program.operands(y)[0])
+    return path
 
 
 def _is_one_function(program: Program, x: int, factor: int) -> bool:

@@ -123,7 +123,10 @@ class Lowering:
     def _takes_a_factor(self, x: Expression) -> bool:
         """Whether a number would fold into weights that nothing else reads."""
         if x.is_constant:
-            return x.size == 1 or all(self._program.uses(leaf.term) == 1 for leaf in x.leaves)
+            program, leaves = self._program, [leaf.term for leaf in x.leaves]
+            return x.size == 1 or all(
+                program.uses(t) == 1 and t not in program.tied for t in leaves
+            )
         takers = [self._takes_a_factor(child) for child in x.children]
         return any(takers) if isinstance(x, Contraction) else bool(takers) and all(takers)
 

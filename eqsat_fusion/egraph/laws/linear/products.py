@@ -3,7 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from eqsat_fusion.egraph.laws.linear.axes import Axes, Group, Layout, Slide, extent, flat, only
+from eqsat_fusion.egraph.laws.linear.axes import (
+    Axes,
+    Group,
+    Layout,
+    Slide,
+    extent,
+    flat,
+    is_static,
+    only,
+)
 from eqsat_fusion.egraph.laws.linear.layouts import Value, refined, restricted, separated
 from eqsat_fusion.ir.types import Attrs
 
@@ -77,7 +86,8 @@ def convolutions(
     is_transposed = any(slide.is_transposed for slide in slides)
     for like in (like for like in likes if len(flat(like)) == len(own)):
         batch, spatial = _image(like, groups + inputs, slides)
-        if 0 < len(spatial) <= MAX_SPATIAL_AXES and (slides or len(like) > 2):
+        is_image = 0 < len(spatial) <= MAX_SPATIAL_AXES and (slides or len(like) > 2)
+        if is_image and is_static(groups):
             channels = (groups + inputs, outputs) if is_transposed else (groups + outputs, inputs)
             image = (batch, groups + inputs, *(slide.source for slide in spatial))
             yield Arrangement(

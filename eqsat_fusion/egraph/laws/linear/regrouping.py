@@ -22,7 +22,7 @@ from eqsat_fusion.egraph.store.terms import Refused, require
 from eqsat_fusion.ir.types import HALVES
 
 EXACT_LAWS = ("repeat", "rows")
-GROWTH = "grow"  # not a law, but the leave to enlarge weights
+GROWTH = "grow"  # not a law: it permits larger weights
 LEAST_GAIN = 0.003  # of a region's time
 LEAST_SHARED_GAIN = 0.2  # where it counts on other readers of its ops being rewritten too
 

@@ -28,7 +28,7 @@ def fits_the_weights(region: Region, x: Expression, may_grow: bool) -> bool:
     made = [each for each in x.weights if not isinstance(each, Operand)]
     kept = {each.term: each.size for each in x.weights if isinstance(each, Operand)}
     room = SMALL_ELEMENTS + SPARE_SHARE * sum(kept.values())
-    for term in {leaf.term for each in made for leaf in each.leaves} - kept.keys():
+    for term in {leaf.term for each in made for leaf in each.leaves} - kept.keys() - program.tied:
         constant = program.terms[term].constant
         if constant and region.ops.issuperset(program.users.get(term, ())):
             room += max(constant.type.size, growth * _stored_size(constant))  # it grows only once

@@ -33,9 +33,7 @@ def own_repeats(program: Program, y: int) -> Repeats:
         return {Span(axis, shape[axis]): (x[axis], program.operands(y)[1])} if is_longer else {}
     counts = enumerate(repeat_counts(applied) or ())
     if applied.kind is Kind.VIEW:
-        # Where two symbols broadcast, whether that axis repeats is known only when it runs.
-        is_known = all(old in (1, new) for old, new in zip(x[::-1], shape[::-1], strict=False))
-        return {Span(axis, n): (1, ABSENT) for axis, n in counts if n != 1 and is_known}
+        return {Span(axis, count): (1, ABSENT) for axis, count in counts if count != 1}
     return {Span(axis, count, x[axis]): (1, ABSENT) for axis, count in counts if count != 1}
 
 
@@ -93,7 +91,11 @@ def _compact(program: Program, y: int, repeats: Repeats) -> int:
         for each, spans in zip(operand_spans(applied, span) or (), wanted, strict=True):
             spans.update({each: how} if each else {})
     operands = [_compact(program, x, spans) for x, spans in zip(operands, wanted, strict=True)]
-    if not own:
+    if applied.kind is Kind.VIEW:  # what is left of an Expand may still broadcast two symbols
+        shape = tuple(1 if Span(at, n) in own.keys() & repeats else n for at, n in enumerate(shape))
+        if own and terms.shape(x := at_rank(terms, operands[0], len(shape))) == shape:
+            return x
+    if not own or applied.kind is Kind.VIEW:
         return rebuilt(terms, y, operands, shape)
     x = at_rank(terms, operands[0], len(shape))
     kept = {span.axis: span.size for span in own if span not in repeats}

@@ -88,6 +88,7 @@ class Options:
             return False
         if any(isinstance(weight.source, Sparse) for weight in _weights_behind(eclass.constant)):
             return True
+        # The laws have bounded the growth of what they merged.
         weights = _weights_behind(eclass.constant, stops_at_merged=True)
         if eclass.type.size <= _SMALL_ELEMENTS:
             return False
@@ -131,23 +132,6 @@ def weight_uses(snapshot: Snapshot) -> Counter[Constant]:
 
 
 def _weights_behind(constant: Constant | None, stops_at_merged: bool = False) -> set[Constant]:
-    """The large or sparse stored tensors that a constant is computed from.
-
-    Weights that a law has merged may count as stored, since it has bounded their growth itself.
-    """
-
-    def parts(each: Constant) -> tuple[Constant, ...] | None:
-        is_computed = each.recipe and not (each.is_merged and stops_at_merged)
-        return each.recipe.inputs if each.recipe and is_computed else None
-
-    pending, seen = [constant] if constant else [], set()
-    while pending:
-        if (current := pending.pop()) not in seen:
-            seen.add(current)
-            pending += parts(current) or ()
-    return {
-        each
-        for each in seen
-        if parts(each) is None
-        and (each.type.size > _SMALL_ELEMENTS or isinstance(each.source, Sparse))
-    }
+    """The large or sparse stored tensors that a constant is computed from."""
+    leaves = constant.leaves(stops_at_merged) if constant else ()
+    return {x for x in leaves if x.type.size > _SMALL_ELEMENTS or isinstance(x.source, Sparse)}
