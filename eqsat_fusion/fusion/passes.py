@@ -46,7 +46,7 @@ class Pool:
         self.layer_ends: list[int] = []
         self._found: dict[Hashable, Candidate] = {}
 
-        def run(forms: Forms, earlier: Enumeration | None = None) -> Enumeration:
+        def run(forms: Forms, earlier: Enumeration | None = None, cuts: int = cuts) -> Enumeration:
             if earlier and forms.node_set == earlier.forms.node_set:
                 return earlier
             enumeration = Enumeration(forms, pricer, keep, inline, cuts, deadline, earlier)
@@ -58,7 +58,8 @@ class Pool:
                 run(narrow, earlier)
 
         snapshot = pricer.snapshot
-        first, *further = _layers(snapshot)
+        layers = _layers(snapshot)
+        first, *further = (layer for layer, _ in itertools.groupby(layers))
         plain = Forms(snapshot, roots, first)
         latest = run(plain)
         run_narrowed(plain, latest)
@@ -67,7 +68,8 @@ class Pool:
             if forms.node_set != latest.forms.node_set:
                 self.layer_ends.append(len(self._found))
                 run_narrowed(forms, latest)
-                latest = run(forms, latest)
+                # A law's forms are rival programs, of which the likeliest has just had a pass.
+                latest = run(forms, latest, max(1, cuts // 4) if layer is layers[1] else cuts)
         self.forms = latest.forms
 
     @property
@@ -109,7 +111,7 @@ def _layers(snapshot: Snapshot) -> list[set[ENode]]:
     every = set(snapshot.nodes)
     default = {node for node in every if not is_added(node)}
     plain = {node for node in default if node.source or laws.isdisjoint(node.rules)}
-    return [layer for layer, _ in itertools.groupby((plain, default, every))]
+    return [plain, default, every]
 
 
 def _without_rivals(forms: Forms, plain: Forms, pricer: Pricer) -> Forms:

@@ -9,5 +9,9 @@ def test_random_models_give_onnx_runtimes_values(first):
     assert {seed: stages for seed, stages in found.items() if stages} == {}
 
 
+def test_the_sign_of_an_integer_constant_is_read():
+    assert faults(Case(20426)) == {}
+
+
 def test_a_quantised_product_with_folded_biases_stays_quantised():
     assert faults(Case(7114)) == {}

@@ -39,8 +39,8 @@ class Signs:
     def _bound(self, term: int, depth: int) -> float:
         terms = self._program.terms
         node, applied = terms[term], application(terms, term)
-        if node.constant is not None and node.type.is_regular:
-            return float(node.constant.value().min(initial=math.inf))
+        if node.constant is not None and node.type.is_regular and node.type.size:
+            return float(node.constant.value().min())
         if applied is None:
             return -math.inf
         operands = self._program.operands(term)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from eqsat_fusion.egraph.laws.descriptions import (
@@ -57,10 +57,13 @@ class Region:
         """Whether it has two maps, or one beside a variable factor or a second use of a tensor."""
         return self._mixing > 1 or bool(self._mixing and self._occasions)
 
-    @property
-    def is_read_outside(self) -> bool:
-        inner = (term for term in self.ops if term != self.root)
-        return not all(self.ops.issuperset(self.program.users[term]) for term in inner)
+    @cached_property
+    def own_ops(self) -> set[int]:
+        """Those that only the root needs, and that another form of it would replace."""
+        own, users = {self.root}, self.program.users
+        while more := {term for term in self.ops - own if own.issuperset(users[term])}:
+            own |= more
+        return own
 
     def _takes(self, term: int, is_shared: bool) -> bool:
         if self.reach is Reach.VIEWS or not self._admits(term):

@@ -105,7 +105,7 @@ class Regrouping:
             return _normal(found, lifted)
         # Reading a region moves its numbers, so exact steps alone would claim too much.
         is_labelled = any(is_exact or step.law not in EXACT_LAWS for step in found.steps)
-        is_hopeful = region.reach is Reach.SHARED and region.is_read_outside
+        is_hopeful = region.reach is Reach.SHARED and region.own_ops != region.ops
         gain = LEAST_SHARED_GAIN if is_hopeful else LEAST_GAIN
         return found if is_labelled and found.form.cost < (1 - gain) * lifted.form.cost else None
 

@@ -30,8 +30,9 @@ def fits_the_weights(region: Region, x: Expression, may_grow: bool) -> bool:
     room = SMALL_ELEMENTS + SPARE_SHARE * sum(kept.values())
     for term in {leaf.term for each in made for leaf in each.leaves} - kept.keys() - program.tied:
         constant = program.terms[term].constant
-        if constant and region.ops.issuperset(program.users.get(term, ())):
-            room += max(constant.type.size, growth * _stored_size(constant))  # it grows only once
+        if constant and region.own_ops.issuperset(program.users.get(term, ())):
+            has_grown = constant.type.size * any(x.is_merged for x in constant.leaves(True))
+            room += max(has_grown, growth * _stored_size(constant))  # it grows only once
     return sum(each.size for each in made) <= room
 
 
@@ -43,7 +44,10 @@ def _stored_size(constant: Constant) -> float:
     is_part = constant.recipe.op in OPS and OPS[constant.recipe.op].kind in (Kind.VIEW, Kind.GATHER)
     if is_part and inputs[0].type.size:
         return _stored_size(inputs[0]) * min(1, constant.type.size / inputs[0].type.size)
-    return sum(map(_stored_size, inputs)) if constant.is_merged else constant.type.size
+    # A file may hold them narrower, with a Cast.
+    itemsize = constant.type.dtype.itemsize
+    stored = sum(_stored_size(x) * min(1, x.type.dtype.itemsize / itemsize) for x in inputs)
+    return stored if constant.is_merged else min(stored, constant.type.size)
 
 
 class WeightComparison:
