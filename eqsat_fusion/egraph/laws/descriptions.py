@@ -76,6 +76,12 @@ def is_plain(access: AccessMap, description: Description) -> bool:
     return access.axis is not None and not has_taps and bare == AccessMap(access.axis)
 
 
+def broadcasts(applied: Application) -> bool:
+    """Whether an operand may have size 1 where the result has a symbolic size."""
+    # By name: an access map shows a broadcast only where the size is known to be 1.
+    return applied.kind is Kind.ELEMENTWISE or applied.op in ("MatMul", "Expand")
+
+
 class Formula(NamedTuple):
     """A scalar body as a tree of +, −, · and /. A leaf is an operand's place, or a number."""
 

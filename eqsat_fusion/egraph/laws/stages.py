@@ -16,8 +16,6 @@ from eqsat_fusion.egraph.store.terms import Refused, require
 LINEAR_LAWS = ("commute", "compose", "distribute", "factor")
 MAX_ROUNDS = 6  # in which the terms that laws have made are offered to them again
 MAX_QUESTION_ROUNDS = 24  # a view sinks past one op in each
-
-
 _MOVERS = {"select": selected_early, "repeat": repeated_late, "commute": reshaped_early}
 
 
@@ -87,6 +85,7 @@ class Laws:
         yield from each(deque(matched("linear-op", "rows")), regrouping.as_rows)
         yield from regrouped(with_shared=True)
         if program.is_question and "commute" in rules:
+            # By name: a Transpose has rules of its own.
             views = (y for y in list(program.users) if self._terms[y].op == "Reshape")
             yield from each(deque(views), lambda y: self._reindexed("commute", rules, y))
 

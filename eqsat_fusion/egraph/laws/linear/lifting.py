@@ -12,6 +12,7 @@ from eqsat_fusion.egraph.laws.descriptions import (
     Application,
     Formula,
     application,
+    broadcasts,
     formula,
     is_plain,
     parts,
@@ -156,6 +157,7 @@ class Lifted:
         if len(sites) == 1:
             return contraction(left, None, summed, slides) if summed or slides else left
         right = self._operand(sites[1]) if slides else self._lift(sites[1])
+        # By name: a description does not tell a batch axis from the rows.
         batch = flat(site.layout[:-2]) if min(len(each.layout) for each in sites) > 2 else ()
         loops = (left.axes ^ right.axes).intersection(batch) if applied.op == "MatMul" else NO_AXES
         return contraction(left, right, summed, slides, loops)
@@ -177,11 +179,11 @@ class Lifted:
                     group, given = summed, described.extents[access.reduced or 0] if summed else 1
                 elif is_plain(access, described) and dim == shape[access.axis]:
                     group, given = site.layout[access.axis], dim
-                elif applied.kind is Kind.ELEMENTWISE or applied.op in ("MatMul", "Expand"):
+                elif broadcasts(applied):
                     group, given = site.layout[access.axis], shape[access.axis]
                     is_loose = isinstance(dim, Symbolic) and isinstance(given, Symbolic)
                     require(is_loose, "the size may be 1 when it runs")
-                    if applied.op == "Expand" or not site.may_broadcast.issuperset(group):
+                    if applied.kind is Kind.VIEW or not site.may_broadcast.issuperset(group):
                         expanded = expanded.union(group)
                 elif applied.kind is Kind.CONTRACTION and access.axis == 1:
                     each = access.modulo or access.group
@@ -297,7 +299,7 @@ def _has_exact_maps(applied: Application) -> bool:
     cuts = [
         (access.start, dim, applied.result.shape[access.axis])
         for access, dim in pairs
-        if access.axis is not None and applied.op == "Slice"
+        if access.axis is not None and applied.kind is Kind.VIEW and not is_free(applied)
         if access != AccessMap(access.axis) or dim != applied.result.shape[access.axis]
     ]
     return not symbols((*cuts, attrs.get("before", ()), attrs.get("after", ())))

@@ -17,7 +17,6 @@ from eqsat_fusion.egraph.laws.linear.axes import (
     Axes,
     Group,
     Layout,
-    Slide,
     extent,
     flat,
     is_cut,
@@ -38,17 +37,17 @@ from eqsat_fusion.egraph.laws.linear.expressions import (
     Sum,
     is_product,
 )
-from eqsat_fusion.egraph.laws.linear.folding import applied, indicator
+from eqsat_fusion.egraph.laws.linear.folding import indicator
 from eqsat_fusion.egraph.laws.linear.layouts import (
     Value,
     arranged,
     moved,
-    refined,
     replaced,
     restricted,
     separated,
     value_of,
 )
+from eqsat_fusion.egraph.laws.linear.operations import Operations
 from eqsat_fusion.egraph.laws.program import Program
 from eqsat_fusion.egraph.laws.reindexing.repetition import repeated
 from eqsat_fusion.egraph.store.guards import is_offset
@@ -65,10 +64,13 @@ def lowered(program: Program, root: int, x: Expression, layout: Layout, written:
 
 
 class Lowering:
+    """If it is `absolute`, it adds up the sizes of a constant's terms, and not the terms."""
+
     def __init__(
         self, program: Program, dtype: Any, written: Written, absolute: bool = False
     ) -> None:
         self._program, self._terms, self._dtype = program, program.terms, dtype
+        self._ops = Operations(program.terms, dtype)
         self._written, self._is_absolute = written, absolute
 
     def lower(self, x: Expression, hint: Layout, factor: float = 1) -> Value:
@@ -79,7 +81,7 @@ class Lowering:
         if known := self._written.get(scaled(factor, x)):
             return min(known, key=lambda value: moved(value.order, hint))
         if isinstance(x, Shared):
-            return self._times(self.lower(x.inner, hint), factor)
+            return self._ops.times(self.lower(x.inner, hint), factor)
         if isinstance(x, Contraction):
             return self._contraction(x, hint, factor)
         if isinstance(x, Sum):
@@ -91,34 +93,22 @@ class Lowering:
         if isinstance(x, Broadcast):
             return self._broadcast(self.lower(x.operand, hint, factor), x.added, hint)
         if isinstance(x, Indicator):
-            return self._times(Value(indicator(self._terms, x, self._dtype), x.layout, {}), factor)
+            return self._ops.times(
+                Value(indicator(self._terms, x, self._dtype), x.layout, {}), factor
+            )
         assert isinstance(x, Operand)
         require(not is_divisor(x), "a reciprocal could overflow")
         value = self._operand(x)
-        value = self._unary("Reciprocal", value) if x.is_inverted else value
-        return self._times(self._unary("Abs", value) if self._is_absolute else value, factor)
+        value = self._ops.unary("Reciprocal", value) if x.is_inverted else value
+        return self._ops.times(
+            self._ops.unary("Abs", value) if self._is_absolute else value, factor
+        )
 
     def _operand(self, x: Operand) -> Value:
         value = value_of(self._terms, x.term, x.layout, Value(x.term, x.layout, dict(x.sizes)))
         if self._program.is_question:  # its two sides may differ in axes of size 1
             return arranged(self._terms, value, [group for group in x.layout if group])
         return value
-
-    def _apply(self, op: str, operands: Sequence[Value], layout: Layout, **attrs: Any) -> Value:
-        term = applied(self._terms, op, [value.term for value in operands], **attrs)
-        return value_of(self._terms, term, layout, *operands)
-
-    def _unary(self, op: str, value: Value) -> Value:
-        return self._apply(op, [value], value.layout)
-
-    def _times(self, value: Value, factor: float) -> Value:
-        if math.isclose(abs(factor), 1, rel_tol=1e-12):
-            return value if factor > 0 else self._unary("Neg", value)
-        number = Value(self._terms.scalar(factor, self._dtype), (), {})
-        return self._apply("Mul", [value, number], value.layout)
-
-    def _is_stored(self, value: Value) -> bool:
-        return self._terms[value.term].constant is not None
 
     def _takes_a_factor(self, x: Expression) -> bool:
         """Whether a number would fold into weights that nothing else reads."""
@@ -130,42 +120,10 @@ class Lowering:
         takers = [self._takes_a_factor(child) for child in x.children]
         return any(takers) if isinstance(x, Contraction) else bool(takers) and all(takers)
 
-    def _moved(self, value: Value, layout: Layout) -> int:
-        return 0 if self._is_stored(value) else moved(value.order, layout)
-
-    def _common(self, values: Sequence[Value], hint: Layout) -> Layout:
-        """The layout of all their axes that is cheapest to bring them to, and then to the hint."""
-        axes = frozenset(flat(value.order for value in values))
-        layouts = []
-        for layout in (*(v.layout for v in sorted(values, key=self._is_stored)), hint):
-            missing = axes.difference(flat(layout))
-            others = (g for value in values for g in restricted(value.layout, missing) if g)
-            extra = tuple((axis,) for axis in dict.fromkeys(flat(others)))
-            layouts.append((*extra, *restricted(layout, axes)))
-
-        def cost(layout: Layout) -> tuple[int, bool]:
-            work = moved(flat(layout), hint) + sum(self._moved(value, layout) for value in values)
-            return work, layout not in (hint, *(value.layout for value in values))
-
-        return min(layouts, key=cost)
-
-    def _elementwise(self, op: str, a: Value, b: Value, hint: Layout) -> Value:
-        def kind(axis: Any) -> Any:
-            is_loose = axis in a.order and axis in b.order and a.size(axis) != b.size(axis)
-            return -axis if is_loose else (axis in a.order, axis in b.order)
-
-        layout, operands = refined(self._common([a, b], hint), kind), []
-        for value, other in ((a, b), (b, a)):
-            own = restricted(layout, frozenset(value.order))
-            if self._is_stored(value) and not self._is_stored(other):
-                own = own[next((at for at, group in enumerate(own) if group), len(own)) :]
-            operands.append(arranged(self._terms, value, own))
-        return self._apply(op, operands, layout)
-
     def _sum(self, x: Sum, hint: Layout, factor: float) -> Value:
         numbers = [abs(unscaled(t)[0] * factor) for t in x.terms if not self._takes_a_factor(t)]
         if len(numbers) > 1 and len(set(numbers)) == 1 and not math.isclose(numbers[0], 1):
-            return self._times(self._sum(x, hint, factor / numbers[0]), numbers[0])
+            return self._ops.times(self._sum(x, hint, factor / numbers[0]), numbers[0])
         terms = sorted(x.terms, key=lambda t: (t.is_constant, t.size, sorted(variables(t))))
         biases: dict[int, list[Expression]] = {}
         for bias in [term for term in terms if term.is_constant and not x.is_constant]:
@@ -182,11 +140,11 @@ class Lowering:
             sign = -1 if found and is_subtracted and place not in biases else 1
             value = self.lower(term, hint, sign * factor)
             for bias in biases.get(place, ()):
-                value = self._elementwise(
+                value = self._ops.elementwise(
                     "Add", value, self.lower(bias, hint, factor), value.layout
                 )
             op = "Add" if sign > 0 else "Sub"
-            found = self._elementwise(op, found, value, hint) if found else value
+            found = self._ops.elementwise(op, found, value, hint) if found else value
         assert found is not None
         return found
 
@@ -199,7 +157,7 @@ class Lowering:
             inner = [(min(bias.children, key=lambda x: x.size), 1)] if bias.children else []
         for part in inner:
             self._require_moderate(*part)
-        known = {x: [self._unary("Abs", self.lower(x, ()))] for x in bias.children}
+        known = {x: [self._ops.unary("Abs", self.lower(x, ()))] for x in bias.children}
         sizes = Lowering(self._program, self._dtype, known, absolute=True).lower(
             bias, (), factor * own
         )
@@ -226,7 +184,7 @@ class Lowering:
             arranged(self._terms, part, replaced(layout, [x.target], [own]))
             for part, own in zip(parts, x.sources, strict=True)
         ]
-        return self._apply("Concat", operands, layout, axis=layout.index(x.target))
+        return self._ops.apply("Concat", operands, layout, axis=layout.index(x.target))
 
     def _mapped(self, x: Mapped, hint: Layout, factor: float) -> Value:
         is_in_place = len(x.targets) == len(x.sources)
@@ -242,7 +200,7 @@ class Lowering:
         own = x.attrs.get("sizes") or value.shape(layout)
         shape = [own[at] if at in x.places else dim for at, dim in enumerate(value.shape(layout))]
         operands = [value, *(Value(other, (), {}) for other in x.others)]
-        return self._apply(
+        return self._ops.apply(
             x.op, operands, tuple(layout), **with_result_shape(x.attrs, tuple(shape))
         )
 
@@ -267,65 +225,38 @@ class Lowering:
             for place, child in enumerate(x.children)
         ]
         if is_cut(x.slides) and not rest:
-            left = self._cut(left, x.slides)
+            left = self._ops.cut(left, x.slides)
         if rest and not (x.summed or x.slides):
-            found = self._elementwise("Div" if is_divisor(x.right) else "Mul", left, rest[0], hint)
+            found = self._ops.elementwise(
+                "Div" if is_divisor(x.right) else "Mul", left, rest[0], hint
+            )
         elif rest:
             found = self._product(x, left, rest[0], hint, hints[0])
         elif taps:
             require(all(max(s.before, s.after) < s.width for s in x.slides), "no pool pads so much")
-            found = self._arranged_op(products.pool(left, x.slides))
+            found = self._ops.laid_out(products.pool(left, x.slides))
         else:
             averaged = frozenset(axis for axis in x.summed if is_mean or axis.is_averaged)
-            found = self._reduced(left, x.summed, averaged, hint)
-        return found if taker is not None else self._times(found, factor)
-
-    def _reduced(self, value: Value, summed: Axes, averaged: Axes, hint: Layout) -> Value:
-        for op, axes in (("ReduceMean", averaged), ("ReduceSum", summed - averaged)):
-            if axes:
-                value = arranged(self._terms, value, refined(value.layout, axes.__contains__))
-                places = tuple(at for at, g in enumerate(value.layout) if g and g[0] in axes)
-                keeps = len(hint) >= len(value.layout)
-                groups = enumerate(value.layout)
-                layout = tuple(
-                    () if at in places else g for at, g in groups if keeps or at not in places
-                )
-                value = self._apply(op, [value], layout, axes=places, keepdims=keeps)
-        return value
-
-    def _cut(self, value: Value, slides: Sequence[Slide]) -> Value:
-        """Windows without taps: a Pad, then a Slice."""
-        layout = value.layout
-        for slide in slides:
-            layout = separated(layout, slide.source)
-        value, by_source = arranged(self._terms, value, layout), {s.source: s for s in slides}
-        own = [by_source.get(group) or Slide(group, group) for group in layout]
-        before, after = tuple(max(s.before, 0) for s in own), tuple(max(s.after, 0) for s in own)
-        term, shape = value.term, self._terms.shape(value.term)
-        if any(before + after):
-            term = applied(self._terms, "Pad", [term], before=before, after=after)
-        pairs = zip(shape, own, strict=True)
-        sizes = tuple((dim + s.before + s.after - 1) // s.stride + 1 for dim, s in pairs)
-        starts, steps = tuple(max(-s.before, 0) for s in own), tuple(s.stride for s in own)
-        if sizes != self._terms.shape(term):
-            term = applied(self._terms, "Slice", [term], starts=starts, sizes=sizes, steps=steps)
-        return value_of(self._terms, term, [slide.target for slide in own], value)
+            found = self._ops.reduced(left, x.summed, averaged, hint)
+        return found if taker is not None else self._ops.times(found, factor)
 
     def _product(self, x: Contraction, a: Value, b: Value, hint: Layout, like: Layout) -> Value:
         if not x.slides and frozenset(a.order) == frozenset(b.order):
-            return self._reduced(self._elementwise("Mul", a, b, ()), x.summed, NO_AXES, hint)
+            return self._ops.reduced(
+                self._ops.elementwise("Mul", a, b, ()), x.summed, NO_AXES, hint
+            )
         if x.slides and set(b.order) <= x.summed - set(a.order):
             channels = products.untouched_channels(a, x.slides)
             if channels and is_static(channels):
                 ones = self.lower(Indicator((channels,), (0,)), ())
-                b = self._elementwise("Mul", ones, b, ())
+                b = self._ops.elementwise("Mul", ones, b, ())
         options: list[products.Arrangement] = []
-        is_stored = self._is_stored(b)
-        if x.slides or (is_stored and not self._is_stored(a)):
+        is_stored = self._ops.is_stored(b)
+        if x.slides or (is_stored and not self._ops.is_stored(a)):
             options += products.convolutions(a, b, x.summed, x.slides, [a.layout, like], hint)
         if not x.slides:
             options.insert(0, products.matmul(a, b, x.summed, hint, is_stored))
-            if is_stored == self._is_stored(a):
+            if is_stored == self._ops.is_stored(a):
                 options.append(products.matmul(b, a, x.summed, hint, is_stored))
         require(options, "no Conv has so many axes")
 
@@ -334,31 +265,15 @@ class Lowering:
             for value, layout in option.operands:
                 # A MatMul reads its operand's last two axes in either order.
                 swapped = (*layout[:-2], *layout[:-3:-1]) if option.op == "MatMul" else layout
-                work += min(self._moved(value, layout), self._moved(value, swapped))
-            return work, sum(self._moved(*operand) > 0 for operand in option.operands)
+                work += min(
+                    self._ops.transposed_elements(value, layout),
+                    self._ops.transposed_elements(value, swapped),
+                )
+            return work, sum(
+                self._ops.transposed_elements(*operand) > 0 for operand in option.operands
+            )
 
-        return self._arranged_op(min(options, key=cost))
-
-    def _arranged_op(self, option: products.Arrangement) -> Value:
-        operands = [arranged(self._terms, value, layout) for value, layout in option.operands]
-        term, shape = operands[0].term, self._terms.shape(operands[0].term)
-        crops = [(0, 0), (0, 0), *map(_crop, option.slides, shape[2:])]
-        if any(map(any, crops)):
-            starts, steps = tuple(low for low, _ in crops), (1,) * len(shape)
-            sizes = tuple(dim - sum(crop) for dim, crop in zip(shape, crops, strict=True))
-            term = applied(self._terms, "Slice", [term], starts=starts, sizes=sizes, steps=steps)
-            operands[0] = operands[0]._replace(term=term)
-        return self._apply(option.op, operands, option.result, **option.attrs)
-
-
-def _crop(slide: Slide, size: Any) -> tuple[int, int]:
-    """What a negative pad takes off each end, unless the windows end before it anyway."""
-    if slide.is_transposed:
-        require(slide.before >= 0 and slide.after > -slide.stride, "no ConvTranspose pads so much")
-        return 0, 0
-    room = size + slide.before - slide.width
-    is_unused = slide.after >= 0 or room // slide.stride == (room + slide.after) // slide.stride
-    return max(-slide.before, 0), 0 if is_unused else -slide.after
+        return self._ops.laid_out(min(options, key=cost))
 
 
 def _operand_hint(x: Contraction, operand: Expression, hint: Layout) -> Layout:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from eqsat_fusion.egraph.laws.descriptions import (
     Application,
     applied_in,
+    broadcasts,
     is_plain,
     parts,
     with_result_shape,
 )
 from eqsat_fusion.egraph.store.terms import Terms
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, exact_quotient, product
-from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.tensor import Tensor
 
 
@@ -71,20 +72,17 @@ def operand_spans(applied: Application, span: Span) -> tuple[Span | None, ...] |
     if OPS[applied.op].description is None:
         return None
     described = applied.description
-    # By name: the table has no kind for the one view that broadcasts.
-    is_expand = applied.op == "Expand"
-    broadcasts = is_expand or applied.kind is Kind.ELEMENTWISE or applied.op == "MatMul"
     spans: list[Span | None] = []
     for maps, operand in zip(described.maps, applied.operands, strict=True):
         spans.append(None)
         for axis, (access, dim) in enumerate(zip(maps, operand.shape, strict=True)):
             if access.axis != span.axis:
                 continue
-            is_loose = broadcasts and span.is_whole and isinstance(dim, Symbolic)
+            is_loose = broadcasts(applied) and span.is_whole and isinstance(dim, Symbolic)
             if not is_plain(access, described) or not (dim == shape[span.axis] or is_loose):
                 return None
             spans[-1] = span._replace(axis=axis, size=dim if span.is_whole else span.size)
-    return tuple(spans) if is_expand or any(spans) else None
+    return tuple(spans) if broadcasts(applied) or any(spans) else None
 
 
 def _through_parts(result: Tensor, span: Span) -> tuple[Span | None, ...] | None:
