@@ -10,8 +10,10 @@ import numpy as np
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Symbolic
+from eqsat_fusion.ir.ops.quantised import LEVELS, SCALES
+from eqsat_fusion.ir.quantisation import along_axis, check_scale, in_blocks
 from eqsat_fusion.ir.tensor import Tensor, copied, promoted, whole_numbers
-from eqsat_fusion.ir.types import FLOATS
+from eqsat_fusion.ir.types import FLOAT32, FLOATS, broadcast_shapes
 
 Axes = int | Sequence[int] | None
 PerAxis = int | Sequence[int]
@@ -301,3 +303,60 @@ conv = _convolution("Conv")
 conv_transpose = _convolution("ConvTranspose")
 max_pool = _pool("MaxPool")
 average_pool = _pool("AveragePool")
+
+
+def _quantisation(
+    op: str, x: Tensor, given: Sequence[Tensor], axis: int | None, block_size: int, **attrs: Any
+) -> Tensor:
+    def add(op: str, first: Tensor, *others: Tensor, **attrs: Any) -> Tensor:
+        return first.apply(op, *others, **attrs)
+
+    axis = min(1, x.ndim - 1) if axis is None else x.axis(axis)
+    try:
+        check_scale(given[0], is_divisor=op == "QuantizeLinear")
+        if whole_numbers("block_size", block_size) != (0,):
+            return in_blocks(add, op, x, list(given), axis, int(block_size), **attrs)
+        laid_out = [each if each.ndim > 1 else along_axis(add, each, x, axis) for each in given]
+        if broadcast_shapes(x.shape, *(each.shape for each in laid_out)) != x.shape:
+            raise Error(f"its scale and zero point do not broadcast to {x.type}")
+    except Error as error:
+        raise Error(f"{op}({x.name}): {error}") from None
+    return x.apply(op, *laid_out, **attrs)
+
+
+def _parameter(what: str, value: Any, beside: Tensor, dtype: Any, kept: Sequence[Any]) -> Tensor:
+    """A scale or a zero point. It takes `dtype`, unless it has one of those that are `kept`."""
+    if isinstance(value, Tensor):
+        return value
+    given = copied(value).value()
+    with np.errstate(all="ignore"):
+        array = given if given.dtype in kept else given.astype(dtype)
+    if dtype not in FLOATS and not np.array_equal(array.astype("f8"), given.astype("f8")):
+        raise Error(f"the {what} {value!r} is no {dtype}; give one in range, or of another dtype")
+    return beside.graph.add_constant(None, Constant.of(array))
+
+
+def quantize(
+    x: Tensor, scale: Any, zero_point: Any = 0, axis: int | None = None, block_size: int = 0
+) -> Tensor:
+    """ONNX's QuantizeLinear. The result has the zero point's dtype: uint8 for a plain number.
+
+    A vector has a value for each index of `axis`, by default 1. Other shapes broadcast as in numpy,
+    or with a `block_size` have a value for so many elements along that axis.
+    """
+    x = _tensor(x)
+    scale = _parameter("scale", scale, x, x.dtype if x.dtype in SCALES else FLOAT32, ())
+    zero = _parameter("zero point", zero_point, x, np.dtype("uint8"), LEVELS)
+    return _quantisation("QuantizeLinear", x, (scale, zero), axis, block_size, to=zero.dtype.name)
+
+
+def dequantize(
+    q: Tensor, scale: Any, zero_point: Any = 0, axis: int | None = None, block_size: int = 0
+) -> Tensor:
+    """ONNX's DequantizeLinear: (q − zero_point) · scale. The arguments are those of `quantize`."""
+    q = _tensor(q)
+    scale = _parameter("scale", scale, q, FLOAT32, SCALES)
+    zero = _parameter("zero point", zero_point, q, q.dtype, ())
+    if zero.dtype != q.dtype:
+        raise Error(f"the zero point {zero!r} must have the dtype of {q!r}")
+    return _quantisation("DequantizeLinear", q, (scale, zero), axis, block_size)

@@ -18,6 +18,7 @@ from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source, read_mo
 from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph, load_near
 from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.quantisation import holds_quantised
 
 log = logging.getLogger("eqsat_fusion")
 
@@ -109,14 +110,16 @@ class Saturation:
 
     @cached_property
     def symbolic_snapshot(self) -> Snapshot:
-        """The e-graph with unbound dimensions left symbolic, so that it is right at every size."""
-        if not self.nominal_sizes:
+        """The e-graph to export: unbound dimensions stay symbolic, and quantised groups whole."""
+        if not self.nominal_sizes and not holds_quantised(self.graph):
             return self.snapshot
         log.info("saturating with symbolic sizes")
         graph = load_for_export(self.model, self.dims, self.shapes)
         graph.set_nominal_sizes(self.nominal_sizes | _axis_sizes(graph, self.graph))
-        # The halves of a norm serve only kernels: no export holds them.
-        settings = replace(self.settings, without=(*self.settings.without, "split-norm"))
+        # The halves of a norm and the integer products serve only kernels: no export holds them.
+        settings = replace(
+            self.settings, without=(*self.settings.without, "split-norm", "quantised")
+        )
         return settings.saturate(graph, fusion=False)
 
     def resized(self, dims: dict[str, int]) -> Self:

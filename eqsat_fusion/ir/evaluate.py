@@ -12,7 +12,7 @@ from eqsat_fusion.ir.graph import Graph, Node, RunBody
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.passes.primitives import add_primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.ir.types import Attrs, TensorType, bits
 from eqsat_fusion.kernel.interpreter import Frame
 
 
@@ -36,6 +36,11 @@ def fold(op: str, attrs: Attrs, inputs: Sequence[Constant]) -> Constant:
         lambda: evaluate_op(op, attrs, [constant.value() for constant in inputs]),
         Recipe(op, tuple(inputs), attrs),
     )
+
+
+def keeps_packed(op: str, inputs: Sequence[Constant]) -> bool:
+    """Whether to fold the op would store quantised weights in a wider type."""
+    return OPS[op].unpacks and bits(inputs[0].type.dtype) < 32
 
 
 def value_of(tensor: Tensor, values: Mapping[Tensor, Any]) -> Any:

@@ -11,18 +11,18 @@ import numpy as np
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, exact_quotient, product
-from eqsat_fusion.ir.types import BOOL, DTYPES, FLOAT64, FLOATS, TensorType
+from eqsat_fusion.ir.types import BOOL, DTYPES, FLOAT64, FLOATS, NARROW, TensorType
 
 _VALUES = int | float | list | tuple | np.ndarray | np.generic
 
 
 def as_dtype(dtype: Any) -> np.dtype:
     try:
-        if np.dtype(dtype) in DTYPES:
+        if np.dtype(dtype) in (*DTYPES, *NARROW):
             return np.dtype(dtype)
     except TypeError:
         pass
-    raise unknown("dtype", dtype, map(str, DTYPES))
+    raise unknown("dtype", dtype, map(str, (*DTYPES, *NARROW)))
 
 
 def copied(value: Any) -> Constant:

@@ -16,12 +16,24 @@ from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call
 BOOL = np.dtype("bool")
 FLOAT32 = np.dtype("float32")
 FLOAT64 = np.dtype("float64")
+INT32 = np.dtype("int32")
 INT64 = np.dtype("int64")
 HALVES = (np.dtype("float16"), np.dtype(ml_dtypes.bfloat16))
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
-# Ops on any other element type (strings, float8, int4, complex) stay opaque.
 DTYPES = (*FLOATS, *INTEGERS, BOOL)
+NIBBLES = (np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4))
+FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)
+FLOAT8S = tuple(np.dtype(f"float8_{kind}") for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"))
+# These only hold quantised values: they are moved and converted, and have no arithmetic.
+# Ops on any other element type (strings, complex) stay opaque.
+NARROW = (*NIBBLES, FLOAT4, *FLOAT8S)
+_REGULAR = frozenset((*DTYPES, *NARROW))
+
+
+def bits(dtype: np.dtype) -> int:
+    """The stored width of an element. numpy gives a 4-bit one a whole byte."""
+    return 4 if dtype in NIBBLES or dtype == FLOAT4 else 8 * dtype.itemsize
 
 
 def widened(dtype: np.dtype) -> np.dtype:
@@ -52,10 +64,10 @@ class TensorType:
 
     @property
     def is_regular(self) -> bool:
-        """Whether ops of the table can take it: a known rank and an ordinary dtype."""
+        """Whether ops of the table can take it: a known rank and a dtype of numbers."""
         if self.known_shape is None or self.known_dtype is None:
             return False
-        return self.known_dtype in DTYPES
+        return self.known_dtype in _REGULAR
 
     @property
     def is_static(self) -> bool:

@@ -85,6 +85,8 @@ class Reducer(NamedTuple):
 
 
 SUM = Reducer((0,), lambda m, a, b: (a[0] + b[0],))
+# Its terms are computed in the accumulator's type too, so that no product of bytes wraps.
+INTEGER_SUM = SUM._replace(accumulator=lambda *_: (np.dtype("int32"),))
 MEAN = SUM._replace(finish=lambda m, state, count: state[0] / count)
 MAXIMUM = Reducer((-math.inf,), lambda m, a, b: (m.maximum(a[0], b[0]),), selects=True)
 MINIMUM = Reducer((math.inf,), lambda m, a, b: (m.minimum(a[0], b[0]),), selects=True)
@@ -130,7 +132,7 @@ class Description(NamedTuple):
 
     @property
     def is_sum_of_products(self) -> bool:
-        return self.body is multiply and self.reducer is SUM
+        return self.body is multiply and (self.reducer is SUM or self.reducer is INTEGER_SUM)
 
     @property
     def taps(self) -> Any:

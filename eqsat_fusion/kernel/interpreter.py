@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from eqsat_fusion.kernel import numpy_math
 from eqsat_fusion.kernel.description import (
+    INTEGER_SUM,
     SUM,
     AccessMap,
     Description,
@@ -60,6 +61,8 @@ def accumulated(description: Description, frame: Frame, arrays: Sequence[np.ndar
     is_wide = not reducer.selects and not description.is_sum_of_products
     if is_wide:
         arrays = [x.astype("f8") if x.dtype == "f4" else x for x in arrays]
+    if reducer is INTEGER_SUM:  # exact in float64, for which numpy has a fast product
+        arrays = [x.astype("f8") for x in arrays]
     dtypes = reducer.dtypes(*(x.dtype for x in arrays), in_float64=is_wide)
     loops = [*map(range, description.extents), *(range(*pair) for pair in frame.output)]
     for maps, box in zip(description.maps, frame.inputs, strict=True):
@@ -72,7 +75,8 @@ def accumulated(description: Description, frame: Frame, arrays: Sequence[np.ndar
             return tuple(map(np.array, map(typed, reducer.start, dtypes), dtypes))
         operands = _operands(description, frame, arrays, loops)
         if description.is_sum_of_products:
-            return (_matmul(*operands, depth=depth),)
+            total = _matmul(*operands, depth=depth)
+            return (total.astype("i8").astype("i4") if reducer is INTEGER_SUM else total,)
         if description.is_indexed:
             numbers = np.ravel_multi_index(np.ix_(*loops[:depth]), description.extents)
             operands.append(np.reshape(numbers, np.shape(numbers) + (1,) * len(frame.output)))

@@ -11,7 +11,11 @@ from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import BOOL, DTYPES, FLOATS
 from tests.cpu.plans import run_as_one_kernel
 
-FORMULAS = [spec for spec in OPS.values() if spec.kind is Kind.ELEMENTWISE and not spec.internal]
+FORMULAS = [
+    spec
+    for spec in OPS.values()
+    if spec.kind is Kind.ELEMENTWISE and not (spec.internal or spec.is_quantised)
+]
 LOGICAL = {"And", "Or", "Xor", "Not"}
 VARIANTS = {
     "Mod": [{"fmod": 0}, {"fmod": 1}],

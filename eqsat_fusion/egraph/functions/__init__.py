@@ -4,6 +4,7 @@ from eqsat_fusion.egraph.functions import (  # noqa: F401
     affine,
     layouts,
     norms,
+    quantised,
     regroup,
     rounding,
     views,

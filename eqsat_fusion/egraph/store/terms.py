@@ -20,6 +20,7 @@ from eqsat_fusion.egraph.store.folding import SMALL_ELEMENTS, folded, is_faithfu
 from eqsat_fusion.egraph.store.reasons import Pair, Reason, Reasons, Rules, Step
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.evaluate import keeps_packed
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.tensor import Tensor
@@ -237,7 +238,7 @@ class Terms:
         if op == "Reshape" and source is None and result == inputs[0].type:
             return children[0]
         constants = [term.constant for term in inputs if term.constant is not None]
-        if len(constants) == len(inputs):
+        if len(constants) == len(inputs) and not keeps_packed(op, constants):
             if op == "Reshape" and (before := inputs[0].reshaped_from):
                 return self.add(op, attrs, [before])
             constant = folded(op, attrs, constants, result)

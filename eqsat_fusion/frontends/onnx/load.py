@@ -51,7 +51,8 @@ def load_graph(
 def load_for_export(model: Model, dims: Dims = None, shapes: Shapes = None) -> Graph:
     """`load_graph`, with a symbol of its own for each unbound axis of an ONNX model's inputs.
 
-    Runtimes do not hold axes of one name to one size, and files rely on that.
+    Runtimes do not hold axes of one name to one size, and files rely on that. They also match
+    quantised ops as they stand, so those stay opaque.
     """
     if isinstance(model.content, Graph):
         return load_graph(model, dims, shapes)
@@ -73,7 +74,7 @@ def load_for_export(model: Model, dims: Dims = None, shapes: Shapes = None) -> G
             shape = tuple(apart(name, *entry) for entry in enumerate(declared.shape))
             types[name] = TensorType(shape, declared.dtype)
     with _naming_the_file(model):
-        return _imported(model, model.content, sizes, types)
+        return _imported(model, model.content, sizes, types, keeps_quantised=True)
 
 
 @contextmanager
@@ -103,11 +104,16 @@ def load_near(
 
 
 def _imported(
-    model: Model, proto: ModelProto, sizes: dict[str, int], types: dict[str, TensorType]
+    model: Model,
+    proto: ModelProto,
+    sizes: dict[str, int],
+    types: dict[str, TensorType],
+    keeps_quantised: bool = False,
 ) -> Graph:
     graph = Graph(proto.graph.name)
     graph.source, graph.defaults = model, dict(model.defaults)
-    run = Import(model, sizes, symbols(tuple(declared.known_shape for declared in types.values())))
+    named = symbols(tuple(declared.known_shape for declared in types.values()))
+    run = Import(model, sizes, named, keeps_quantised)
     scope = Scope(run, graph)
     for value in (value for value in proto.graph.input if value.name in types):
         tensor = scope.tensors[value.name] = graph.add_input(value.name, types[value.name])
@@ -166,9 +172,9 @@ def _import_node(scope: Scope, node: NodeProto, name: str) -> None:
     site = Site(scope, node, name)
     results: Tensor | Sequence[Tensor | None]
     try:
-        results = (
-            _converted(site) if is_standard else import_opaque(site, "ONNX does not define it")
-        )
+        op = site.op if is_standard else f"{node.domain}.{site.op}"
+        site.require(is_standard or op in CONVERTERS, "ONNX does not define it")
+        results = _converted(site, op)
     except Inexpressible as kept:
         results = import_opaque(site, kept.reason, kept.types)
     tensors = [results] if isinstance(results, Tensor) else results
@@ -204,13 +210,13 @@ def _folding_key(scope: Scope, node: NodeProto) -> Hashable:
     return op, *key
 
 
-def _converted(site: Site) -> Tensor | Sequence[Tensor | None]:
+def _converted(site: Site, op: str) -> Tensor | Sequence[Tensor | None]:
     try:
         if site.op in _CONTROL_FLOW:
             return ControlFlow(site, _walk).convert()
-        site.require(site.op in CONVERTERS, NOT_IN_TABLE)
-        return CONVERTERS[site.op](site)
-    except (Error, ValueError, TypeError, IndexError, OverflowError) as error:
+        site.require(op in CONVERTERS, NOT_IN_TABLE)
+        return CONVERTERS[op](site)
+    except (Error, ValueError, TypeError, LookupError, OverflowError) as error:
         # Python's own errors come from operands of a rank, length or type that the op forbids.
         if site.scope.is_speculative and site.op not in _CONTROL_FLOW:
             raise Inexpressible("its shapes do not fit at these sizes") from None

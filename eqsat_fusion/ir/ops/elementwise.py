@@ -1,14 +1,22 @@
 """Element-wise ops. A new one is one line here: its arity, its cycles and its body."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, aligned, define
-from eqsat_fusion.ir.types import BOOL, FLOATS, Attrs, TensorType, broadcast_shapes, common_dtype
+from eqsat_fusion.ir.types import (
+    BOOL,
+    FLOATS,
+    NARROW,
+    Attrs,
+    TensorType,
+    broadcast_shapes,
+    common_dtype,
+)
 from eqsat_fusion.kernel.description import Description
 
 
@@ -37,6 +45,37 @@ def _chosen(_: Attrs, condition: TensorType, *branches: TensorType) -> np.dtype:
     return common_dtype(*branches)
 
 
+def _converted(attrs: Attrs, _: TensorType) -> np.dtype:
+    if np.dtype(attrs["to"]) in NARROW:
+        raise Error(f"a Cast to {attrs['to']} has no rule for what does not fit; use quantize")
+    return np.dtype(attrs["to"])
+
+
+def define_elementwise(
+    name: str,
+    arity: int | tuple[int, int],
+    cycles: float,
+    body: Callable[..., Any],
+    dtype: Callable[..., np.dtype] = _same,
+    defaults: Mapping[str, Any] | None = None,
+    **fields: Any,
+) -> None:
+    define(
+        name,
+        Kind.ELEMENTWISE,
+        arity,
+        infer=lambda attrs, *types: TensorType(
+            broadcast_shapes(*(operand.shape for operand in types)), dtype(attrs, *types)
+        ),
+        defaults=defaults or {},
+        description=lambda attrs, output, *inputs: Description(
+            [aligned(output, shape) for shape in inputs], lambda m, *x: body(m, attrs, *x)
+        ),
+        cycles=cycles,
+        **fields,
+    )
+
+
 def _op(
     name: str,
     arity: int,
@@ -46,20 +85,7 @@ def _op(
     on_store: bool = False,
     **defaults: Any,
 ) -> None:
-    define(
-        name,
-        Kind.ELEMENTWISE,
-        arity,
-        infer=lambda attrs, *types: TensorType(
-            broadcast_shapes(*(operand.shape for operand in types)), dtype(attrs, *types)
-        ),
-        defaults=defaults,
-        description=lambda attrs, output, *inputs: Description(
-            [aligned(output, shape) for shape in inputs], lambda m, *x: body(m, attrs, *x)
-        ),
-        cycles=cycles,
-        on_store=on_store,
-    )
+    define_elementwise(name, arity, cycles, body, dtype, defaults, on_store=on_store)
 
 
 def _sigmoid(m: Any, x: Any) -> Any:
@@ -156,4 +182,4 @@ _op("BitwiseOr", 2, 1, lambda m, a, x, y: x | y)
 _op("BitwiseXor", 2, 1, lambda m, a, x, y: x ^ y)
 _op("BitwiseNot", 1, 1, lambda m, a, x: ~x)
 _op("BitShift", 2, 1, _shift, direction=REQUIRED)
-_op("Cast", 1, 1, lambda m, a, x: m.cast(x, a["to"]), lambda a, x: np.dtype(a["to"]), to=REQUIRED)
+_op("Cast", 1, 1, lambda m, a, x: m.cast(x, a["to"]), _converted, to=REQUIRED)

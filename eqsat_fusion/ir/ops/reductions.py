@@ -171,7 +171,7 @@ for _name, _reduce in (("GlobalAveragePool", "ReduceMean"), ("GlobalMaxPool", "R
     )
 
 
-def _statistics(
+def define_statistics(
     name: str,
     cycles: float,
     body: Callable[..., State],
@@ -226,7 +226,7 @@ def _moments(attrs: Attrs, x: Any) -> tuple[Any, Any]:
 
 
 # The mean and the variance; if not `centred`, zero and the mean square.
-_statistics(
+define_statistics(
     "Moments",
     3,
     lambda attrs, x: (1, x, 0) if attrs["centred"] else (1, 0, x * x),
@@ -248,7 +248,7 @@ def _softmax_statistics(attrs: Attrs, x: Any) -> tuple[Any, Any]:
 
 
 # The maximum, and the sum of exp(x − maximum). That sum means nothing if the maximum is -inf.
-_statistics(
+define_statistics(
     "SoftmaxStatistics",
     5,
     lambda _, x: (x, 1),

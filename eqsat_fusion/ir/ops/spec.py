@@ -13,7 +13,7 @@ import numpy as np
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.ir.types import HALVES, Attrs, TensorType, widened
+from eqsat_fusion.ir.types import HALVES, NARROW, Attrs, TensorType, widened
 from eqsat_fusion.kernel import bounds, interpreter, numpy_math
 from eqsat_fusion.kernel.description import WHOLE, AccessMap, Description, Maps, Product
 from eqsat_fusion.kernel.interpreter import Frame
@@ -56,6 +56,9 @@ class OpSpec:
     restride: Callable[[Attrs, Strided], Strided | None] | None = None  # for a view
     keeps_order: bool = False  # a view that leaves the elements in row-major order
     on_store: bool = False  # an activation that the store engine applies
+    is_quantised: bool = False  # it reads or writes levels that stand for real numbers
+    # Its operands as constants are packed weights, which it must not be folded into.
+    unpacks: bool = False
     digest: str = ""  # of the definition, if it is a user's
     internal: bool = False  # not an ONNX op
 
@@ -107,6 +110,11 @@ class OpSpec:
 
 @functools.lru_cache(1 << 12)  # the kernels that are priced repeat the same few ops
 def _inferred(spec: OpSpec, attrs: Attrs, *types: TensorType) -> TensorType:
+    # By name: a body does not show that it keeps each value.
+    only_carries = spec.kind in (Kind.VIEW, Kind.MOVE, Kind.GATHER) or spec.name == "Cast"
+    if not (spec.is_quantised or only_carries):
+        for operand in (each for each in types if each.known_dtype in NARROW):
+            raise Error(f"{operand.dtype} has no arithmetic; dequantize it first")
     return spec.infer(attrs, *types)
 
 

@@ -3,8 +3,8 @@
 import operator
 from typing import Any
 
-erf, exp, log, sqrt, tanh = (
-    operator.methodcaller("apply", op) for op in ("Erf", "Exp", "Log", "Sqrt", "Tanh")
+erf, exp, log, rint, sqrt, tanh = (
+    operator.methodcaller("apply", op) for op in ("Erf", "Exp", "Log", "Round", "Sqrt", "Tanh")
 )
 
 

@@ -3,6 +3,8 @@
 from eqsat_fusion.frontends.onnx.convert import (  # noqa: F401
     arithmetic,
     layout,
+    ort_quantised,
+    quantised,
     recurrent,
     windows,
 )

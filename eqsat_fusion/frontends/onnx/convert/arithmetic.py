@@ -19,7 +19,13 @@ _CHOICES = {"approximate": ("none", "tanh"), "direction": ("LEFT", "RIGHT")}
 
 
 # An element-wise op with ONNX's name and attributes needs no converter of its own.
-@converts(*(n for n, spec in OPS.items() if spec.kind is Kind.ELEMENTWISE and not spec.internal))
+@converts(
+    *(
+        n
+        for n, s in OPS.items()
+        if s.kind is Kind.ELEMENTWISE and not (s.internal or s.is_quantised)
+    )
+)
 @converts("MatMul", "GlobalAveragePool", "GlobalMaxPool")
 def _same_op(site: Site) -> Tensor:
     site.require(

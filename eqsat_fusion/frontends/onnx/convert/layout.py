@@ -32,7 +32,7 @@ from eqsat_fusion.ir.dims import symbols as symbols_in
 from eqsat_fusion.ir.ops.moves import PAD_MODES
 from eqsat_fusion.ir.ops.views import end_count, end_range
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import INT64, TensorType, broadcast_shapes
+from eqsat_fusion.ir.types import DTYPES, INT64, TensorType, broadcast_shapes
 
 _EXPAND_OPSET, _ALLOWZERO_OPSET = 8, 14  # an older model must stay writable at its own opset
 _ENDLESS = (1 << 31) - 1  # exporters write this, or more, for "to the end"
@@ -78,7 +78,7 @@ def _fill(site: Site) -> np.ndarray:
 @converts("ConstantOfShape")
 def _constant_of_shape(site: Site) -> Tensor:
     shape, value = _target_shape(site, 0), site.constant(_fill(site))
-    site.require(value.type.is_regular, f"it fills with {value.dtype}")
+    site.require(value.dtype in DTYPES, f"it fills with {value.dtype}")
     return site.add("Expand", value, shape=shape)
 
 

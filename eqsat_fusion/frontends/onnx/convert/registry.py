@@ -5,18 +5,31 @@ from typing import TypeAlias
 
 from eqsat_fusion.frontends.onnx.importer.scope import Inexpressible, Site
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import DTYPES
 
 Converter: TypeAlias = Callable[[Site], Tensor | Sequence[Tensor | None]]
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, Converter] = {}  # outside the standard domain, by domain.op
+
+# These may take the narrow dtypes, since they compute nothing in them.
+_CARRYING = frozenset({
+    "Cast", "Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze",
+    "Transpose", "Unsqueeze",
+})  # fmt: skip
 
 
-def converts(*ops: str, any_type: bool = False) -> Callable[[Converter], Converter]:
-    """Unless `any_type`, the converter sees only inputs of known rank and an ordinary dtype."""
+def converts(
+    *ops: str, any_type: bool = False, is_quantised: bool = False
+) -> Callable[[Converter], Converter]:
+    """Unless `any_type`, the converter sees only inputs of known rank and a dtype that it takes."""
 
     def register(converter: Converter) -> Converter:
         def on_regular_types(site: Site) -> Tensor | Sequence[Tensor | None]:
+            site.require(
+                not (is_quantised and site.run.keeps_quantised), "runtimes match it as it stands"
+            )
+            takes_narrow = is_quantised or (site.op in _CARRYING and not site.run.keeps_quantised)
             for tensor in site.operands:
-                if not tensor.type.is_regular:
+                if not tensor.type.is_regular or not (takes_narrow or tensor.dtype in DTYPES):
                     raise Inexpressible(f"the op table takes no operand of the type {tensor.type}")
             return converter(site)
 
@@ -24,3 +37,7 @@ def converts(*ops: str, any_type: bool = False) -> Callable[[Converter], Convert
         return converter
 
     return register
+
+
+def converts_quantised(*ops: str) -> Callable[[Converter], Converter]:
+    return converts(*ops, is_quantised=True)

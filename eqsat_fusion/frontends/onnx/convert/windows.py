@@ -16,7 +16,7 @@ from eqsat_fusion.ir.types import FLOATS
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
+def geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
     count, auto_pad = len(kernel), site.attrs.get("auto_pad") or "NOTSET"
     site.require(
         Symbolic not in map(type, kernel) and 0 not in site.x.shape[1:],
@@ -46,7 +46,10 @@ def _geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
                 size = 1
             totals.append((width - 1) * dilation - (size - 1) % stride)
         # Runtimes disagree with the standard on dilated pools and on strides wider than the window.
-        site.require(min(totals) >= 0 and (site.op == "Conv" or max(dilations) == 1), DISPUTED)
+        site.require(
+            min(totals) >= 0 and (site.op.endswith(("Conv", "ConvInteger")) or max(dilations) == 1),
+            DISPUTED,
+        )
         small = tuple(total // 2 for total in totals)
         large = tuple(total - total // 2 for total in totals)
         before, after = (small, large) if auto_pad == "SAME_UPPER" else (large, small)
@@ -60,8 +63,8 @@ def _geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
 
 @converts("Conv")
 def _conv(site: Site) -> Tensor:
-    geometry = _geometry(site, site.operands[1].shape[2:])
-    return site.add("Conv", *site.operands, groups=site.attrs.get("group", 1), **geometry)
+    window = geometry(site, site.operands[1].shape[2:])
+    return site.add("Conv", *site.operands, groups=site.attrs.get("group", 1), **window)
 
 
 @converts("ConvTranspose")
@@ -70,17 +73,17 @@ def _conv_transpose(site: Site) -> Tensor:
         "output_shape" not in site.attrs and "SAME" not in site.attrs.get("auto_pad", ""),
         "its pads follow from an output shape",
     )
-    geometry = _geometry(site, site.operands[1].shape[2:])
-    extra = site.attrs.get("output_padding") or (0,) * len(geometry["after"])
-    geometry["after"] = tuple(a - b for a, b in zip(geometry["after"], extra, strict=True))
-    return site.add("ConvTranspose", *site.operands, groups=site.attrs.get("group", 1), **geometry)
+    window = geometry(site, site.operands[1].shape[2:])
+    extra = site.attrs.get("output_padding") or (0,) * len(window["after"])
+    window["after"] = tuple(a - b for a, b in zip(window["after"], extra, strict=True))
+    return site.add("ConvTranspose", *site.operands, groups=site.attrs.get("group", 1), **window)
 
 
-def _ceiling_pads(site: Site, kernel: Sequence[int], geometry: dict[str, Any]) -> tuple[int, ...]:
+def _ceiling_pads(site: Site, kernel: Sequence[int], window: dict[str, Any]) -> tuple[int, ...]:
     """The pads after each axis that give ceil_mode's last, partial window."""
     pads = []
     for axis, size in enumerate(site.x.shape[2:]):
-        stride, dilation, before, after = (values[axis] for values in geometry.values())
+        stride, dilation, before, after = (values[axis] for values in window.values())
         if isinstance(size, Symbolic):
             raise Inexpressible(SYMBOLIC)
         span = size + before + after - (kernel[axis] - 1) * dilation - 1
@@ -92,9 +95,13 @@ def _ceiling_pads(site: Site, kernel: Sequence[int], geometry: dict[str, Any]) -
 
 @converts("MaxPool", "AveragePool")
 def _pool(site: Site) -> Tensor:
+    return pooled(site, site.op, site.x)
+
+
+def pooled(site: Site, op: str, x: Tensor) -> Tensor:
     kernel = site.attrs["kernel_shape"]
     site.require(site.only_first_output_is_used(), "its indices are read")
-    attrs = _geometry(site, kernel)
+    attrs = geometry(site, kernel)
     counts_pads = bool(site.attrs.get("count_include_pad"))
     if site.attrs.get("ceil_mode"):
         after = _ceiling_pads(site, kernel, attrs)
@@ -110,9 +117,9 @@ def _pool(site: Site) -> Tensor:
         ),
         "a window lies wholly in the padding",
     )
-    if site.op == "AveragePool":
+    if op == "AveragePool":
         attrs["count_include_pad"] = counts_pads
-    return site.add(site.op, site.x, kernel=kernel, **attrs)
+    return site.add(op, x, kernel=kernel, **attrs)
 
 
 def _scaled(size: Dim, scale: float) -> Dim:

@@ -201,7 +201,7 @@ def serialized(name: str, constant: Constant) -> tuple[TensorProto, Any]:
             header.doc_string = stored.proto.doc_string
         if stored.raw is not None:
             return header, stored.raw()
-    if constant.type.is_regular:
+    if dtype in DTYPES:
         return header, np.ascontiguousarray(constant.value()).reshape(-1).view(np.uint8).data
     is_stored = isinstance(stored, Stored)
     header.CopyFrom(stored.proto if is_stored else numpy_helper.from_array(constant.value()))

@@ -13,7 +13,7 @@ from eqsat_fusion.frontends.onnx.foreign import OnnxOp
 from eqsat_fusion.frontends.onnx.limits import MAX_FOLDED_ELEMENTS
 from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant, Recipe
 from eqsat_fusion.ir.dims import Dim, Symbolic, call, is_nonnegative
-from eqsat_fusion.ir.evaluate import fold
+from eqsat_fusion.ir.evaluate import fold, keeps_packed
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import Attrs, TensorType
 from eqsat_fusion.kernel.interpreter import Frame
@@ -39,7 +39,7 @@ class Folder:
         self._steps: dict[Constant, int] = {}
 
     def table_op(self, op: str, attrs: Attrs, inputs: Sequence[Constant]) -> Constant | None:
-        return self._admitted(fold(op, attrs, inputs), inputs)
+        return None if keeps_packed(op, inputs) else self._admitted(fold(op, attrs, inputs), inputs)
 
     def foreign_op(
         self, foreign: OnnxOp, inputs: Sequence[Constant], result: TensorType

@@ -19,7 +19,7 @@ from eqsat_fusion.frontends.onnx.importer.scope import Site
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbol
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.types import DTYPES, TensorType
 
 RANDOM_OPS = frozenset({
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
@@ -157,6 +157,10 @@ def _identity(tensor: Tensor | None) -> Any:
     return tensor
 
 
+def _is_ordinary(tensor_type: TensorType) -> bool:
+    return tensor_type.is_regular and tensor_type.dtype in DTYPES
+
+
 def import_opaque(
     site: Site, reason: str, known_types: Sequence[TensorType] = ()
 ) -> Sequence[Tensor | None]:
@@ -170,7 +174,7 @@ def import_opaque(
     types, messages = (list(known_types), []) if known_types else output_types(site)
     constants = [tensor.constant for tensor in site.operands if tensor.constant is not None]
     is_foldable = is_plain and site.op in FOLDED_FOREIGN and len(constants) == len(site.operands)
-    if is_foldable and all(t.is_regular for t in (types[0], *(c.type for c in constants))):
+    if is_foldable and all(map(_is_ordinary, (types[0], *(c.type for c in constants)))):
         folded = site.run.folder.foreign_op(foreign, constants, types[0])
         if folded is not None:
             return [site.constant(folded)]

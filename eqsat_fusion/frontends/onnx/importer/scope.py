@@ -48,6 +48,7 @@ class Import:
     model: Model
     sizes: dict[str, int]
     input_symbols: set[str]
+    keeps_quantised: bool = False  # as opaque ops, which an export writes back as they were
     folder: Folder = field(default_factory=Folder)
     folded: dict[Hashable, Constant] = field(default_factory=dict)
     symbolic_values: dict[Tensor, np.ndarray] = field(default_factory=dict)
@@ -225,7 +226,7 @@ class Site:
         while source is not None and source.op in ("Flatten", "Reshape", "Squeeze", "Unsqueeze"):
             source = source.inputs[0].producer
         self.require(
-            source is None or source.op != "DequantizeLinear",
+            source is None or source.op != "DequantizeLinear" or not self.run.keeps_quantised,
             "it changes nothing, but runtimes match its quantised group by it",
         )
         return x

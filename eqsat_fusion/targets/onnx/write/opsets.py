@@ -16,6 +16,7 @@ from eqsat_fusion.frontends.onnx.limits import OLDEST_OPSET
 from eqsat_fusion.ir.dims import Shape, Symbolic
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.types import FLOAT64
+from eqsat_fusion.targets.onnx.write.quantised import granularity
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 DIALECTS = ("standard", "onnxruntime")
@@ -215,6 +216,8 @@ def _attributes_need(node: Node) -> int:
             return 11
         case "BatchNormalization" if len(node.inputs) == 3:
             return 14
+        case "QuantizeLinear" | "DequantizeLinear" if settings := granularity(node)[1]:
+            return 21 if "block_size" in settings else 13
         case "GroupNormalization":
             return 21
     return OLDEST_OPSET

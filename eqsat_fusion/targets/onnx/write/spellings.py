@@ -29,6 +29,7 @@ from eqsat_fusion.targets.onnx.write.opsets import (
     is_written_in_parts,
     trailing,
 )
+from eqsat_fusion.targets.onnx.write.quantised import granularity, laid_out
 
 Spelling: TypeAlias = Callable[[Emitter, Node], str]
 _TO_THE_END = 2**63 - 1
@@ -109,6 +110,16 @@ def _attention(out: Emitter, node: Node) -> str:
 @_spells("Cast")
 def _cast(out: Emitter, node: Node) -> str:
     return out.emit("Cast", *node.inputs, to=onnx_dtype(node.attrs["to"]))
+
+
+@_spells("QuantizeLinear", "DequantizeLinear")
+def _quantisation(out: Emitter, node: Node) -> str:
+    shape, attrs = granularity(node)
+    parameters = (
+        _expanded(out, node, lambda _, *operands, at=at: laid_out(operands[at], shape))
+        for at in range(1, len(node.inputs))
+    )
+    return out.emit(node.op, node.inputs[0], *parameters, **attrs)
 
 
 @_spells("Max", "Min")
