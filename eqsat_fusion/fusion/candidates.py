@@ -205,6 +205,7 @@ class Enumeration:
             return 0
         forms, inside = self.forms, cut.nodes.keys()
         shared = forms.shared.intersection(inside) - {cut.root.eclass}
+        shared = {each for each in shared if not forms.is_parameter(each)}
         return sum(forms.is_needed(each) and not forms.readers[each] <= inside for each in shared)
 
     def _is_forced(self, cut: Cut) -> bool:

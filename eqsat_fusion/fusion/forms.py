@@ -37,8 +37,8 @@ def is_alias(node: ENode) -> bool:
 
 
 def is_statistics(node: ENode) -> bool:
-    """By name: rules split this half off a norm, and the other half reads its operand again."""
-    return node.op == "Moments"
+    """By name: the first half of a norm or a quantisation, whose second reads the operand again."""
+    return node.op in ("Moments", "DynamicRange")
 
 
 class Forms:
@@ -86,6 +86,10 @@ class Forms:
     def is_needed(self, eclass: int) -> bool:
         """Whether the shortest program computes this class."""
         return eclass in self._shortest
+
+    def is_parameter(self, eclass: int) -> bool:
+        """Whether it is one number, such as a scale, which costs nothing to compute again."""
+        return all(size == 1 for size in self.snapshot.classes[eclass].type.shape)
 
     def unlike(self, other: Forms) -> set[int]:
         """The classes whose nodes or readers differ there, and those that close a cycle."""
