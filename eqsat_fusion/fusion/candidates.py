@@ -205,8 +205,8 @@ class Enumeration:
             return 0
         forms, inside = self.forms, cut.nodes.keys()
         shared = forms.shared.intersection(inside) - {cut.root.eclass}
-        shared = {each for each in shared if not forms.is_parameter(each)}
-        return sum(forms.is_needed(each) and not forms.readers[each] <= inside for each in shared)
+        leaked = (each for each in shared if forms.is_needed(each) and not forms.is_parameter(each))
+        return sum(not forms.readers[each] <= inside for each in leaked)
 
     def _is_forced(self, cut: Cut) -> bool:
         """Whether all that it holds beside its root may not be stored."""

@@ -174,7 +174,9 @@ def _operands(
         for loop, axis, step in moves:
             shape[loop] = len(loops[loop])
             strides[loop] += step * x.strides[axis]
-        views.append(as_strided(x[(*origin, ...)], shape, strides))
+        # numpy's array interface, which this goes through, has no name for a float of one byte.
+        plain = x.view("u1") if x.itemsize == 1 else x
+        views.append(as_strided(plain[(*origin, ...)], shape, strides).view(x.dtype))
     return views
 
 

@@ -228,3 +228,14 @@ def recoverable(terms: Terms, q: int, scale: int) -> int:
     require(terms[q].type.dtype in WHOLE_LEVELS, "the levels are not small whole numbers")
     positive(terms, scale)
     return q
+
+
+@function(TENSOR)
+def never_empty(terms: Terms, pool: int) -> int:
+    """A pool, if each window holds an element: no level stands for the −∞ of the border."""
+    require(not terms.is_constant(pool), "the pool is of weights")
+    attrs = terms[pool].attrs
+    axes = zip(*(attrs[key] for key in ("kernel", "dilations", "before", "after")), strict=True)
+    is_filled = all(max(pads) < (width if step == 1 else 1) for width, step, *pads in axes)
+    require(is_filled, "a window may lie wholly in the padding")
+    return pool

@@ -12,7 +12,7 @@ from eqsat_fusion.ir.ops import tensor_math
 from eqsat_fusion.ir.ops.elementwise import define_elementwise
 from eqsat_fusion.ir.ops.reductions import define_statistics
 from eqsat_fusion.ir.ops.spec import REQUIRED
-from eqsat_fusion.ir.types import FLOAT32, HALVES, INT32, NARROW, NIBBLES, Attrs, TensorType
+from eqsat_fusion.ir.types import FLOAT32, FLOATS, HALVES, INT32, NARROW, NIBBLES, Attrs, TensorType
 from eqsat_fusion.kernel.description import Reducer, State
 
 BYTES = (np.dtype("int8"), np.dtype("uint8"))
@@ -44,7 +44,7 @@ def _quantised_type(
     values: tuple[np.dtype, ...], attrs: Attrs, x: TensorType, scale: TensorType, zero: TensorType
 ) -> np.dtype:
     require_dtype("input", x, values)
-    require_dtype("scale", scale, SCALES)
+    require_dtype("scale", scale, FLOATS)
     require_dtype("zero point", zero, LEVELS)
     require_dtype("zero point", zero, (np.dtype(attrs["to"]),))
     return zero.dtype
@@ -52,7 +52,7 @@ def _quantised_type(
 
 def _dequantised_type(_: Attrs, q: TensorType, scale: TensorType, *zero: TensorType) -> np.dtype:
     require_dtype("input", q, (*LEVELS, INT32))
-    require_dtype("scale", scale, SCALES)
+    require_dtype("scale", scale, FLOATS)
     for each in zero:  # some 4-bit formats have zero points between the levels
         require_dtype("zero point", each, (q.dtype, scale.dtype))
     return scale.dtype
@@ -69,7 +69,7 @@ define_elementwise(
     3,
     3,
     lambda m, a, x, scale, zero: _level(m, a, m.cast(x, "float32") / scale, zero),
-    functools.partial(_quantised_type, (*SCALES, INT32)),
+    functools.partial(_quantised_type, (*FLOATS, INT32)),
     {"to": REQUIRED},
     is_quantised=True,
 )

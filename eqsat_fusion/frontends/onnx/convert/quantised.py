@@ -13,7 +13,7 @@ from eqsat_fusion.ir.dims import Symbolic, conflict
 from eqsat_fusion.ir.ops.quantised import BYTES, LEVELS
 from eqsat_fusion.ir.quantisation import along_axis, check_scale, in_blocks
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOAT8S, FLOAT32
+from eqsat_fusion.ir.types import FLOAT8S, FLOAT32, INT32
 
 
 def zero_point(site: Site, index: int, dtype: np.dtype) -> Tensor:
@@ -53,6 +53,8 @@ def _dequantise(site: Site) -> Tensor:
     check_scale(scale)
     if zero and zero[0].dtype != site.x.dtype:
         raise Error(f"its zero point is {zero[0].dtype}, and must be {site.x.dtype} like its input")
+    if site.x.constant is None and site.x.dtype != INT32:  # so that rules can compare it
+        zero = [zero_point(site, 2, site.x.dtype)]
     asked = site.attrs.get("output_dtype")
     dtype = numpy_dtype(asked) if asked else scale.dtype
     scale = scale if dtype == scale.dtype else site.cast(scale, FLOAT32)
