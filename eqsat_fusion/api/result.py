@@ -112,7 +112,7 @@ class Result(Outcome, Drawable):
 
     def compile(self, threads: int | None = None) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         """The same plan as native code."""
-        return compile_plan(self.plan, threads)
+        return compile_plan(self.plan, threads, self.saturated.settings.math)
 
     @no_full_collections()
     def _runtime_graph(self, opset: Opset, dialect: str) -> Graph:

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         saturated, model = result.saturated, result.saturated.model
         log.info("compiling the fused plan")
         started = time.perf_counter()
-        fused = compile_plan(result.plan, threads)
+        fused = compile_plan(result.plan, threads, saturated.settings.math)
         compile_seconds = time.perf_counter() - started
         graph = saturated.graph
         comparison = check_runner(model, graph, fused, given, arguments.tolerance)
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         log.info("compiling the unfused plan")
         runners: dict[str, Runner] = {
             "fused": fused,
-            "unfused": compile_plan(result.baseline_plan, threads),
+            "unfused": compile_plan(result.baseline_plan, threads, saturated.settings.math),
         }
         notes = [f"compiled in {compile_seconds:.1f} s"]
         try:

@@ -19,6 +19,7 @@ class Core(NamedTuple):
     cache_bytes: int  # of level 2
     # Whether a non-temporal prefetch, Halide's only kind, lasts beyond the first cache level.
     keeps_prefetches: bool
+    has_vnni: bool = False  # one instruction adds four products of bytes to each 32-bit lane
 
 
 def _start_of(path: str) -> str:
@@ -37,7 +38,9 @@ def host_core() -> Core:
     is_amd = "AuthenticAMD" in _start_of("/proc/cpuinfo")
     vector_bytes = 64 if FEATURES.get("AVX512_SKX") else 32 if FEATURES.get("AVX") else 16
     registers = 32 if vector_bytes == 64 or FEATURES.get("ASIMD") else 16
-    return Core(vector_bytes, registers, cache_bytes or USUAL_CACHE_BYTES, is_amd)
+    # Halide uses VNNI only on the processors that also have bfloat16.
+    has_vnni = all(FEATURES.get(name) for name in ("AVX512_ICL", "AVX512VNNI", "AVX512BF16"))
+    return Core(vector_bytes, registers, cache_bytes or USUAL_CACHE_BYTES, is_amd, has_vnni)
 
 
 def host_description() -> dict[str, Any]:

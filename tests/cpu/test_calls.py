@@ -174,6 +174,7 @@ def test_the_command_without_onnxruntime(monkeypatch, capsys):
 def test_the_command_fails_on_wrong_values(monkeypatch):
     monkeypatch.setattr("eqsat_fusion.cli.run.TIMING_SECONDS", 0)
     monkeypatch.setattr(
-        "eqsat_fusion.targets.cpu.schedule.packing.Packing.fill", lambda _, out, __: out.fill(1)
+        "eqsat_fusion.targets.cpu.schedule.packing.Packing.packed",
+        lambda self, _: np.ones(self.shape),
     )
     assert main(["run", "matmul_relu"]) == 1

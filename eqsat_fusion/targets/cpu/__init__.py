@@ -28,9 +28,11 @@ def checked_threads(threads: int | None) -> int:
     return int(threads)
 
 
-def compile_plan(plan: Plan, threads: int | None = None) -> NativeProgram:
+def compile_plan(
+    plan: Plan, threads: int | None = None, math: str = "reassociate"
+) -> NativeProgram:
     threads = checked_threads(threads)
     import_extra("halide", "cpu")
     from eqsat_fusion.targets.cpu.runtime.program import NativeProgram
 
-    return NativeProgram(plan, threads)
+    return NativeProgram(plan, threads, is_exact=math == "exact")

@@ -7,8 +7,15 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from eqsat_fusion.ir.types import BOOL, FLOAT64, HALVES, INT64, widened
-from eqsat_fusion.targets.cpu.codegen.values import Value, as_bits, halide_type, stored_dtype
+from eqsat_fusion.ir.types import BOOL, FLOAT64, INT64
+from eqsat_fusion.targets.cpu.codegen.values import (
+    ENCODED,
+    Value,
+    as_bits,
+    halide_type,
+    stored_dtype,
+)
+from eqsat_fusion.targets.cpu.rewrite.forms import held
 
 # Powers up to this one are multiplied out.
 SMALL_POWER = 8
@@ -43,10 +50,15 @@ class Arithmetic:
 
     def rounded(self, x: Value, dtype: np.dtype) -> Value:
         """To the precision of `dtype`, as if stored and loaded."""
-        if dtype not in HALVES:
+        if dtype not in ENCODED:
             return x
-        stored = self.bind(Value(self.bind(x).stored(dtype), stored_dtype(dtype)))
-        return Value.loaded(stored.expr, dtype)
+        x = self.guarded(self.bind(x), dtype)
+        stored = self.bind(Value(x.stored(dtype), stored_dtype(dtype)))
+        return self.guarded(Value.loaded(stored.expr, dtype), dtype)
+
+    def guarded(self, x: Value, dtype: np.dtype) -> Value:
+        """Halide takes its float16 casts never to give NaN, and merges them with other casts."""
+        return self.opaque(x) if dtype.name == "float16" else x
 
     def constant(self, number: Any, dtype: np.dtype) -> Value:
         return Value.of(number, dtype)
@@ -99,7 +111,7 @@ class Arithmetic:
         return self.builtin(hl.sqrt, x)
 
     def cast(self, x: Value, dtype: Any) -> Value:
-        target = widened(np.dtype(dtype))
+        target = held(np.dtype(dtype))
         if target == x.dtype:
             return x
         if target == BOOL:

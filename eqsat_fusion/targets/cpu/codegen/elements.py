@@ -10,14 +10,14 @@ from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import INT64, widened
+from eqsat_fusion.ir.types import INT64, bits
 from eqsat_fusion.kernel.description import WHOLE, AccessMap
 from eqsat_fusion.targets.cpu.codegen.functions import Math
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
-from eqsat_fusion.targets.cpu.schedule.packing import Packing
+from eqsat_fusion.targets.cpu.schedule.packing import NIBBLES_IN_A_WORD, WORD, Packing
 
 Index: TypeAlias = Sequence[Any]  # an expression or a number for each axis
 
@@ -28,15 +28,32 @@ class Argument(NamedTuple):
     base: Tensor
     packing: Packing | None = None
     is_prefetched: bool = False  # the same buffer under a second name
+    is_in_words: bool = False  # a constant of 4 bits, eight elements to a word
 
     @property
     def dtype(self) -> np.dtype:
-        return widened(self.base.dtype) if self.packing else self.base.dtype
+        return WORD if self.is_in_words else self.base.dtype
+
+
+class TilePosition(NamedTuple):
+    """One element of a stage, by its place in the loops."""
+
+    lane: Any
+    vector: Any
+    row: Any
+    tile: Any
+    panel: Any
+    outer: tuple[Any, ...]
+
+    @property
+    def variables(self) -> list[Any]:
+        return [*self[:-1], *self.outer]
 
 
 def position(view: Strided, index: Index) -> Any:
     steps = zip(index, view.shape, view.strides, strict=True)
-    return sum((at * stride for at, size, stride in steps if size > 1 and stride), view.offset)
+    terms = [at if step == 1 else at * step for at, size, step in steps if size > 1 and step]
+    return terms[0] if len(terms) == 1 and not view.offset else sum(terms, view.offset)
 
 
 class Sources:
@@ -49,11 +66,18 @@ class Sources:
         self.funcs: dict[Tensor, Any] = {}
         self.zero = hl.Param(hl.UInt(8))
 
-    def load(self, argument: Argument, view: Strided, index: Index) -> Value:
+    def buffer(self, argument: Argument) -> Any:
         if argument not in self.buffers:
             self.buffers[argument] = hl.ImageParam(halide_type(stored_dtype(argument.dtype)), 1)
             self.buffers[argument].dim(0).set_min(0)
-        return Value.loaded(self.buffers[argument][hl.i32(position(view, index))], argument.dtype)
+        return self.buffers[argument]
+
+    def load(self, argument: Argument, view: Strided, index: Index) -> Value:
+        buffer, at = self.buffer(argument), hl.i32(position(view, index))
+        if not argument.is_in_words:
+            return Value.loaded(buffer[at], argument.dtype)
+        word, place = buffer[at // NIBBLES_IN_A_WORD], at % NIBBLES_IN_A_WORD
+        return Value.loaded(word >> hl.u32(4 * place), argument.base.dtype)
 
     def arguments_of(self, tensor: Tensor, index: Index) -> list[Any]:
         """A stage's Func has the tensor's long axes, innermost first."""
@@ -77,17 +101,25 @@ class Elements:
             self._known[key] = self._new(tensor, index)
         return self._known[key]
 
+    def load(self, tensor: Tensor, index: Index) -> Value:
+        layouts = self.sources.layouts
+        is_in_words = bits(tensor.dtype) == 4 and layouts.is_constant(tensor)
+        argument = Argument(base_of(tensor), is_in_words=is_in_words)
+        value = self.sources.load(argument, layouts.view(tensor), index)
+        return self.math.guarded(value, tensor.dtype)
+
     def _new(self, tensor: Tensor, index: Index) -> Value:
         base, sources = base_of(tensor), self.sources
         if base.constant is not None and base.type.size == 1:
             return Value.of(base.constant.value().reshape(()), base.dtype)
         if base.producer is None or base in sources.stored:
-            return sources.load(Argument(base), sources.layouts.view(tensor), index)
+            return self.load(tensor, index)
         if is_view(tensor):
             return self.at(base, [position(view, index) for view in coordinates(tensor) or ()])
         if tensor in sources.funcs:
             arguments = [hl.i32(at) for at in sources.arguments_of(tensor, index)]
-            return Value.loaded(sources.funcs[tensor][arguments], tensor.dtype)
+            value = Value.loaded(sources.funcs[tensor][arguments], tensor.dtype)
+            return self.math.guarded(value, tensor.dtype)
         node = tensor.producer
         if is_concat(node):
             value = self._concatenated(node, index)

@@ -16,6 +16,9 @@ from eqsat_fusion.targets.cpu.codegen.nests import StageFunc
 from eqsat_fusion.targets.cpu.rewrite.basics import in_basic_ops
 from eqsat_fusion.targets.cpu.rewrite.blocking import in_row_blocks
 from eqsat_fusion.targets.cpu.rewrite.cropping import cropped
+from eqsat_fusion.targets.cpu.rewrite.dequantising import with_blocks_as_windows
+from eqsat_fusion.targets.cpu.rewrite.dots import in_dot_products
+from eqsat_fusion.targets.cpu.rewrite.halves import in_single_precision
 from eqsat_fusion.targets.cpu.rewrite.narrowing import narrowed
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, with_views_last
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, Port
@@ -45,11 +48,15 @@ class CompiledKernel(NamedTuple):
     pipelines: tuple[Pipeline, ...]
 
 
-def compile_kernel(graph: Graph, ports: Sequence[Port], threads: int) -> CompiledKernel:
+def compile_kernel(
+    graph: Graph, ports: Sequence[Port], threads: int, is_exact: bool
+) -> CompiledKernel:
+    core = host_core()
+    graph = in_dot_products(with_blocks_as_windows(in_single_precision(graph, is_exact)), core)
     for rewrite in (in_basic_ops, narrowed, cropped, in_row_blocks, with_views_last):
         graph = rewrite(graph)
     layouts = Layouts(graph, ports)
-    nodes, core = layouts.graph.live_nodes(), host_core()
+    nodes = layouts.graph.live_nodes()
     tensors = [tensor for node in nodes for tensor in (*node.inputs, node.output)]
     for tensor in tensors:
         if tensor.type.size > MOST_ELEMENTS:
@@ -59,7 +66,7 @@ def compile_kernel(graph: Graph, ports: Sequence[Port], threads: int) -> Compile
     if max(reach, default=0) > MOST_ELEMENTS // 2:
         target = target.with_feature(hl.TargetFeature.LargeBuffers)
     stages = cut_into_stages(layouts)
-    tiles = {stage: choose_tile(stage, layouts, core, threads) for stage in stages}
+    tiles = {stage: choose_tile(stage, layouts, core, threads, is_exact) for stage in stages}
     places = place_stages(stages, nodes, tiles, core)
 
     def root(stage: Stage) -> Stage:

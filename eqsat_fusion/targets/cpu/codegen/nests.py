@@ -11,8 +11,9 @@ import halide as hl
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, clamped
-from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, TilePosition, schedule_tile
+from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, TilePosition, clamped
+from eqsat_fusion.targets.cpu.codegen.products import Product
+from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, Level, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
@@ -88,14 +89,15 @@ class StageFunc:
         point = TilePosition(
             hl.Var(), hl.Var(), hl.Var(), hl.Var(), hl.Var(), tuple(outer.values())
         )
-        elements, accumulators = Elements(self.sources, point.variables), []
+        elements, accumulators = Elements(self.sources, point.variables), {}
         # Halide may start a strided window before the first row, and must not read there.
         safe = tuple(clamped(variable, sizes[axis]) for axis, variable in outer.items())
         inside, index = indices(point._replace(outer=safe) if self.slides else point)
         if anchor is not None and part is not result:
             elements.assume(anchor.output, index, elements.at(part, inside))
         elif anchor is not None:
-            total = Accumulator(anchor, tile, self.sources, point, index)
+            kind = Product if anchor.description.is_sum_of_products else Accumulator
+            total = kind(anchor, tile, self.sources, point, index)
             elements.assume(anchor.output, index, total.value)
             accumulators = total.funcs
         body = hl.Func()
@@ -117,8 +119,6 @@ class StageFunc:
         self._updates += 1
         update.reorder(*step[:3], *(loops[loop] for loop in inside_out))
         schedule_tile(update, columns.width, *step[:3])
-        for accumulator in accumulators:
-            accumulator.compute_at(self.func, loops[inside_out[0]])
         shared = tile.parallel
         is_large = part.type.size >= SMALLEST_SHARED_PART * result.type.size
         if shared is not None and self.threads > 1 and is_large:
@@ -130,3 +130,10 @@ class StageFunc:
             )
             update.parallel(self._task)
         update.never_partition_all()
+        for func, level in accumulators.items():
+            if level is Level.ROOT:
+                func.compute_root()
+            elif level is Level.TILE:
+                func.compute_at(self.func, loops[inside_out[0]])
+            else:
+                self.allocate_once(func.compute_at(self.func, loops[PANELS]))

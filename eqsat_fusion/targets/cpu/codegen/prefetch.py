@@ -28,11 +28,11 @@ class Prefetch:
         self, sources: Sources, weights: Argument, index: Sequence[Any], done: Any, passes: int
     ) -> None:
         assert weights.packing is not None
-        panels, *steps, vectors, lanes = weights.packing.shape
-        depth, width = math.prod(steps), vectors * lanes
+        panels, *steps, vectors, lanes, terms = weights.packing.shape
+        depth, width = math.prod(steps), vectors * lanes * terms
         pace = min(ceil_div(width, passes), LINE_BYTES // weights.dtype.itemsize)
         start = index[0] * (depth * width) + hl.min(done * (depth * pace), depth * (width - pace))
-        at = start + position(Strided.dense(steps), index[1:-2]) * pace
+        at = start + position(Strided.dense(steps), index[1:-3]) * pace
         again = weights._replace(is_prefetched=True)
         self._read = sources.load(again, Strided.dense([panels * depth * width]), [at])
         self._buffer = sources.buffers[again]

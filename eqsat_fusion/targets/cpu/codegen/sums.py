@@ -1,8 +1,9 @@
-"""Accumulators: the products, windows and reductions, held in registers for one tile."""
+"""Accumulators: the sums of windows, reductions and products, held in registers for one tile."""
 
+import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import halide as hl
 
@@ -10,22 +11,20 @@ from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.ir.types import INT64, widened
+from eqsat_fusion.ir.types import INT64
 from eqsat_fusion.kernel.description import State, as_state, typed
 from eqsat_fusion.targets.cpu.codegen.elements import (
-    Argument,
     Elements,
     Index,
     Sources,
+    TilePosition,
     operand_indices,
     position,
 )
 from eqsat_fusion.targets.cpu.codegen.functions import Math
-from eqsat_fusion.targets.cpu.codegen.prefetch import Prefetch
 from eqsat_fusion.targets.cpu.codegen.values import Value
-from eqsat_fusion.targets.cpu.rewrite.views import base_of
-from eqsat_fusion.targets.cpu.schedule.packing import Packing
-from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, RegisterTile, inside_panels
+from eqsat_fusion.targets.cpu.rewrite.forms import held
+from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, RegisterTile
 
 # Of all a tile's sums together. With more, their shared operands spill out of the registers.
 MOST_UNROLLED_TERMS = 128
@@ -35,23 +34,16 @@ LONGEST_FLOAT32_SUM = 2048
 LONGEST_FLOAT32_PRODUCT = 1 << 15  # far past real layers, since float64 halves the speed
 
 
-class TilePosition(NamedTuple):
-    """One element of a stage, by its place in the loops."""
+class Level(enum.Enum):
+    """How often a Func is computed: for each tile, each panel of the weights, or once."""
 
-    lane: Any
-    vector: Any
-    row: Any
-    tile: Any
-    panel: Any
-    outer: tuple[Any, ...]
-
-    @property
-    def variables(self) -> list[Any]:
-        return [*self[:-1], *self.outer]
+    TILE = enum.auto()
+    PANEL = enum.auto()
+    ROOT = enum.auto()
 
 
 class Accumulator:
-    """An anchor's element at `index`, as `value`. `funcs` are to be computed for each tile."""
+    """An anchor's element at `index`, as `value`. The stage's loops must compute `funcs`."""
 
     def __init__(
         self, node: Node, tile: RegisterTile, sources: Sources, point: TilePosition, index: Index
@@ -59,13 +51,12 @@ class Accumulator:
         self.node, self.tile, self.sources = node, tile, sources
         self.point, self.index = point, index
         self.math = Math(point.variables, sources.zero)
-        self.funcs: list[Any] = []
-        self._prefetch: Prefetch | None = None
+        self.funcs: dict[Any, Level] = {}
         self.description = description = node.description
         assert description.reducer is not None
         self.reducer, self.axes = description.reducer, self._loop_order()
         extents = [description.extents[axis] for axis in self.axes] or [1]
-        operands = [widened(x.dtype) for x in node.inputs]
+        operands = [held(x.dtype) for x in node.inputs]
         self.dtypes = self.reducer.dtypes(*operands, in_float64=self._is_too_long(extents))
         state = self._across_lanes(extents) if tile.summed_lanes else self._in_tile(extents)
         state = tuple(
@@ -97,18 +88,24 @@ class Accumulator:
     def _in_tile(self, extents: Sequence[int]) -> State:
         point = self.point
         func, steps = self._accumulate(point.variables, extents, self._term)
-        func.update().reorder(point.lane, point.vector, point.row, *steps)
+        self._schedule_sums(func, [], steps)
+        self._schedule_steps(func.update(), steps, extents)
+        return self._state(func[point.variables])
+
+    def _schedule_sums(self, func: Any, inside: Sequence[Any], steps: Sequence[Any]) -> None:
+        """The tile is unrolled within the `steps`."""
+        lane, vector, row = self.point[:3]
+        func.update().reorder(*inside, lane, vector, row, *steps)
         for stage in (func, func.update()):
-            schedule_tile(stage, self.tile.columns.width, point.lane, point.vector, point.row)
-        if self._prefetch is not None:
-            self._prefetch.schedule(func.update(), steps[0])
+            schedule_tile(stage, self.tile.columns.width, lane, vector, row)
+
+    def _schedule_steps(self, update: Any, steps: Sequence[Any], extents: Sequence[int]) -> None:
         tile_size = self.tile.columns.runs * self.tile.rows.runs
         for count, step in enumerate(steps, 1):
             if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
-                func.update().unroll(step)
+                update.unroll(step)
             elif count == 1:
-                func.update().unroll(step, max(n for n in UNROLLED_STEPS if extents[0] % n == 0))
-        return self._state(func[point.variables])
+                update.unroll(step, max(n for n in UNROLLED_STEPS if extents[0] % n == 0))
 
     def _across_lanes(self, extents: Sequence[int]) -> State:
         """Each lane takes its share of a row. Then the vector is folded in half, down to one."""
@@ -131,7 +128,7 @@ class Accumulator:
             func = hl.Func()
             func[[lane, *rest]] = self._combined(*halves)
             if width > 1:
-                self.funcs.append(func.bound(lane, 0, width).vectorize(lane))
+                self.funcs[func.bound(lane, 0, width).vectorize(lane)] = Level.TILE
         return self._state(func[[hl.i32(0), *rest]])
 
     def _accumulate(
@@ -146,7 +143,7 @@ class Accumulator:
         steps = [domain[number] for number in range(len(extents))]
         func[variables] = _definition([value.expr for value in self._start()])
         func[variables] = self._combined(func[variables], terms[[*variables, *steps]])
-        self.funcs.append(func)
+        self.funcs[func] = Level.TILE
         return func, steps
 
     def _start(self) -> State:
@@ -172,14 +169,6 @@ class Accumulator:
         along = dict(zip(self.axes, steps, strict=False))
         steps = [along.get(axis, 0) for axis in range(len(description.extents))]
         indices = operand_indices(node, self.index, steps)
-        if description.is_sum_of_products:
-            for axis, access in enumerate(description.maps[0]):
-                if access.group > 1 and access.axis == self.tile.columns.axis:
-                    # A vector lies within one group, so its first lane says which.
-                    first = hl.i32(self.index[access.axis or 0] - self.point.lane)
-                    indices[0][axis] = access.index(first, steps[access.reduced or 0])
-            weight = self._weight(elements, indices[1])
-            return (m.cast(elements.at(node.inputs[0], indices[0]) * weight, self.dtypes[0]),)
         operands = [*map(elements.at, node.inputs, indices)]
         if description.is_indexed:
             operands.append(Value(position(Strided.dense(description.extents), steps), INT64))
@@ -188,28 +177,6 @@ class Accumulator:
             m.bind(m.cast(x, dtype) if isinstance(x, Value) else Value.of(x, dtype))
             for x, dtype in term
         )
-
-    def _weight(self, elements: Elements, at: Index) -> Value:
-        """The right factor. A constant one is packed, in the order in which the loops read it."""
-        weights, columns, layouts = self.node.inputs[1], self.tile.columns, self.sources.layouts
-        maps = self.description.maps[1]
-        axis = next((a for a, access in enumerate(maps) if access.axis == columns.axis), None)
-        if columns.axis is None or axis is None or not layouts.is_constant(weights):
-            return elements.at(weights, at)
-        depths = [-1 if access.reduced is None else access.reduced for access in maps]
-        others = sorted(set(range(len(maps))) - {axis}, key=lambda other: (depths[other], other))
-        packing = Packing(layouts.view(weights), columns._replace(axis=axis), tuple(others))
-        index = packing.locate(at, self.point.panel, self.point.vector, self.point.lane)
-        argument = Argument(base_of(weights), packing)
-        weight = self.sources.load(argument, Strided.dense(packing.shape), index)
-        if self.tile.prefetches:
-            counters = dict(zip(self.tile.axes, self.point.outer, strict=True))
-            done, passes = 0, 1
-            for loop, extent in inside_panels(self.tile.loops).items():
-                done, passes = done * extent + counters.get(loop, self.point.tile), passes * extent
-            self._prefetch = Prefetch(self.sources, argument, index, done, passes)
-            weight = self._prefetch.beside(weight)
-        return weight
 
 
 def _definition(values: list[Any]) -> Any:

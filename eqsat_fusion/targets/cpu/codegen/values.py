@@ -1,7 +1,7 @@
 """One element of a tensor as a Halide expression, with numpy's operators.
 
 Halide's own arithmetic assumes that there are no NaNs and no signed overflow. Here floats are
-strict and integers wrap. Half precision is held as float32.
+strict and integers wrap. Small floats are held as float32, and 4-bit integers as bytes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,11 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from eqsat_fusion.ir.types import BOOL, FLOAT32, HALVES, widened
+from eqsat_fusion.ir.types import BOOL, HALVES, NARROW
+from eqsat_fusion.targets.cpu.codegen.formats import decoded, encoded
+from eqsat_fusion.targets.cpu.rewrite.forms import held
+
+ENCODED = (*HALVES, *NARROW)
 
 
 @functools.cache
@@ -22,7 +26,7 @@ def stored_dtype(dtype: np.dtype) -> np.dtype:
     """The type that Halide sees in a buffer of `dtype`."""
     if dtype.name == "uint64":
         return np.dtype("Q")  # the one of its two spellings that the bindings know
-    return np.dtype(f"u{dtype.itemsize}") if dtype in (BOOL, *HALVES) else dtype
+    return np.dtype(f"u{dtype.itemsize}") if dtype in (BOOL, *ENCODED) else dtype
 
 
 def halide_type(dtype: np.dtype) -> Any:
@@ -44,26 +48,6 @@ def literal(number: Any, dtype: np.dtype) -> Any:
     for shift in range(16, 8 * dtype.itemsize, 16):
         expr = expr | (hl.cast(word, bits >> shift & 0xFFFF) << hl.cast(word, shift))
     return expr != 0 if dtype == BOOL else hl.reinterpret(halide_type(dtype), expr)
-
-
-def _float16_bits(single: Any) -> Any:
-    """Halide's cast may call a library function that its runtime lacks."""
-    bits = as_bits(single)
-    size = bits & 0x7FFFFFFF
-    # Adding a half leaves a subnormal result in the low bits, rounded.
-    subnormal = as_bits(hl.strict_float(hl.reinterpret(hl.Float(32), size) + hl.f32(0.5)))
-    normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
-    number = hl.select(size < 113 << 23, subnormal & 0x7FF, hl.min(normal, hl.u32(0x7C00)))
-    return hl.u16(hl.select(size > 0x7F800000, hl.u32(0x7E00), number) | (bits >> 31 << 15))
-
-
-def _from_float16_bits(bits: Any) -> Any:
-    """Halide's cast takes its result never to be NaN."""
-    size = bits & 0x7FFF
-    subnormal = as_bits(hl.f32(hl.i32(size)) * hl.f32(2.0**-24))
-    normal = (size << 13) + hl.select(size < 0x7C00, hl.u32(112 << 23), hl.u32(224 << 23))
-    magnitude = hl.select(size < 0x400, subnormal, normal)
-    return hl.reinterpret(hl.Float(32), magnitude | (bits >> 15 << 31))
 
 
 def _arithmetic(apply: Callable[..., Any], reflected: bool = False) -> Callable[..., Value]:
@@ -96,26 +80,19 @@ class Value:
 
     @classmethod
     def of(cls, number: Any, dtype: np.dtype) -> Value:
-        return cls(literal(number, widened(dtype)), widened(dtype), number)
+        return cls(literal(number, held(dtype)), held(dtype), number)
 
     @classmethod
     def loaded(cls, stored: Any, dtype: np.dtype) -> Value:
-        if dtype.name == "float16":
-            stored = _from_float16_bits(hl.u32(stored))
-        elif dtype in HALVES:
-            stored = hl.reinterpret(hl.Float(32), hl.u32(stored) << 16)
-        return cls(stored != 0 if dtype == BOOL else stored, widened(dtype))
+        if dtype in ENCODED:
+            stored = decoded(stored, dtype)
+        return cls(stored != 0 if dtype == BOOL else stored, held(dtype))
 
     def stored(self, dtype: np.dtype) -> Any:
         """What a buffer of `dtype` holds for this element."""
-        if dtype not in HALVES:
-            return hl.u8(self.expr) if dtype == BOOL else self.expr
-        single = self.expr if self.dtype == FLOAT32 else hl.f32(self.expr)
-        if dtype.name == "float16":
-            return _float16_bits(single)
-        bits = as_bits(single)
-        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return hl.u16(hl.select(single == single, nearest_even, hl.u32(0x7FC0)))
+        if dtype in ENCODED:
+            return encoded(self.expr, dtype)
+        return hl.u8(self.expr) if dtype == BOOL else self.expr
 
     def lift(self, other: Any) -> Value:
         return other if isinstance(other, Value) else Value.of(other, self.dtype)

@@ -23,7 +23,7 @@ from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor, copied
 from eqsat_fusion.ir.types import widened
 from eqsat_fusion.kernel.description import typed
-from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, permutation
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_integer_product, permutation
 
 MOST_PHASES = 16  # of a ConvTranspose; each is a loop nest to compile
 
@@ -102,18 +102,22 @@ def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     return parts[0].apply("Concat", *parts[1:], axis=axis) if parts[1:] else parts[0]
 
 
+def padded_axis(x: Tensor, axis: int, low: int, high: int, value: Any) -> Tensor:
+    sizes = x.type.sizes
+    length = sizes[axis] + low + high
+    first, last = (min(max(end, 0), length) for end in (low, low + sizes[axis]))
+    parts = [
+        _filled(x, value, (*sizes[:axis], size, *sizes[axis + 1 :]))
+        for size in (first, length - last)
+    ]
+    parts.insert(1, x[(slice(None),) * axis + (slice(first - low, last - low),)])
+    return _joined([part for part in parts if part.type.size], axis)
+
+
 def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: Any) -> Tensor:
     """Pads the last axes."""
     for axis, (low, high) in enumerate(zip(before, after, strict=True), x.ndim - len(before)):
-        sizes = x.type.sizes
-        length = sizes[axis] + low + high
-        first, last = (min(max(end, 0), length) for end in (low, low + sizes[axis]))
-        parts = [
-            _filled(x, value, (*sizes[:axis], size, *sizes[axis + 1 :]))
-            for size in (first, length - last)
-        ]
-        parts.insert(1, x[(slice(None),) * axis + (slice(first - low, last - low),)])
-        x = _joined([part for part in parts if part.type.size], axis)
+        x = padded_axis(x, axis, low, high, value)
     return x
 
 
@@ -230,9 +234,11 @@ def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     last, columns, view = b.ndim - 1, b.type.sizes[-1], b.producer
     is_transposed = view is not None and (permutation(view) or [])[-1:] == [last - 1]
     is_read_once = node.output.type.size * a.type.sizes[-1] == b.type.size
-    if columns > 1 and not (is_transposed and is_read_once):
-        return (a @ b).reshape(node.output.shape)
-    terms = _wide(a) * _wide(b.transpose(*range(last - 1), last, last - 1))
+    is_dotted = is_integer_product(node)  # which is faster from packed weights
+    if columns > 1 and (is_dotted or not (is_transposed and is_read_once)):
+        return a.apply(node.op, b).reshape(node.output.shape)
+    dtype = widened(node.output.dtype)
+    terms = a.astype(dtype) * b.transpose(*range(last - 1), last, last - 1).astype(dtype)
     return terms.apply("ReduceSum", axes=(terms.ndim - 1,)).reshape(node.output.shape)
 
 
@@ -241,7 +247,9 @@ REWRITES: dict[str, Callable[..., Tensor]] = {
     "Pad": _pad,
     "Resize": _resize,
     "MatMul": _matmul,
+    "MatMulInteger": _matmul,
     "Conv": _unpadded,
+    "ConvInteger": _unpadded,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _unpadded,
     "AveragePool": _average_pool,

@@ -32,7 +32,7 @@ def in_row_blocks(graph: Graph) -> Graph:
         if not _goes_by_rows(node, rows):
             return x.apply(node.op, *others, **node.attrs)
         if is_matmul(node):
-            result = split(x) @ others[0][..., None, :, :]
+            result = split(x).apply(node.op, others[0][..., None, :, :])
         elif node.spec.kind is Kind.REDUCTION:
             result = split(x).apply(
                 node.op, *map(split, others), **node.attrs.replace(axes=(node.output.ndim,))

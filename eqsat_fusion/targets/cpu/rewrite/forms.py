@@ -1,7 +1,18 @@
 """The forms of op that the CPU's schedules tell apart, read from their descriptions."""
 
+import numpy as np
+
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.types import FLOAT32, NARROW, NIBBLES, widened
+from eqsat_fusion.kernel.description import INTEGER_SUM
+
+
+def held(dtype: np.dtype) -> np.dtype:
+    """The type of a register that holds an element."""
+    if dtype in NIBBLES:
+        return np.dtype(dtype.name.replace("4", "8"))
+    return FLOAT32 if dtype in NARROW else widened(dtype)
 
 
 def is_concat(node: Node | None) -> bool:
@@ -25,6 +36,23 @@ def is_matmul(node: Node) -> bool:
 
 def is_convolution(node: Node) -> bool:
     return node.spec.kind is Kind.CONTRACTION and bool(node.description.windows)
+
+
+def column_axis(node: Node) -> int | None:
+    """For a product, the output's axis along which one element of the left factor is shared."""
+    product = node.spec.product(node.attrs, *node.shapes)
+    return product.columns if product else None
+
+
+def is_integer_product(node: Node) -> bool:
+    """A depthwise Conv is none: it has no neighbouring terms to add at once."""
+    return column_axis(node) is not None and node.description.reducer is INTEGER_SUM
+
+
+def depth_axis(product: Node, operand: int) -> int:
+    """The operand's axis that the innermost loop of the sum runs along."""
+    maps, innermost = product.description.maps[operand], len(product.description.extents) - 1
+    return next(axis for axis, access in enumerate(maps) if access.reduced == innermost)
 
 
 def permutation(node: Node) -> list[int] | None:

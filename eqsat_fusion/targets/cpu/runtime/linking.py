@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +10,12 @@ import numpy as np
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.run import Calls
 from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.moves import in_range
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.types import TensorType, bits
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, indexed_axes
 from eqsat_fusion.targets.cpu.codegen.kernels import CompiledKernel, compile_kernel
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
@@ -26,16 +26,16 @@ from eqsat_fusion.targets.cpu.runtime.memory import (
     allocate_shared,
 )
 from eqsat_fusion.targets.cpu.schedule.layouts import Port
-from eqsat_fusion.targets.cpu.schedule.packing import Packing
+from eqsat_fusion.targets.cpu.schedule.packing import NIBBLES_IN_A_WORD, Packing, in_words
 
 
 class Compiler:
     """Compiles equal kernels on equal layouts once."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, is_exact: bool) -> None:
         self.threads = threads
         self.kernel: Callable[[Graph, tuple[Port, ...]], CompiledKernel] = functools.cache(
-            functools.partial(compile_kernel, threads=threads)
+            functools.partial(compile_kernel, threads=threads, is_exact=is_exact)
         )
         self.reshape = functools.cache(_reshape)
 
@@ -54,7 +54,7 @@ class Linker:
         self.calls: Calls = []
         self.scratch: list[Storage] = []  # written by the calls
         self._constants: dict[Constant, Storage] = {}
-        self._packed: dict[tuple[Storage, Packing], Storage] = {}
+        self._packed: dict[tuple[Storage, Packing | None], Storage] = {}
         self._checked: set[tuple[StorageView, tuple[int, ...]]] = set()
 
     def constant(self, constant: Constant) -> StorageView:
@@ -112,9 +112,12 @@ class Linker:
         self.calls.append((lambda: _check_indices(gather.op, indices.read(), sizes, origins), []))
 
     def _argument(self, storage: Storage, argument: Argument) -> Storage:
-        if argument.packing is None:
+        if argument.packing is None and not argument.is_in_words:
             return storage
-        packed = Storage(argument.dtype, math.prod(argument.packing.shape))
+        size = (argument.packing or storage).size
+        packed = Storage(
+            argument.dtype, ceil_div(size, NIBBLES_IN_A_WORD) if argument.is_in_words else size
+        )
         return self._packed.setdefault((storage, argument.packing), packed)
 
     def allocate(self) -> int:
@@ -124,7 +127,8 @@ class Linker:
         for storage in plain:
             storage.array[:] = _loaded(storage).reshape(-1)
         for (source, packing), storage in self._packed.items():
-            packing.fill(storage.array, _loaded(source))
+            values = packing.packed(_loaded(source)) if packing else _loaded(source)
+            storage.array[:] = in_words(values) if bits(values.dtype) == 4 else values.reshape(-1)
         return allocate_shared(self.scratch)
 
 

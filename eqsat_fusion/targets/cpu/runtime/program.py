@@ -94,8 +94,8 @@ class NativeProgram(_Routine):
     `fallbacks` names the op of each node that is left to the reference.
     """
 
-    def __init__(self, plan: Plan, threads: int) -> None:
-        super().__init__(plan, Compiler(threads))
+    def __init__(self, plan: Plan, threads: int, is_exact: bool) -> None:
+        super().__init__(plan, Compiler(threads, is_exact))
         self.threads = threads
         self.fallbacks = tuple(k.ops[-1] for k in plan.kernels() if k.role is Role.HOST)
         self._lock = threading.Lock()

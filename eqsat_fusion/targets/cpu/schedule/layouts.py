@@ -9,8 +9,11 @@ from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.strided import Strided, reshape_groups
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.rewrite.forms import (
+    depth_axis,
     group_size,
+    is_concat,
     is_convolution,
+    is_integer_product,
     is_matmul,
     permutation,
 )
@@ -53,6 +56,7 @@ class Layouts:
         self.graph = Graph()
         self._ports = ports
         self._views: dict[Tensor, Strided] = {}
+        self._unpacked: dict[Tensor, bool] = {}
         self._wanted = _wanted_orders(graph)
         copy_graph(graph, self.graph, self._visit)
 
@@ -73,6 +77,16 @@ class Layouts:
             return self._ports[self.graph.inputs.index(base)].is_constant
         return base.constant is not None
 
+    def is_unpacked(self, tensor: Tensor) -> bool:
+        """Whether it is computed from constants element by element, as dequantised weights are."""
+        node = base_of(tensor).producer
+        if node is None or not (node.spec.kind is Kind.ELEMENTWISE or is_concat(node)):
+            return False
+        if node.output not in self._unpacked:
+            sources = (self.is_constant(x) or self.is_unpacked(x) for x in node.inputs)
+            self._unpacked[node.output] = all(sources)
+        return self._unpacked[node.output]
+
     def _copy(self, tensor: Tensor, order: Order, gap: int = 0) -> Tensor:
         result = tensor.apply("Cast", to=tensor.dtype.name)
         self._views[result] = _dense(tensor.type.sizes, order, gap)
@@ -89,16 +103,26 @@ class Layouts:
             order = self._natural_order(node, operands)
             wanted = self._wanted.get(node.output, order)
             view = _dense(node.output.type.sizes, wanted if wanted[-1:] == order[-1:] else order)
-            if node.spec.kind is Kind.CONTRACTION and order:
+            if is_integer_product(node):
+                operands[0] = self._with_depth_innermost(node, operands[0])
+            elif node.spec.kind is Kind.CONTRACTION and order:
                 operands[1] = self._with_columns_innermost(node, operands[1], order[-1])
         result = repeated(node, *operands)
         self._views[result] = view
         return result
 
+    def _with_depth_innermost(self, node: Node, left: Tensor) -> Tensor:
+        """A dot product loads neighbouring terms as one word."""
+        depth = depth_axis(node, 0)
+        if left.type.sizes[depth] == 1 or self.view(left).strides[depth] == 1:
+            return left
+        return self._copy(left, (*(axis for axis in row_major(left) if axis != depth), depth))
+
     def _with_columns_innermost(self, node: Node, weights: Tensor, lanes: int) -> Tensor:
         """Constant weights are packed instead."""
         columns = [axis for axis, region in enumerate(node.regions[1]) if region.axis == lanes]
-        if not columns or self.is_constant(weights) or self.view(weights).strides[columns[0]] == 1:
+        is_packed = self.is_constant(weights) or self.is_unpacked(weights)
+        if not columns or is_packed or self.view(weights).strides[columns[0]] == 1:
             return weights
         order = (*(axis for axis in row_major(weights) if axis not in columns), *columns)
         collides = weights.type.sizes[columns[0]] % COLLIDING_ROW == 0

@@ -1,36 +1,66 @@
-"""Constant weights, laid out in the order in which a register tile reads them."""
+"""Constant weights, in their own width, laid out in the order in which a tile reads them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.ir.types import widened
 from eqsat_fusion.targets.cpu.schedule.tiles import AxisSplit
+
+WORD = np.dtype("uint32")
+NIBBLES_IN_A_WORD = 8
+
+
+def in_words(nibbles: np.ndarray) -> np.ndarray:
+    """The elements of 4 bits in row-major order, the first in the lowest bits of its word."""
+    codes = nibbles.reshape(-1).view(np.uint8) & 15
+    codes = np.pad(codes, (0, -codes.size % NIBBLES_IN_A_WORD))
+    return (codes[::2] | codes[1::2] << 4).view(WORD)
 
 
 class Packing(NamedTuple):
-    """One panel after another. In each, the axes `others` and then the panel's columns."""
+    """One panel after another. In each, the axes `others` and then the panel's columns.
+
+    A column holds `depth` neighbours along the last of the `others` side by side.
+    """
 
     source: Strided
     columns: AxisSplit  # of an axis of the source
     others: tuple[int, ...]
+    depth: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
         sizes, columns = self.source.shape, self.columns
         assert columns.axis is not None
-        panels = columns.pieces(sizes[columns.axis])
-        return panels, *(sizes[axis] for axis in self.others), columns.runs, columns.width
+        *outer, last = [sizes[axis] for axis in self.others] or [1]
+        panels, steps = columns.pieces(sizes[columns.axis]), ceil_div(last, self.depth)
+        return panels, *outer, steps, columns.runs, columns.width, self.depth
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def locate(self, index: Sequence[Any], panel: Any, vector: Any, lane: Any) -> tuple[Any, ...]:
-        return panel, *(index[axis] for axis in self.others), vector, lane
+        *outer, last = [index[axis] for axis in self.others] or [0]
+        return panel, *outer, last // self.depth, vector, lane, last % self.depth
 
-    def fill(self, target: np.ndarray, storage: np.ndarray) -> None:
-        assert self.columns.axis is not None and target.dtype == widened(storage.dtype)
-        source = self.source.of(storage).transpose(*self.others, self.columns.axis)
-        for panel, packed in enumerate(target.reshape(self.shape)):
-            for vector in range(self.columns.runs):
-                first = self.columns.start(source.shape[-1], panel, vector, min)
-                packed[..., vector, :] = source[..., first : first + self.columns.width]
+    def packed(self, storage: np.ndarray) -> np.ndarray:
+        columns, (panels, *outer, steps, _, _, _) = self.columns, self.shape
+        assert columns.axis is not None
+        plain = storage.view(f"u{storage.itemsize}")
+        source = self.source.of(plain).transpose(columns.axis, *self.others)
+        size = len(source)
+        source = source.reshape(size, *outer, -1)
+        if missing := steps * self.depth - source.shape[-1]:
+            source = np.pad(source, [*[(0, 0)] * (source.ndim - 1), (0, missing)])
+        source = np.moveaxis(source.reshape(size, *outer, steps, self.depth), 0, -2)
+        result = np.empty(self.shape, plain.dtype)
+        for panel in range(panels):
+            for vector in range(columns.runs):
+                first = columns.start(size, panel, vector, min)
+                result[panel, ..., vector, :, :] = source[..., first : first + columns.width, :]
+        return result.view(storage.dtype)

@@ -10,12 +10,12 @@ from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.rewrite.forms import (
+    column_axis,
     group_size,
     is_clamping,
     is_concat,
     is_conversion,
     is_convolution,
-    is_matmul,
 )
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
@@ -73,7 +73,7 @@ def cut_into_stages(layouts: Layouts) -> list[Stage]:
 
 def _is_anchor(node: Node, use: _Use, layouts: Layouts) -> bool:
     if is_concat(node):
-        return use.stage.result is node.output or _needs_loops(node, layouts)
+        return use.stage.result is node.output or (not use.path and _needs_loops(node, layouts))
     return node.description.reducer is not None
 
 
@@ -87,6 +87,8 @@ def _needs_loops(node: Node, layouts: Layouts) -> bool:
 def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
     if node.spec.kind is Kind.VIEW:
         return True
+    if layouts.is_unpacked(node.output) and all(map(_is_weight, uses)):
+        return True
     if len(uses) == 1 and _is_cheap_padding(node, uses[0], layouts):
         return True
     if len(uses) > 1 or uses[0].repeats:
@@ -95,13 +97,21 @@ def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
             (is_conversion(node) or is_clamping(node))
             and base_of(node.inputs[0]).producer is None
             and layouts.order(node.output)[-1:] == layouts.order(node.inputs[0])[-1:]
-            and not any(is_matmul(step) for use in uses for step, _ in use.path)
+            and not any(column_axis(step) is not None for use in uses for step, _ in use.path)
         )
     if not _needs_loops(node, layouts):
         return True
     stage, path, _ = uses[0]
     same_lanes = layouts.order(node.output)[-1:] == layouts.order(stage.result)[-1:]
     return same_lanes and not path and stage.anchor is None
+
+
+def _is_weight(use: _Use) -> bool:
+    """A product unpacks its weights itself, in registers or a panel at a time."""
+    return any(
+        step.spec.kind is Kind.CONTRACTION and operand is not step.inputs[0]
+        for step, operand in use.path
+    )
 
 
 def _is_cheap_padding(node: Node, use: _Use, layouts: Layouts) -> bool:

@@ -1,5 +1,6 @@
 """Chooses each stage's register tile and the order of its loops."""
 
+import enum
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,21 @@ from typing import Any, NamedTuple
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
-from eqsat_fusion.ir.types import widened
+from eqsat_fusion.ir.types import FLOAT32, NIBBLES
 from eqsat_fusion.targets.cpu.rewrite.blocking import BLOCK_ROWS, TALL
-from eqsat_fusion.targets.cpu.rewrite.forms import group_size, is_concat, is_convolution, is_matmul
+from eqsat_fusion.targets.cpu.rewrite.dots import PAIRS, dot_terms
+from eqsat_fusion.targets.cpu.rewrite.forms import (
+    column_axis,
+    depth_axis,
+    group_size,
+    held,
+    is_concat,
+    is_conversion,
+    is_convolution,
+    is_integer_product,
+    is_matmul,
+)
+from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.host import Core
@@ -33,6 +46,19 @@ CACHE_WAY_BYTES, CACHE_WAYS = 4096, 8
 SHORTEST_ACROSS_LANES = 8
 # In vector operations: less work than this takes about as long as waking a thread.
 SMALLEST_PARALLEL = 20_000
+# For more rows than this, it pays to dequantise weights into a buffer.
+FEW_ROWS = 8
+# An innermost axis of up to so many elements is interleaved from vectors along another.
+MOST_INTERLEAVED = 4
+
+
+class Unpacking(enum.Enum):
+    """Where a product's weights get the type and the order that its instructions take."""
+
+    INLINED = enum.auto()  # in registers, each time that they are read
+    BY_PANEL = enum.auto()  # in a buffer, which all rows then pass
+    AT_ONCE = enum.auto()  # in one small buffer, before the loops
+    LEVELS = enum.auto()  # nowhere: quantised levels are summed, and each block's sum is scaled
 
 
 class AxisSplit(NamedTuple):
@@ -73,6 +99,8 @@ class RegisterTile:
     parallel: int | None  # the loop that threads share
     summed_lanes: int  # not 0 where the vectors lie along a reduced axis
     prefetches: bool  # the next panel of the weights
+    dot: int  # the terms of a product that one instruction adds to a lane
+    unpacking: Unpacking
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -90,26 +118,36 @@ def inside_panels(loops: Mapping[int, int]) -> dict[int, int]:
     return dict(list(loops.items())[list(loops).index(PANELS) + 1 :])
 
 
-def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> RegisterTile:
+def choose_tile(
+    stage: Stage, layouts: Layouts, core: Core, threads: int, is_exact: bool
+) -> RegisterTile:
     anchor, sizes = stage.anchor, stage.result.type.sizes
     order, lanes = layouts.order(stage.result), _lanes(stage, core)
     across_lanes = anchor is not None and _sums_across_lanes(anchor, layouts)
     columns = rows = AxisSplit()
+    dot, unpacking = 1, Unpacking.INLINED
     if order and not across_lanes:
         columns = AxisSplit(order[-1], lanes).within(sizes[order[-1]])
         if anchor is not None and is_concat(anchor):
             rows = AxisSplit(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
         elif anchor is not None:
-            columns, rows = _register_tile(anchor, layouts, order, columns, core)
+            if column_axis(anchor) == columns.axis:
+                dot = _dot(anchor, core)
+                unpacking = _unpacking(stage, layouts, dot, core, is_exact)
+            columns, rows = _register_tile(anchor, layouts, order, columns, core, dot, unpacking)
         elif (axis := _transposed_axis(stage, layouts)) is not None:
             rows = AxisSplit(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
+            if sizes[order[-1]] <= MOST_INTERLEAVED < sizes[axis]:
+                columns = AxisSplit(axis, lanes).within(sizes[axis])
+                rows = AxisSplit(order[-1], 1, sizes[order[-1]])
         else:
             columns = _widened(columns, stage, core)
     extents = {axis: sizes[axis] for axis in order if axis not in (*columns.axes, *rows.axes)}
     for loop, cut in ((TILES, rows), (PANELS, columns)):
         extents[loop] = cut.pieces(cut.size(sizes))
     loops = list(extents)
-    if anchor is not None and _has_large_weights(anchor, core):
+    goes_by_panels = unpacking in (Unpacking.BY_PANEL, Unpacking.LEVELS)
+    if anchor is not None and (goes_by_panels or _has_large_weights(anchor, core)):
         # A panel of the weights then stays in the cache while all rows pass it.
         batch = _kept_outside(anchor)
         loops.sort(key=lambda loop: (loop not in batch, loop != PANELS))
@@ -120,20 +158,81 @@ def choose_tile(stage: Stage, layouts: Layouts, core: Core, threads: int) -> Reg
     ordered = {loop: extents[loop] for loop in loops}
     prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 2
     prefetches &= anchor is not None and _has_large_weights(anchor, core)
-    return RegisterTile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches)
+    return RegisterTile(
+        columns, rows, ordered, parallel, lanes * across_lanes, prefetches, dot, unpacking
+    )
+
+
+def _dot(product: Node, core: Core) -> int:
+    if not is_integer_product(product):
+        return 1
+    terms = dot_terms(product, core)
+    return terms if product.description.extents[-1] % terms == 0 else 1
+
+
+def _unpacking(stage: Stage, layouts: Layouts, dot: int, core: Core, is_exact: bool) -> Unpacking:
+    assert stage.anchor is not None
+    product, weights = stage.anchor, stage.anchor.inputs[1]
+    if (
+        not layouts.is_unpacked(weights)
+        or (source := base_of(weights).producer) not in stage.inlined
+    ):
+        return (
+            Unpacking.BY_PANEL
+            if dot > 1 and not layouts.is_constant(weights)
+            else Unpacking.INLINED
+        )
+    if is_conversion(source) and layouts.is_constant(source.inputs[0]):
+        return Unpacking.INLINED
+    rows = product.output.type.size * product.taps // weights.type.size
+    if rows <= FEW_ROWS and dot == 1:
+        return (
+            Unpacking.LEVELS
+            if not is_exact and _sums_levels(product, layouts)
+            else Unpacking.INLINED
+        )
+    is_small = weights.type.size * weights.dtype.itemsize <= core.cache_bytes // 4
+    is_alone = all(
+        x.producer in stage.inlined or layouts.is_constant(x)
+        for node in stage.inlined
+        if layouts.is_unpacked(node.output)
+        for x in node.inputs
+    )
+    return Unpacking.AT_ONCE if is_small and is_alone else Unpacking.BY_PANEL
+
+
+def _sums_levels(product: Node, layouts: Layouts) -> bool:
+    """Whether rows alone meet constant levels, in blocks that share a scale and a zero point."""
+    weights, depth = product.inputs[1], depth_axis(product, 1)
+    if not weights.producer.spec.unpacks or weights.dtype != FLOAT32:
+        return False
+    levels, *parameters = weights.producer.inputs
+    size, place = weights.type.sizes[depth], depth - weights.ndim
+    return (
+        is_convolution(product)
+        and product.attrs["groups"] == 1
+        and math.prod(product.output.type.sizes[2:]) == 1
+        and layouts.is_constant(levels)
+        and levels.shape == weights.shape
+        and (size % 8 == 0 or levels.dtype not in NIBBLES)
+        and all(x.ndim < -place or x.shape[place] == 1 for x in parameters)
+    )
 
 
 def _lanes(stage: Stage, core: Core) -> int:
-    narrowest = min(widened(node.output.dtype).itemsize for node in stage.inlined)
+    narrowest = min(held(node.output.dtype).itemsize for node in stage.inlined)
     if stage.anchor is not None and not is_concat(stage.anchor):
-        narrowest = widened(stage.anchor.inputs[0].dtype).itemsize
+        is_product = stage.anchor.spec.kind is Kind.CONTRACTION
+        narrowest = held(
+            (stage.anchor.output if is_product else stage.anchor.inputs[0]).dtype
+        ).itemsize
     return core.vector_bytes // narrowest
 
 
 def _widened(columns: AxisSplit, stage: Stage, core: Core) -> AxisSplit:
     """Several vectors as one: their chains of dependent instructions are then interleaved."""
     size = columns.size(stage.result.type.sizes)
-    widest = max(widened(node.output.dtype).itemsize for node in stage.inlined)
+    widest = max(held(node.output.dtype).itemsize for node in stage.inlined)
     while columns.width * widest < INTERLEAVED_VECTORS * core.vector_bytes:
         wider = columns._replace(width=2 * columns.width)
         if wider.width > size or wider.pieces(size) * wider.width > (1 + MOST_OVERLAP) * size:
@@ -164,7 +263,13 @@ def _transposed_axis(stage: Stage, layouts: Layouts) -> int | None:
 
 
 def _register_tile(
-    anchor: Node, layouts: Layouts, order: tuple[int, ...], columns: AxisSplit, core: Core
+    anchor: Node,
+    layouts: Layouts,
+    order: tuple[int, ...],
+    columns: AxisSplit,
+    core: Core,
+    dot: int,
+    unpacking: Unpacking,
 ) -> tuple[AxisSplit, AxisSplit]:
     """The vectors and rows that take the fewest cycles."""
     sizes, shared = anchor.output.type.sizes, _kept_outside(anchor)
@@ -180,16 +285,20 @@ def _register_tile(
     axis = free[-1] if free else None
     mergers = {(), tuple(free[:-1])} if is_product else {()}
 
+    # For a product before it is added, or for a mask.
+    spare = int((dot == PAIRS and not core.has_vnni) or unpacking is Unpacking.LEVELS)
+    busy = INDEPENDENT_SUMS + 1 if not spare else 6
+
     def fits(across: int, down: int, height: int) -> bool:
         if is_product:
-            return across * (down + 1) < core.registers
+            return across * (down + 1) + spare < core.registers
         return across * down <= INDEPENDENT_SUMS and (across == 1 or height < 4)
 
     def cost(option: tuple[AxisSplit, AxisSplit]) -> float:
         across, down = option
         steps = across.pieces(length) * down.pieces(down.size(sizes)) / down.size(sizes)
         loads = across.runs + down.runs
-        cycles = steps * (max(across.runs * down.runs, INDEPENDENT_SUMS + 1) + loads / 3)
+        cycles = steps * (max(across.runs * down.runs, busy) + loads / 3)
         keeps_fusion = not down.merged or _has_large_weights(anchor, core)
         return cycles if keeps_fusion else cycles * WORTH_OF_FUSION
 
