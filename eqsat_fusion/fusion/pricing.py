@@ -14,7 +14,7 @@ from eqsat_fusion.fusion.forms import is_alias, kind_of
 from eqsat_fusion.fusion.names import class_names
 from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel, Role
-from eqsat_fusion.fusion.target import Target, Unschedulable
+from eqsat_fusion.fusion.target import WEIGHT_PREFIX, Target, Unschedulable
 from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
@@ -59,12 +59,16 @@ class Pricer:
         self.snapshot, self.target, self.objective = snapshot, target, objective
         self.names = class_names(snapshot, preferred)
         classes = snapshot.classes
-        self.bytes = [self._bytes(eclass.type) for eclass in classes]
+        self.bytes = [self._bytes(eclass.type, bool(eclass.constant)) for eclass in classes]
         self._is_tileable = [
             eclass.type.is_regular and eclass.type.is_static and eclass.type.size > 0
             for eclass in classes
         ]
-        self._types = [str(eclass.type) for eclass in classes]
+        self._prefixes = [
+            WEIGHT_PREFIX if eclass.constant and target.tells_weights_apart else "in"
+            for eclass in classes
+        ]
+        self._types = [f"{self._prefixes[n]} {eclass.type}" for n, eclass in enumerate(classes)]
         self._scalars = {
             index: (self._types[index], eclass.constant.value().tobytes())
             for index, eclass in enumerate(classes)
@@ -151,7 +155,7 @@ class Pricer:
     ) -> Graph:
         classes, graph = self.snapshot.classes, Graph("kernel")
         tensors = {
-            eclass: graph.add_input(f"in{index}", classes[eclass].type)
+            eclass: graph.add_input(f"{self._prefixes[eclass]}{index}", classes[eclass].type)
             for index, eclass in enumerate(inputs)
         }
         for node in nodes:
@@ -179,8 +183,8 @@ class Pricer:
         moved += sum(map(self._bytes, self._results(node, [node.eclass])))
         return self.target.launch + self.target.latency + self.target.transfer(moved)
 
-    def _bytes(self, tensor_type: TensorType) -> int:
+    def _bytes(self, tensor_type: TensorType, is_weight: bool = False) -> int:
         if tensor_type.known_shape is None or tensor_type.known_dtype is None:
             return 0
         sizes = (UNKNOWN_SIZE if isinstance(dim, Symbolic) else dim for dim in tensor_type.shape)
-        return math.prod(sizes) * self.target.itemsize(tensor_type.dtype)
+        return self.target.stored_bytes(math.prod(sizes), tensor_type.dtype, is_weight)

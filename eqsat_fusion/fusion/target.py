@@ -8,6 +8,14 @@ import numpy as np
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import bits
+
+WEIGHT_PREFIX = "weight:"  # of the inputs of a kernel's graph that are constants of the model
+
+
+def is_weight(kernel_input: Tensor) -> bool:
+    return kernel_input.name.startswith(WEIGHT_PREFIX)
 
 
 class Unschedulable(Exception):
@@ -23,14 +31,16 @@ class Unschedulable(Exception):
 
 
 class Target(ABC):
+    tells_weights_apart = False  # if not, kernels that differ only in that share a graph
+
     def __init__(self, launch_cycles: int, latency_cycles: int) -> None:
         self.launch = Cost(1, 0, launch_cycles)
         self.latency = Cost(cycles=latency_cycles)  # before a transfer's first byte
         # By a kernel's signature, so that equal kernels share a graph and are priced once.
         self.priced: dict[Hashable, tuple[Graph, Sequence[Cost]] | Unschedulable] = {}
 
-    def itemsize(self, dtype: np.dtype) -> int:
-        return dtype.itemsize
+    def stored_bytes(self, elements: int, dtype: np.dtype, is_weight: bool) -> int:
+        return -(-elements * bits(dtype) // 8)
 
     @abstractmethod
     def transfer(self, size: int) -> Cost:

@@ -41,8 +41,12 @@ class Point:
 
     def settings(self) -> dict[str, Any]:
         model, rule_set = self.group.model, self.group.rule_set
-        machine = flattened(self.hardware.to_dict() | {"vector": vars(self.hardware.vector)})
-        machine["vector.op_cycles"] = dict(self.hardware.vector.op_cycles)
+        machine: dict[str, Any] = {}
+        for name, section in self.hardware.to_dict().items():  # a key's own table is one column
+            is_table = isinstance(section, dict)
+            machine |= (
+                {f"{name}.{k}": v for k, v in section.items()} if is_table else {name: section}
+            )
         del machine["version"]
         return {
             "model": model.name,

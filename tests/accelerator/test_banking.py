@@ -32,7 +32,7 @@ KERNELS = {
 
 def banked_routine(graph, pieces, width):
     """With `pieces(loop, banking)` pieces of each loop. Also gives the predicted bytes."""
-    nest = banked(build_nest(graph, strip_axis=banking_axis(build_nest(graph))))
+    nest = banked(build_nest(graph, NPU, strip_axis=banking_axis(build_nest(graph, NPU))))
     banking = nest.banking
     splits = [
         Split(min(pieces(n, banking), loop.interval.high)) for n, loop in enumerate(nest.loops)
@@ -59,7 +59,7 @@ def test_values_and_bytes(graph, seed):
     assert time_routine(routine, NPU).totals.dram_bytes == predicted
     ports = [numbers.standard_normal(port.sizes, "f") for port in routine.ports]
     expected = evaluate(graph, {x.name: ports[n] for n, x in enumerate(graph.inputs)})["y0"]
-    execute(routine.uops, Memory(1 << 16, NPU), ports)
+    execute(routine.uops, Memory(1 << 16), ports)
     np.testing.assert_allclose(ports[-1], expected, atol=1e-4)
 
 

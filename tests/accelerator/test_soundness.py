@@ -137,7 +137,7 @@ def test_a_wrong_address_gives_a_wrong_value():
 @pytest.mark.parametrize("seed", range(4))
 def test_any_order_that_the_hazards_allow_gives_the_same_values(program, seed):
     uops, random = uops_of(program), Random(seed)
-    before, after, _ = hazards(program.code.steps[0].routine.uops, program.hardware)
+    before, after, _ = hazards(program.code.steps[0].routine.uops)
     owed, order = np.bincount(after, minlength=len(uops)), []
     while ready := np.flatnonzero(owed == 0).tolist():
         order.append(random.choice(ready) if seed else ready[-1])
@@ -149,7 +149,7 @@ def test_any_order_that_the_hazards_allow_gives_the_same_values(program, seed):
 
 def test_the_timeline_keeps_the_hazards(program):
     (routine, timeline), *_ = program._timelines.items()
-    before, after, _ = hazards(routine.uops, program.hardware)
+    before, after, _ = hazards(routine.uops)
     assert (timeline.ends[before] <= timeline.starts[after]).all()
 
 

@@ -73,6 +73,10 @@ def test_a_bad_number_is_named(key, value):
         ("sram.byte", 4096, r"\[sram\].*byte.*bytes"),
         ("sram.bytes.more", 1, "bytes is a value"),
         ("version", 2, "version 2 is newer"),
+        ("weight_bytes", 0.1, "weight_bytes is 0.1; expected a number from 0.125 .* or 0"),
+        ("array.macs_per_cell.int9", 2, "macs_per_cell.*operand type.*int9"),
+        ("array.macs_per_cell.int8", 0, r"\[array\] macs_per_cell.int8 is 0"),
+        ("energy.mac_pj_by_type", 2, "expected a table such as { int8 = 2 }"),
     ],
 )
 def test_other_bad_values(key, value, message):

@@ -17,8 +17,7 @@ from eqsat_fusion.targets.npu.isa.uops import BoundUop
 from eqsat_fusion.targets.npu.listing.reader import read_listing
 from eqsat_fusion.targets.npu.listing.weights import weights_path
 from eqsat_fusion.targets.npu.listing.writer import write_listing
-from eqsat_fusion.targets.npu.sim.execution import Memory
-from eqsat_fusion.targets.npu.sim.machine import Machine
+from eqsat_fusion.targets.npu.sim.machine import Machine, sram_for
 from eqsat_fusion.targets.npu.sim.simulation import Simulation
 from eqsat_fusion.targets.npu.sim.timing import Timeline, time_routine
 
@@ -78,7 +77,7 @@ class Program(Drawable):
         code, hardware = self.code, self.hardware
         simulation = Simulation(code, hardware, self.schedule, self._timelines, self.sources)
         if inputs is not None:
-            sram = Memory(simulation.peak_sram_bytes, hardware)
+            sram = sram_for(code, simulation.peak_sram_bytes)
             simulation.outputs = Machine(code, hardware, sram)(inputs)
         return simulation
 

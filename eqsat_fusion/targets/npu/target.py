@@ -16,10 +16,12 @@ class Accelerator(Target):
     def __init__(self, hardware: Hardware) -> None:
         super().__init__(hardware.launch_cycles, hardware.dram.latency_cycles)
         self.hardware = hardware
+        self.tells_weights_apart = rates.tells_weights_apart(hardware)
         self._tilings: dict[Graph, dict[Cost, Tiling]] = {}
 
-    def itemsize(self, dtype: np.dtype) -> int:
-        return rates.itemsize(self.hardware, dtype)
+    def stored_bytes(self, elements: int, dtype: np.dtype, is_weight: bool) -> int:
+        usage = rates.Usage.WEIGHT if is_weight else rates.Usage.ACTIVATION
+        return rates.whole_bytes(elements * rates.itemsize(self.hardware, dtype, usage))
 
     def transfer(self, size: int) -> Cost:
         cycles = math.ceil(size / self.hardware.dram.bytes_per_cycle)

@@ -10,7 +10,16 @@ from typing import Any, Self
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import PathLike, read_toml
 from eqsat_fusion.targets.host import host_description
-from eqsat_fusion.targets.npu.hardware.sections import Array, Dram, Energy, Sram, Vector, key, parse
+from eqsat_fusion.targets.npu.hardware.sections import (
+    Array,
+    Dram,
+    Energy,
+    Sram,
+    Vector,
+    key,
+    parse,
+    width_key,
+)
 
 PRESETS = Path(__file__).parent / "presets"
 
@@ -32,6 +41,9 @@ class Hardware:
     clock_mhz: float = key(float, least=1e-6)
     launch_cycles: int = key(int)
     element_bytes: int = key(int, 0)  # 0: each tensor's bytes follow its dtype
+    weight_bytes: float = width_key()
+    activation_bytes: float = width_key()
+    accumulator_bytes: float = width_key()
     array: Array
     vector: Vector
     sram: Sram
@@ -65,9 +77,10 @@ class Hardware:
         return parse(cls, table)
 
     def to_dict(self) -> dict[str, Any]:
-        table = dataclasses.asdict(self)
-        table["vector"]["op_cycles"] = dict(self.vector.op_cycles)
-        return table
+        def tables(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: dict(it) if isinstance(it, tuple) else it for name, it in pairs}
+
+        return dataclasses.asdict(self, dict_factory=tables)
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with other values, by dotted key: `{"sram.bytes": 65536}`."""

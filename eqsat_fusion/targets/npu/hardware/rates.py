@@ -3,6 +3,8 @@
 The cost model calls these on arrays of tilings, and the simulator on single uOps.
 """
 
+import enum
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +12,59 @@ import numpy as np
 
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.types import FLOAT32, bits
 from eqsat_fusion.targets.npu.hardware.machine import Hardware
+from eqsat_fusion.targets.npu.hardware.sections import Table
+
+_ROUNDING_NOISE = 1e-3
 
 
-def itemsize(hardware: Hardware, dtype: np.dtype) -> int:
-    return (hardware.element_bytes or 0) * len(dtype.names or [dtype]) or dtype.itemsize
+class Usage(enum.Enum):
+    """What a value is to the machine. Each names the key that sets its width."""
+
+    WEIGHT = "weight_bytes"
+    ACTIVATION = "activation_bytes"
+    ACCUMULATOR = "accumulator_bytes"
+
+
+def itemsize(hardware: Hardware, dtype: np.dtype, usage: Usage = Usage.ACTIVATION) -> float:
+    """The bytes of one element, which may be a fraction."""
+    if given := getattr(hardware, usage.value) or hardware.element_bytes:
+        return given * len(dtype.names or [dtype])
+    return dtype.itemsize if dtype.itemsize != 1 or bits(dtype) == 8 else bits(dtype) / 8
+
+
+def whole_bytes(size: Any) -> Any:
+    """Rounded up, where the elements are fractions of a byte."""
+    if isinstance(size, np.ndarray):
+        return np.ceil(size - _ROUNDING_NOISE).astype(np.int64) if size.dtype.kind == "f" else size
+    return math.ceil(size - _ROUNDING_NOISE) if size % 1 else int(size)
+
+
+def tells_weights_apart(hardware: Hardware) -> bool:
+    return hardware.weight_bytes != hardware.activation_bytes
+
+
+def _by_type(table: Table, operands: Sequence[np.dtype], default: float) -> list[float]:
+    """A signed and an unsigned type share an entry, unless each has its own."""
+    if not table:
+        return [default]
+    entries = {name.removeprefix("u"): value for name, value in table}
+    names = [(dtype[0] if dtype.names else dtype).name for dtype in operands]
+    return [dict(table).get(name, entries.get(name.removeprefix("u"), default)) for name in names]
+
+
+def macs_per_cell(hardware: Hardware, operands: Sequence[np.dtype]) -> float:
+    """In a cycle. The slower operand decides."""
+    return min(_by_type(hardware.array.macs_per_cell, operands, 1))
+
+
+def peak_macs(hardware: Hardware, operands: Sequence[np.dtype]) -> float:
+    return hardware.array.rows * hardware.array.cols * macs_per_cell(hardware, operands)
+
+
+def mac_pj(hardware: Hardware, operands: Sequence[np.dtype]) -> float:
+    return max(_by_type(hardware.energy.mac_pj_by_type, operands, hardware.energy.mac_pj))
 
 
 def holds_outputs(hardware: Hardware) -> bool:
@@ -55,8 +105,13 @@ def on_chip_cycles(hardware: Hardware, elements: Any) -> Any:
 
 
 def energy_pj(
-    hardware: Hardware, macs: Any = 0, vector_ops: Any = 0, sram_bytes: Any = 0, dram_bytes: Any = 0
+    hardware: Hardware,
+    macs: Any = 0,
+    vector_ops: Any = 0,
+    sram_bytes: Any = 0,
+    dram_bytes: Any = 0,
+    operands: Sequence[np.dtype] = (FLOAT32,),
 ) -> Any:
     energy = hardware.energy
-    computing = macs * energy.mac_pj + vector_ops * energy.vector_pj
+    computing = macs * mac_pj(hardware, operands) + vector_ops * energy.vector_pj
     return computing + sram_bytes * energy.sram_byte_pj + dram_bytes * energy.dram_byte_pj

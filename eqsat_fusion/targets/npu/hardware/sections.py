@@ -3,19 +3,30 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.ops import OPS
 
 DATAFLOWS = ("output_stationary", "weight_stationary")
 LARGEST = 1 << 50
+ONE_BIT = 0.125
+OPERAND_TYPES = (
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+Table: TypeAlias = tuple[tuple[str, float], ...]
 
 
-def key(kind: type, default: Any = MISSING, least: float = 0, choices: tuple[str, ...] = ()) -> Any:
+def key(kind: type, default: Any = MISSING, least: float = 0, choices: Collection[str] = ()) -> Any:
     return field(default=default, metadata={"kind": kind, "least": least, "choices": choices})
+
+
+def width_key() -> Any:
+    """Bytes an element, or 0 if it is not set."""
+    return field(default=0, metadata={"kind": float, "least": ONE_BIT, "may_be_unset": True})
 
 
 @dataclass(frozen=True)
@@ -24,12 +35,15 @@ class Array:
     cols: int = key(int, least=1)
     dataflow: str = key(str, choices=DATAFLOWS)
     fill_and_drain: bool = key(bool, True)
+    macs_per_cell: tuple[tuple[str, float], ...] = key(
+        dict, (), least=2**-10, choices=OPERAND_TYPES
+    )
 
 
 @dataclass(frozen=True)
 class Vector:
     lanes: int = key(int, least=1)
-    op_cycles: tuple[tuple[str, float], ...] = key(dict, ())
+    op_cycles: tuple[tuple[str, float], ...] = key(dict, (), choices=OPS)
 
 
 @dataclass(frozen=True)
@@ -53,29 +67,46 @@ class Energy:
     vector_pj: float = key(float, 3.7)
     sram_byte_pj: float = key(float, 12.5)
     dram_byte_pj: float = key(float, 160)
+    mac_pj_by_type: tuple[tuple[str, float], ...] = key(dict, (), choices=OPERAND_TYPES)
 
 
 def _shown(value: Any) -> str:
     return f'"{value}"' if isinstance(value, str) else str(value)
 
 
-def _checked(label: str, value: Any, kind: type, least: float = 0, choices: Any = ()) -> Any:
+def _checked_table(label: str, table: Any, least: float, names: Collection[str]) -> Table:
+    noun, example = ("op", "Exp = 8") if names is OPS else ("operand type", "int8 = 2")
+    if not isinstance(table, Mapping):
+        raise Error(f"{label} is {_shown(table)}; expected a table such as {{ {example} }}")
+    for name in table:
+        if name not in names:
+            raise Error(f"{label}: {unknown(noun, name, names)}")
+    return tuple(
+        (name, _checked(f"{label}.{name}", table[name], float, least)) for name in sorted(table)
+    )
+
+
+def _checked(
+    label: str,
+    value: Any,
+    kind: type,
+    least: float = 0,
+    choices: Collection[str] = (),
+    may_be_unset: bool = False,
+) -> Any:
     if kind is dict:
-        if not isinstance(value, Mapping):
-            raise Error(f"{label} is {_shown(value)}; expected a table such as {{ Exp = 8 }}")
-        for op in value:
-            if op not in OPS:
-                raise Error(f"{label}: {unknown('op', op, OPS)}")
-        return tuple((op, _checked(f"{label}.{op}", value[op], float)) for op in sorted(value))
+        return _checked_table(label, value, least, choices)
     if kind in (int, float):
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if (
             is_number
-            and least <= value <= LARGEST
+            and (least <= value <= LARGEST or (may_be_unset and value == 0))
             and (kind is float or value == math.floor(value))
         ):
             return int(value) if value == math.floor(value) else float(value)
         expected = f"{'a whole number' if kind is int else 'a number'} from {least:g} to 2^50"
+        if may_be_unset:
+            expected += ", or 0 to leave it unset"
     elif isinstance(value, kind) and (not choices or value in choices):
         return value
     else:

@@ -119,7 +119,7 @@ class _Walk:
         return extent
 
     def _extent(self, name: str, address: int) -> Extent:
-        return Extent(address, address + tensor_bytes(self.code.types[name], self.hardware))
+        return Extent(address, address + tensor_bytes(self.code, self.owners[name], self.hardware))
 
     def _write_off_chip(self, name: str) -> None:
         if name in self.code.addresses:

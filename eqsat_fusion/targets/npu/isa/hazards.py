@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.table import UopTable
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 
@@ -35,10 +34,10 @@ def in_order(queues: np.ndarray) -> Hazards:
     return Hazards(order[:-1][same], order[1:][same], np.zeros(same.sum(), bool))
 
 
-def hazards(uops: UopTable, hardware: Hardware) -> Hazards:
+def hazards(uops: UopTable) -> Hazards:
     """A read or write follows the buffer's last write, and a write follows the reads since."""
     accesses = [
-        (form.places, form.column(tile.address), form.column(tile.end(hardware)), writes)
+        (form.places, form.column(tile.address), form.column(tile.end), writes)
         for form in uops.forms
         for tiles, writes in ((form.columns.tiles, False), ([form.columns.target], True))
         for tile in filter(None, tiles)

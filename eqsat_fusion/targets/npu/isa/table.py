@@ -89,12 +89,12 @@ class Routine:
 
 def _form_key(uop: Uop) -> Any:
     operands = [
-        (operand.value, operand.dtype, len(operand.held), len(operand.box))
+        (*operand[:3], len(operand.held), len(operand.box))
         if isinstance(operand, Tile)
         else operand is not None and (operand.shape, operand.dtype, operand.tobytes())
         for operand in (uop.target, *uop.sources)
     ]
-    remote = uop.remote and (uop.remote.port, uop.remote.view, len(uop.remote.box))
+    remote = uop.remote and (*uop.remote[:-1], len(uop.remote.box))
     return uop.engine, len(uop.position), remote, uop.operation, *operands
 
 
@@ -110,7 +110,7 @@ def _combined(combine: Callable[..., Any], *uops: Any) -> Uop:
     def operand(*tiles: Any) -> Any:
         if not isinstance(tiles[0], Tile):
             return tiles[0]
-        _, _, addresses, held, boxes = zip(*tiles, strict=True)
+        *_, addresses, held, boxes = zip(*tiles, strict=True)
         return tiles[0]._replace(address=combine(*addresses), held=box(*held), box=box(*boxes))
 
     _, positions, targets, sources, remotes, _, chunks, _ = zip(*uops, strict=True)
@@ -139,7 +139,7 @@ def _rows(columns: Uop) -> Iterator[Uop]:
         if not isinstance(tile, Tile):
             return same(tile)
         placement = number(tile.address), box(tile.held), box(tile.box)
-        return map(Tile, same(tile.value), same(tile.dtype), *placement)
+        return map(Tile, *map(same, tile[:3]), *placement)
 
     remote = columns.remote
     return map(
@@ -148,9 +148,7 @@ def _rows(columns: Uop) -> Iterator[Uop]:
         together(list(map(number, columns.position))),
         operand(columns.target),
         together(list(map(operand, columns.sources))),
-        map(Remote, same(remote.port), same(remote.view), box(remote.box))
-        if remote
-        else same(None),
+        map(Remote, *map(same, remote[:-1]), box(remote.box)) if remote else same(None),
         same(columns.operation),
         map(Chunk, *map(number, columns.chunk)),
         same(columns.product),

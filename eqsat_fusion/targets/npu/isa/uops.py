@@ -10,7 +10,7 @@ import numpy as np
 from eqsat_fusion.ir.strided import Box, Strided, volume
 from eqsat_fusion.ir.types import Attrs
 from eqsat_fusion.kernel.description import Product
-from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware import rates
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 
 MNEMONICS = {
@@ -26,12 +26,14 @@ class Tile(NamedTuple):
 
     value: int
     dtype: np.dtype
+    itemsize: float  # as the machine counts it
     address: int
     held: Box
     box: Box
 
-    def end(self, hardware: Hardware) -> int:
-        return self.address + volume(self.held) * rates.itemsize(hardware, self.dtype)
+    @property
+    def end(self) -> int:
+        return self.address + rates.whole_bytes(volume(self.held) * self.itemsize)
 
 
 class Remote(NamedTuple):
@@ -39,6 +41,7 @@ class Remote(NamedTuple):
 
     port: int
     view: Strided
+    itemsize: float
     box: Box
 
 

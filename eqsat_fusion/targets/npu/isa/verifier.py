@@ -96,10 +96,7 @@ class _Checker:
             buffer = self.buffers.get(tile.address)
             if buffer is None or not buffer.holds(tile) or not buffer.owes(tile.held, 0):
                 raise Fault(f"the tensor that it prefetches to {tile.address:#06x} is incomplete")
-        return {
-            port: Extent(tile.address, tile.end(self.hardware))
-            for port, tile in self.fetched.items()
-        }
+        return {port: Extent(tile.address, tile.end) for port, tile in self.fetched.items()}
 
     def _read(self, tile: Tile) -> None:
         if not volume(tile.box):
@@ -156,7 +153,7 @@ class _Checker:
 
     def _transfer(self, uop: Uop) -> None:
         assert uop.remote is not None
-        (port, view, box), routine = uop.remote, self.routine
+        (port, view, _, box), routine = uop.remote, self.routine
         if (port in routine.outputs) != (uop.engine is Engine.STORE):
             raise Fault("it loads from an output or stores to an input")
         low, high = view.crop(box).bounds() if _inside(box, whole(view.shape)) else (-1, -1)
@@ -176,7 +173,7 @@ class _Checker:
                 raise Fault("it prefetches one tensor to two places")
 
     def _write(self, uop: Uop, tile: Tile) -> None:
-        start, end = tile.address, tile.end(self.hardware)
+        start, end = tile.address, tile.end
         low, high = self.routine.reserved, self.hardware.sram.bytes
         if uop.remote is not None and uop.remote.port >= self.routine.outputs.stop:
             low, high = 0, low
@@ -185,7 +182,7 @@ class _Checker:
         if not _inside(tile.box, tile.held):
             raise Fault(f"it writes outside its tile at {start:#06x}")
         for source in uop.tiles:
-            overlaps = source.address < end and start < source.end(self.hardware)
+            overlaps = source.address < end and start < source.end
             if overlaps and volume(source.box) and not _works_in_place(uop, source):
                 raise Fault(f"it overwrites its own operand at {source.address:#06x}")
         buffer = self.buffers.get(start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import Attrs, TensorType
-from eqsat_fusion.targets.npu.hardware.sections import LARGEST
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware.sections import LARGEST, ONE_BIT
 from eqsat_fusion.targets.npu.isa.uops import Operation, Remote, Tile, Uop
 from eqsat_fusion.targets.npu.tiling.accumulators import fields, record
 from eqsat_fusion.targets.npu.tiling.nest import Engine
@@ -119,19 +121,25 @@ def read_node(data: Any) -> Node:
     return Node(name, op, inputs, Attrs(), outputs, foreign=restore_foreign(data["foreign"]))
 
 
-def dump_form(uop: Uop) -> dict[str, Any]:
+def dump_form(uop: Uop, hardware: Hardware) -> dict[str, Any]:
     """What a uOp shares with the others of its step: all but its addresses, boxes and chunk."""
 
     def operand(source: Tile | np.ndarray) -> Any:
         if not isinstance(source, Tile):
             return dump_array(source)
-        return [source.value, *map(str, fields(source.dtype))]
+        entry = [source.value, *map(str, fields(source.dtype))]
+        is_usual = source.itemsize == rates.itemsize(hardware, source.dtype)
+        return entry if is_usual else [*entry, source.itemsize]
 
     data: dict[str, Any] = {"engine": uop.engine.value, "sources": list(map(operand, uop.sources))}
     if uop.target is not None:
         data["target"] = operand(uop.target)
     if uop.remote is not None:
-        data |= {"port": uop.remote.port, "view": plain(uop.remote.view)}
+        data |= {
+            "port": uop.remote.port,
+            "view": plain(uop.remote.view),
+            "itemsize": uop.remote.itemsize,
+        }
     if uop.operation is not None:
         op, attrs, shapes = uop.operation
         data |= {**_dump_op(op, attrs), "shapes": plain(shapes)}
@@ -144,19 +152,32 @@ def _read_view(shape: Any, strides: Any, offset: Any) -> Strided:
     return Strided(tuple(map(natural, shape)), tuple(strides), natural(offset))
 
 
-def read_form(data: Any) -> Uop:
+def _read_itemsize(value: Any) -> float:
+    if type(value) not in (int, float) or not ONE_BIT <= value <= LARGEST:
+        raise ValueError(f"{value!r} is no size of an element")
+    return value
+
+
+def read_form(data: Any, ports: Sequence[TensorType], hardware: Hardware) -> Uop:
+    """An element whose size is not given has that of an activation."""
+
     def operand(entry: Any) -> Any:
         if isinstance(entry, dict):
             return read_array(entry)
-        dtypes = [*map(_read_dtype, entry[1:])]
-        return Tile(natural(entry[0]), record(dtypes) if dtypes[1:] else dtypes[0], 0, (), ())
+        value, *names = entry
+        size = None if isinstance(names[-1], str) else _read_itemsize(names.pop())
+        dtypes = [*map(_read_dtype, names)]
+        dtype = record(dtypes) if dtypes[1:] else dtypes[0]
+        return Tile(natural(value), dtype, size or rates.itemsize(hardware, dtype), 0, (), ())
 
     engine = Engine(data["engine"])
     uop = Uop(engine, (), None, tuple(map(operand, data["sources"])))
     if engine is not Engine.STORE:
         uop = uop._replace(target=operand(list(data["target"])))
     if engine in (Engine.LOAD, Engine.STORE):
-        uop = uop._replace(remote=Remote(natural(data["port"]), _read_view(*data["view"]), ()))
+        port = natural(data["port"])
+        size = _read_itemsize(data.get("itemsize", rates.itemsize(hardware, ports[port].dtype)))
+        uop = uop._replace(remote=Remote(port, _read_view(*data["view"]), size, ()))
     operands = len(uop.sources) + (engine is Engine.LOAD)
     if "op" not in data and uop.remote is not None and operands == 1:
         return uop

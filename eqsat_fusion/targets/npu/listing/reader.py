@@ -48,6 +48,8 @@ def read_listing(path: PathLike) -> tuple[Code, Hardware, str]:
 
 
 class _Reader:
+    hardware: Hardware
+
     def __init__(self, path: PathLike) -> None:
         self.path = path
         lines = enumerate(map(str.strip, read_text(path).split("\n")), 1)
@@ -74,15 +76,15 @@ class _Reader:
         magic, _, version = self._next().rpartition(" ")
         if magic != MAGIC:
             raise Error(f"this is no listing; its first line must be '{MAGIC} {VERSION}'")
-        if version != str(VERSION):
+        if version not in map(str, range(1, VERSION + 1)):
             raise Error(
-                f"this release reads version {VERSION}, not {version}; upgrade eqsat-fusion"
+                f"this release reads versions 1 to {VERSION}, not {version}; upgrade eqsat-fusion"
             )
-        hardware, schedule = Hardware.from_dict(self._take("hardware")), self._take("schedule")
-        code = self._code()
+        self.hardware = Hardware.from_dict(self._take("hardware"))
+        schedule, code = self._take("schedule"), self._code()
         if self.pending:
             raise Error(f"{self._next()[:40]!r} follows the program's outputs; remove it")
-        return code, hardware, str(schedule)
+        return code, self.hardware, str(schedule)
 
     def _code(self) -> Code:
         types: dict[str, TensorType] = {}
@@ -135,7 +137,7 @@ class _Reader:
         texts, forms, starts = [], [], []
         while self._at("form"):
             texts.append(self.pending[-1][1])
-            forms.append(read_form(self._take("form")))
+            forms.append(read_form(self._take("form"), ports, self.hardware))
             starts.append(line_start(forms[-1], tensors))
         numbers, ends = [], []
         while self._at("LOAD", "EXEC", "VECTOR", "STORE"):
@@ -197,7 +199,7 @@ def _uop(end: str, forms: list[Uop]) -> Uop:
         if not isinstance(operand, Tile):
             return operand
         box, _, held = words.pop(0).partition("of")
-        return Tile(*operand[:2], addresses.pop(0), _box(held or box), _box(box))
+        return operand._replace(address=addresses.pop(0), held=_box(held or box), box=_box(box))
 
     sources, target = tuple(map(placed, form.sources)), placed(form.target)
     remote = form.remote and form.remote._replace(box=_box(words.pop(0)))

@@ -18,7 +18,7 @@ from eqsat_fusion.targets.npu.listing.encoding import dump_form, dump_node, dump
 from eqsat_fusion.targets.npu.listing.weights import dump_constant, is_inline, weights_path
 
 MAGIC = "eqsat-fusion listing"
-VERSION = 1
+VERSION = 2
 
 
 def write_listing(
@@ -33,7 +33,7 @@ def write_listing(
             weights = stack.enter_context(temporary.open("wb"))
             copy_permissions(path, temporary)
         head = [f"{MAGIC} {VERSION}", _line("hardware", hardware.to_dict())]
-        for lines in ([*head, _line("schedule", schedule)], _Writer(weights).lines(code)):
+        for lines in ([*head, _line("schedule", schedule)], _Writer(hardware, weights).lines(code)):
             file.writelines(f"{line}\n" for line in lines)
 
 
@@ -48,7 +48,8 @@ def _line(keyword: str, data: Any) -> str:
 
 
 class _Writer:
-    def __init__(self, weights: BinaryIO | None) -> None:
+    def __init__(self, hardware: Hardware, weights: BinaryIO | None) -> None:
+        self.hardware = hardware
         self.weights = weights
         self.line_ends: dict[Routine, list[str]] = {}
 
@@ -90,7 +91,7 @@ class _Writer:
             data |= {"reserved": routine.reserved, "resident": list(routine.on_chip.items())}
         yield _line("launch", data)
         for form in forms:
-            yield _line("form", dump_form(form))
+            yield _line("form", dump_form(form, self.hardware))
         starts = [line_start(form, launch.tensors) for form in forms]
         for number, end in zip(routine.uops.form_numbers.tolist(), ends, strict=True):
             yield starts[number] + end

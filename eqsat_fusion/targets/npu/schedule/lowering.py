@@ -84,7 +84,7 @@ def lower_kernel(
     on_chip = on_chip or {}
     for step in steps:
         if step.is_in_place:
-            buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 0, 1, rows[:0, 0])
+            buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 1, rows[:0, 0])
     forms = []
     early, busiest = needed_early(tiling.nest), max(tree.runs.values())
     for entry in runs:
@@ -117,7 +117,6 @@ class _Buffer(NamedTuple):
     value: int
     address: int
     size: int
-    itemsize: int
     copies: int
     refills: np.ndarray  # the places at which a new tile begins
 
@@ -137,14 +136,13 @@ def _allocate(
         first = buffer.steps[0]
         ends = (ranges(interval, _split(tiling, interval)) for interval in first.access)
         longest = (int((high - low).max()) for low, high in ends)
-        itemsize = rates.itemsize(hardware, first.dtype)
-        size = math.prod(longest) * itemsize
+        size = rates.whole_bytes(math.prod(longest) * first.itemsize)
         level = Buffering.STREAMS if tree.is_streamed(first.loops) else buffer.level
         doubled = bool(level & tiling.buffering) and buffer.gains_from_a_copy
         refills = runs[numbers[first]].refills()
         copies = 2 if doubled and len(refills) > 1 else 1
         for step in buffer.steps:
-            buffers[step] = _Buffer(numbers[step], top, size, itemsize, copies, refills)
+            buffers[step] = _Buffer(numbers[step], top, size, copies, refills)
         top += size * copies
     if top > (capacity := hardware.sram.bytes):
         raise Error(f"bad tiling: its buffers take {top:,} bytes of SRAM, of {capacity:,}")
@@ -193,7 +191,7 @@ class _Runs:
         if step.engine is not Engine.STORE:
             target = self._tile(step, written, buffers)
         if step.view is not None:
-            remote = Remote(step.port, step.view, box)
+            remote = Remote(step.port, step.view, step.itemsize, box)
             if step.engine is Engine.LOAD and operands:  # a gather
                 remote, operands = remote._replace(box=self._box(operands[0].access)), operands[1:]
         position = tuple(self._piece(interval.loop) for interval in written)
@@ -242,8 +240,8 @@ class _Runs:
                     held, box, access, step.access, strict=True
                 )
             ]
-            address, held = address + volume(tuple(before)) * buffers[step].itemsize, box
-        return Tile(value, step.dtype, address, held, box)
+            address, held = address + volume(tuple(before)) * int(step.itemsize), box
+        return Tile(value, step.dtype, step.itemsize, address, held, box)
 
     def _read(self, operand: Operand, buffers: dict[Step, _Buffer]) -> Tile | np.ndarray:
         if operand.step is not None:

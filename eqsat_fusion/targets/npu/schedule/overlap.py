@@ -24,7 +24,7 @@ MOST_PARTS = 32
 def overlapped(routine: Routine, hardware: Hardware) -> Routine:
     uops = routine.uops
     cycles, resources, _ = durations(routine, hardware)
-    waits = hazards(uops, hardware)
+    waits = hazards(uops)
     ranks = _urgency(uops, waits)
     waits = waits.joined(in_order(uops.form_numbers))
     starts, order = issue(resources, cycles, waits, hardware.dram.latency_cycles, ranks)

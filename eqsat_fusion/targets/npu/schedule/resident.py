@@ -21,7 +21,7 @@ from eqsat_fusion.ir.strided import Strided, whole
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.addresses import Extent, first_fit
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
-from eqsat_fusion.targets.npu.isa.allocation import tensor_bytes
+from eqsat_fusion.targets.npu.isa.allocation import tensor_bytes, tensor_itemsize
 from eqsat_fusion.targets.npu.isa.code import Code, Launch
 from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Remote, Tile, Uop
@@ -44,13 +44,19 @@ class _Stay(NamedTuple):
     is_prefetched: bool
 
 
+class _Prefetch(NamedTuple):
+    type: TensorType
+    itemsize: float
+    address: int
+
+
 class _Setting(NamedTuple):
     """All that a launch's routine depends on."""
 
     launch: Launch  # the first of those that share a routine
     reserved: int = 0
     on_chip: tuple[tuple[int, int], ...] = ()  # ports, with their addresses
-    prefetched: tuple[tuple[TensorType, int], ...] = ()  # with their addresses
+    prefetched: tuple[_Prefetch, ...] = ()
 
 
 class _Outcome(NamedTuple):
@@ -120,7 +126,7 @@ class _Search:
 
     def improves(self, stay: _Stay, instead_of: _Stay | None = None) -> bool:
         """Whether the stay makes the program cheaper. Only then is it kept."""
-        size = tensor_bytes(self.code.types[stay.name], self.hardware)
+        size = tensor_bytes(self.code, stay.name, self.hardware)
         steps = sorted({*stay.steps, *(instead_of or stay).steps})
         previous, before = {index: self.stays[index] for index in steps}, self._cost(steps)
         others = {i: {s: e for s, e in previous[i].items() if s != instead_of} for i in steps}
@@ -167,7 +173,12 @@ class _Search:
             self.firsts[self.launches[index].routine],
             max((extent.end for extent in self.stays[index].values()), default=0),
             tuple(self._resident(index).items()),
-            tuple((self.code.types[name], at) for name, at in self._prefetched(index).items()),
+            tuple(
+                _Prefetch(
+                    self.code.types[name], tensor_itemsize(self.code, name, self.hardware), at
+                )
+                for name, at in self._prefetched(index).items()
+            ),
         )
         if setting not in self.outcomes:
             self.outcomes[setting] = self._lowered(setting)
@@ -190,9 +201,9 @@ class _Search:
         except (Unschedulable, Error):
             return None  # too little room is left
         predicted = tiling.cost
-        for value, (tensor_type, address) in enumerate(prefetched, len(tiling.nest.steps)):
-            routine = _with_prefetch(routine, tensor_type, value, address)
-            size = tensor_bytes(tensor_type, self.hardware)
+        for value, prefetch in enumerate(prefetched, len(tiling.nest.steps)):
+            routine = _with_prefetch(routine, prefetch, value)
+            size = rates.whole_bytes(prefetch.type.size * prefetch.itemsize)
             energy = rates.energy_pj(self.hardware, sram_bytes=size, dram_bytes=size)
             predicted += Cost(dram_bytes=size, energy_pj=round(energy))
         if prefetched:
@@ -202,16 +213,17 @@ class _Search:
     def _timed(self, launch: Launch, routine: Routine, predicted: Cost) -> _Outcome:
         timeline = time_routine(routine, self.hardware)
         cycles, totals = timeline.cycles, timeline.totals
-        cost = Cost(1, totals.dram_bytes, cycles, round(totals.energy_pj(self.hardware)))
+        cost = Cost(1, totals.dram_bytes, cycles, round(totals.energy_pj))
         value = self.objective.of(launch, cost)
         return _Outcome(routine, predicted, (value, cycles, totals.dram_bytes))
 
 
-def _with_prefetch(routine: Routine, tensor_type: TensorType, value: int, address: int) -> Routine:
+def _with_prefetch(routine: Routine, prefetch: _Prefetch, value: int) -> Routine:
     """The routine with one more port, which it loads whole, after all its own work."""
+    tensor_type, itemsize, address = prefetch
     forms, box = routine.uops.forms, whole(tensor_type.sizes)
-    remote = Remote(len(routine.ports), Strided.dense(tensor_type.sizes), box)
-    target = Tile(value, tensor_type.dtype, address, box, box)
+    remote = Remote(len(routine.ports), Strided.dense(tensor_type.sizes), itemsize, box)
+    target = Tile(value, tensor_type.dtype, itemsize, address, box, box)
     load = Form(
         Uop(Engine.LOAD, (0,) * len(box), target, (), remote), np.array([len(routine.uops)])
     )

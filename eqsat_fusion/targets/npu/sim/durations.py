@@ -4,6 +4,7 @@ The functions work on the columns of a form, so each quantity is an array or one
 """
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,15 +22,10 @@ from eqsat_fusion.targets.npu.tiling.nest import Engine
 
 class UopWork(NamedTuple):
     cycles: Any
-    sram_bytes: Any
     dram_bytes: Any = 0
     macs: Any = 0
-    vector_ops: Any = 0
-
-    def energy_pj(self, hardware: Hardware) -> float:
-        return rates.energy_pj(
-            hardware, self.macs, self.vector_ops, self.sram_bytes, self.dram_bytes
-        )
+    array_cycles: Any = 0  # what those MACs take at the array's peak rate
+    energy_pj: Any = 0
 
 
 def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndarray, UopWork]:
@@ -42,8 +38,15 @@ def durations(routine: Routine, hardware: Hardware) -> tuple[np.ndarray, np.ndar
         work = _work(form, routine, array_queue, hardware)
         work = work._replace(cycles=np.ceil(work.cycles - 1e-6))
         cycles[form.places], on_channel[form.places] = work.cycles, work.dram_bytes
-        totals = [sum_ + int(form.column(v).sum()) for sum_, v in zip(totals, work, strict=True)]
-    return cycles, np.where(on_channel, CHANNEL, engine_numbers(routine.uops)), UopWork(*totals)
+        sums = UopWork(*(form.column(value).sum().item() for value in work))
+        if (remote := form.columns.remote) and remote.port >= routine.outputs.stop:
+            sums = sums._replace(dram_bytes=rates.whole_bytes(sums.dram_bytes))  # a prefetch
+        totals = [*map(operator.add, totals, sums)]
+    total = UopWork(*totals)
+    total = total._replace(
+        dram_bytes=rates.whole_bytes(total.dram_bytes), energy_pj=round(total.energy_pj, 3)
+    )
+    return cycles, np.where(on_channel, CHANNEL, engine_numbers(routine.uops)), total
 
 
 def _shape(operand: Any) -> tuple[Any, ...]:
@@ -53,20 +56,24 @@ def _shape(operand: Any) -> tuple[Any, ...]:
 def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardware) -> UopWork:
     uop = form.columns
     tiles = [*uop.tiles, *filter(None, [uop.target])]
-    touched = sum(volume(tile.box) * rates.itemsize(hardware, tile.dtype) for tile in tiles)
+    touched = sum(volume(tile.box) * tile.itemsize for tile in tiles)
     if uop.remote is not None:
         return _transfer(uop, routine, hardware, touched)
     if uop.engine is Engine.MATRIX:
-        folds, streaming, macs = _folds(uop, hardware)
+        operands = [source.dtype for source in uop.sources]
+        folds, streaming, macs = _folds(uop, hardware, rates.macs_per_cell(hardware, operands))
         turns = array_queue.searchsorted(form.places)
         fills = np.where((folds == 1) & _array_still_holds(form, turns, hardware), 0, folds)
         cycles = folds * streaming + fills * rates.fill_cycles(hardware)
         # The first operands enter the array in the cycle that starts it.
         cycles = cycles - (turns == 0) * hardware.array.fill_and_drain
-        return UopWork(np.maximum(cycles, 1), touched, macs=macs)
+        energy = rates.energy_pj(hardware, macs, sram_bytes=touched, operands=operands)
+        at_peak = macs / rates.peak_macs(hardware, operands)
+        return UopWork(np.maximum(cycles, 1), 0, macs, at_peak, energy)
     assert uop.operation and uop.target
     work = volume(uop.target.box) * _terms(uop)
-    return UopWork(rates.vector_cycles(hardware, uop.operation.op, work), touched, vector_ops=work)
+    energy = rates.energy_pj(hardware, vector_ops=work, sram_bytes=touched)
+    return UopWork(rates.vector_cycles(hardware, uop.operation.op, work), energy_pj=energy)
 
 
 def _terms(uop: Uop) -> Any:
@@ -95,7 +102,7 @@ def _array_still_holds(form: Form, turns: np.ndarray, hardware: Hardware) -> np.
     return np.concatenate([[False], same])
 
 
-def _folds(uop: Uop, hardware: Hardware) -> tuple[Any, Any, Any]:
+def _folds(uop: Uop, hardware: Hardware, rate: float) -> tuple[Any, Any, Any]:
     """How many array tiles a product is cut into, the cycles that each streams, and the MACs."""
     assert uop.product and uop.operation and uop.target
     product, array, output = uop.product, hardware.array, box_shape(uop.target.box)
@@ -106,13 +113,13 @@ def _folds(uop: Uop, hardware: Hardware) -> tuple[Any, Any, Any]:
     folds = math.prod(output) // (rows * group) * ceil_div(group, array.cols)
     macs = math.prod(output) * depth
     if rates.holds_outputs(hardware):
-        return folds * ceil_div(rows, array.rows), depth, macs
-    return folds * ceil_div(depth, array.rows), rows, macs
+        return folds * ceil_div(rows, array.rows), ceil_div(depth, rate), macs
+    return folds * ceil_div(depth, array.rows * rate), rows, macs
 
 
 def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> UopWork:
     assert uop.remote is not None
-    port, view, box = uop.remote
+    port, view, size, box = uop.remote
     lengths = list(box_shape(box))
     if uop.target and uop.operation:
         # A gather fetches a run for each index, along the axes that it does not index.
@@ -124,7 +131,10 @@ def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> U
         elements = volume(box)
         moved = math.prod(n for n, stride in zip(lengths, view.strides, strict=True) if stride)
     if port in routine.on_chip:
-        return UopWork(rates.on_chip_cycles(hardware, elements), 2 * touched)
-    size = rates.itemsize(hardware, routine.ports[port].dtype)
+        energy = rates.energy_pj(hardware, sram_bytes=2 * touched)
+        return UopWork(rates.on_chip_cycles(hardware, elements), energy_pj=energy)
     run = np.maximum(rates.contiguous_run(lengths, view.strides), 1) * size
-    return UopWork(rates.channel_cycles(hardware, moved * size, run), touched, moved * size)
+    energy = rates.energy_pj(hardware, sram_bytes=touched, dram_bytes=moved * size)
+    return UopWork(
+        rates.channel_cycles(hardware, moved * size, run), moved * size, energy_pj=energy
+    )

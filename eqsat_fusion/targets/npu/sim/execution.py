@@ -1,11 +1,11 @@
 """Executes a routine's uOps on a byte array of SRAM, so a wrong address gives a wrong value."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.ops.spec import in_float32
 from eqsat_fusion.ir.strided import Box, box_shape, slices
@@ -13,17 +13,17 @@ from eqsat_fusion.ir.types import widened
 from eqsat_fusion.kernel import interpreter, numpy_math
 from eqsat_fusion.kernel.bounds import needed_box
 from eqsat_fusion.kernel.interpreter import Frame
-from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.uops import Chunk, Operation, Remote, Tile, Uop
-
-WIDEST_ITEM = 8
 
 
 class Memory:
-    """Addressed bytes. Where the machine counts `element_bytes`, each has room for any dtype."""
+    """Addressed bytes. Each has room for the values, where the machine counts them as narrower."""
 
-    def __init__(self, size: int, hardware: Hardware) -> None:
-        self.scale = ceil_div(WIDEST_ITEM, hardware.element_bytes) if hardware.element_bytes else 1
+    def __init__(self, size: int, elements: Iterable[tuple[np.dtype, float]] = ()) -> None:
+        """`elements` are the dtypes that it will hold, each with the bytes that it counts as."""
+        self.scale = max(
+            (math.ceil(dtype.itemsize / counted) for dtype, counted in elements), default=1
+        )
         # All ones is NaN in every float type, so what was never written shows in the outputs.
         self.bytes = np.full(size * self.scale, 0xFF, np.uint8)
 

@@ -11,15 +11,29 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.plan import Kernel, Plan
 from eqsat_fusion.fusion.run import Executor
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.isa.allocation import dram_top
+from eqsat_fusion.targets.npu.isa.allocation import dram_top, tensor_itemsize
 from eqsat_fusion.targets.npu.isa.code import Code, Launch
 from eqsat_fusion.targets.npu.sim.execution import Memory, execute
+
+
+def sram_for(code: Code, size: int) -> Memory:
+    elements = set()
+    for routine in {launch.routine for launch in code.launches()}:
+        for uop, _ in routine.uops.forms:
+            elements |= {(tile.dtype, tile.itemsize) for tile in [*uop.tiles, uop.target] if tile}
+            if uop.remote and uop.remote.port in routine.on_chip:
+                elements.add((routine.ports[uop.remote.port].dtype, uop.remote.itemsize))
+    return Memory(size, elements)
 
 
 class Machine(Executor):
     def __init__(self, code: Code, hardware: Hardware, sram: Memory, is_body: bool = False) -> None:
         self.hardware, self.sram = hardware, sram
-        dram, self.owners = Memory(dram_top(code, hardware), hardware), code.storage()
+        elements = {
+            (code.types[name].dtype, tensor_itemsize(code, name, hardware))
+            for name in code.addresses
+        }
+        dram, self.owners = Memory(dram_top(code, hardware), elements), code.storage()
         self.in_dram = {
             name: dram.array(code.addresses[owner], code.types[name].sizes, code.types[name].dtype)
             for name, owner in self.owners.items()

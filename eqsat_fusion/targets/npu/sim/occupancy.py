@@ -2,14 +2,11 @@
 
 import numpy as np
 
-from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.sim.timing import Timeline
 
 
-def sram_occupancy(
-    routine: Routine, timeline: Timeline, hardware: Hardware
-) -> tuple[np.ndarray, np.ndarray]:
+def sram_occupancy(routine: Routine, timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
     lives: list[list[int]] = []  # first cycle, last cycle, bytes
     held: dict[int, list[int]] = {}
     unread: set[int] = set()
@@ -26,7 +23,7 @@ def sram_occupancy(
         unread.add(target.address)
         if target.address in held and any(tile.address == target.address for tile in uop.tiles):
             continue  # in place
-        lives.append([start, end, target.end(hardware) - target.address])
+        lives.append([start, end, target.end - target.address])
         held[target.address] = lives[-1]
     first, last, sizes = np.array([*lives, [0, timeline.cycles, routine.reserved]]).T
     cycles, index = np.unique(np.concatenate([first, last]), return_inverse=True)

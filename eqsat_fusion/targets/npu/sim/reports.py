@@ -59,9 +59,8 @@ class Report:
 
 def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Report:
     totals = timeline.totals
-    peak = hardware.array.rows * hardware.array.cols
     roofline = max(
-        totals.macs / peak,
+        totals.array_cycles,
         timeline.busy.get("vector", 0),
         totals.dram_bytes / hardware.dram.bytes_per_cycle,
     )
@@ -72,12 +71,12 @@ def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Re
         predicted=launch.cost,
         uops=len(launch.routine.uops),
         macs=totals.macs,
-        utilization=totals.macs / (peak * max(1, timeline.cycles)),
+        utilization=totals.array_cycles / max(1, timeline.cycles),
         busy=timeline.busy,
         stalls=timeline.stalls,
         peak_sram_bytes=timeline.peak_sram_bytes,
-        energy_pj=totals.energy_pj(hardware),
-        roofline_cycles=math.ceil(roofline),
+        energy_pj=totals.energy_pj,
+        roofline_cycles=math.ceil(roofline - 1e-6),
     )
 
 
@@ -94,7 +93,7 @@ def step_reports(
             parts = [(_host_report(step.own_cost, hardware), 1)]
             for body, trips in zip(bodies_of(step), step.trips, strict=True):
                 parts += [(inner, trips) for _, inner in step_reports(body, timelines, hardware)]
-            report = replace(total_report(parts, hardware), on_host=True)
+            report = replace(total_report(parts), on_host=True)
         name = step.outputs[-1] if step.outputs else ""
         yield step, replace(report, name=name, ops=step.ops, origins=step.origins, start=start)
         start += report.cycles
@@ -112,15 +111,15 @@ def _host_report(cost: Cost, hardware: Hardware) -> Report:
     )
 
 
-def total_report(parts: Sequence[tuple[Report, int]], hardware: Hardware) -> Report:
+def total_report(parts: Sequence[tuple[Report, int]]) -> Report:
     """Each part is a report and how often it runs."""
     sums: dict[str, Any] = {
         key: sum(getattr(report, key) * times for report, times in parts) for key in _SUMMED
     }
-    peak = hardware.array.rows * hardware.array.cols
+    at_peak = sum(report.utilization * report.cycles * times for report, times in parts)
     return Report(
         predicted=sum((report.predicted * times for report, times in parts), Cost()),
-        utilization=sums["macs"] / (peak * max(1, sums["cycles"])),
+        utilization=at_peak / max(1, sums["cycles"]),
         busy=_added((report.busy, times) for report, times in parts),
         stalls=_added((report.stalls, times) for report, times in parts),
         peak_sram_bytes=max((report.peak_sram_bytes for report, _ in parts), default=0),

@@ -40,7 +40,7 @@ class Simulation(Drawable):
             for step, report in reports.step_reports(code, timelines, hardware)
         ]
         self.kernels = tuple(run.report for run in self._runs)
-        self.total = reports.total_report([(report, 1) for report in self.kernels], hardware)
+        self.total = reports.total_report([(report, 1) for report in self.kernels])
         self.cycles = self.total.cycles
         self.seconds = self.cycles / (hardware.clock_mhz * 1e6)
         self.dram_bytes = self.total.dram_bytes
@@ -70,7 +70,7 @@ class Simulation(Drawable):
         for report, launch, timeline in self._runs:
             if launch is not None and timeline is not None:
                 if timeline not in known:
-                    known[timeline] = sram_occupancy(launch.routine, timeline, self.hardware)
+                    known[timeline] = sram_occupancy(launch.routine, timeline)
                 cycles.append(known[timeline][0] + report.start)
                 sizes.append(known[timeline][1])
         return np.concatenate(cycles), np.concatenate(sizes)

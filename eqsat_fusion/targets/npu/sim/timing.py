@@ -34,7 +34,7 @@ def time_routine(routine: Routine, hardware: Hardware) -> Timeline:
     uops, latency = routine.uops, hardware.dram.latency_cycles
     engines = engine_numbers(uops)
     cycles, resources, totals = durations(routine, hardware)
-    waits = hazards(uops, hardware)
+    waits = hazards(uops)
     issued = issue(
         resources, cycles, waits.joined(in_order(engines)), latency, np.arange(len(uops))
     )
@@ -50,7 +50,7 @@ def time_routine(routine: Routine, hardware: Hardware) -> Timeline:
         {ENGINES[n].value: int(cycles[engines == n].sum()) for n in np.unique(engines)},
         _stalls(engines, waits, starts, ends, done, hardware.launch_cycles),
         totals,
-        max([routine.reserved, *(int(np.max(tile.end(hardware))) for tile in targets)]),
+        max([routine.reserved, *(int(np.max(tile.end)) for tile in targets)]),
     )
 
 

@@ -36,6 +36,8 @@ def banked(nest: Nest) -> Nest:
     reads = {o.access for reader in readers[step] for o in reader.operands if o.step is step}
     if others or step.store or strips.sources != (step.access[axis],) or reads != {bank}:
         raise Unschedulable("the product is not read micro-panel by micro-panel")
+    if step.itemsize % 1:
+        raise Unschedulable("its banks would not start on whole bytes")
     (depth, micro_panels), columns = step.own_loops, step.access[axis].loop
     held = step.operands[0].step
     if held is not None and not (

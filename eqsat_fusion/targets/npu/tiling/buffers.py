@@ -98,7 +98,7 @@ def _dies_at(source: Step, step: Step, readers: list[Step]) -> bool:
 
 
 def _same_tile(a: Step, b: Step) -> bool:
-    return a.access == b.access and a.dtype.itemsize == b.dtype.itemsize
+    return a.access == b.access and (a.itemsize, a.dtype.itemsize) == (b.itemsize, b.dtype.itemsize)
 
 
 def _overwrites(step: Step, source: Step) -> bool:
@@ -107,4 +107,6 @@ def _overwrites(step: Step, source: Step) -> bool:
         return False
     if any(o.step is source and o.access != source.access for o in step.operands):
         return False
-    return step.dtype == source.dtype if step.node.spec.keeps_order else _same_tile(step, source)
+    if step.node.spec.keeps_order:
+        return (step.dtype, step.itemsize) == (source.dtype, source.itemsize)
+    return _same_tile(step, source)

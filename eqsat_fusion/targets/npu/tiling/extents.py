@@ -95,7 +95,7 @@ class Extents:
         return _along(knob, first), _along(knob, last)
 
     @_remembered
-    def copy(self, access: Access, strides: tuple[int, ...], itemsize: int) -> tuple[Any, Any]:
+    def copy(self, access: Access, strides: tuple[int, ...], itemsize: float) -> tuple[Any, Any]:
         """The channel's cycles and the bytes, for an average tile."""
         axes = list(zip(access, strides, strict=True))
         amount = self.mean(tuple(interval for interval, stride in axes if stride)) * itemsize
@@ -107,7 +107,7 @@ class Extents:
         return self.channel_cycles(amount, access, strides, itemsize), amount
 
     def channel_cycles(
-        self, amount: Any, access: Access, strides: tuple[int, ...], itemsize: int
+        self, amount: Any, access: Access, strides: tuple[int, ...], itemsize: float
     ) -> Any:
         longest = [self.lengths(interval).longest for interval in access]
         run = np.maximum(rates.contiguous_run(longest, strides), 1)

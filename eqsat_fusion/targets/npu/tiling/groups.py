@@ -5,13 +5,18 @@ a part of one, and its input channels may stream.
 """
 
 from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.tensor import Tensor
 
 
 def with_groups_as_batches(graph: Graph) -> Graph | None:
     """A graph of primitives with its grouped convolutions batched; None if it has none."""
-    grouped = [node for node in graph.nodes if node.attrs.get("groups", 1) > 1]
+    grouped = [
+        node
+        for node in graph.nodes
+        if node.attrs.get("groups", 1) > 1 and f"Batched{node.op}" in OPS
+    ]
 
     def visit(node: Node, *operands: Tensor) -> Tensor:
         if node not in grouped:

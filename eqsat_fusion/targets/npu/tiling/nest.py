@@ -14,13 +14,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from eqsat_fusion.fusion.target import Unschedulable
+from eqsat_fusion.fusion.target import Unschedulable, is_weight
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.spec import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import widened
 from eqsat_fusion.kernel.description import AccessMap, Product
+from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware.rates import Usage, itemsize
 from eqsat_fusion.targets.npu.tiling import intervals as intervals
 from eqsat_fusion.targets.npu.tiling.accumulators import accumulator_dtype
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval
@@ -87,11 +89,17 @@ class Step:
     port: int = -1  # a transfer's tensor: the kernel's inputs, then its outputs
     view: Strided | None = None  # of that tensor's storage
     store: Step | None = None  # where an inner value is an output too
+    usage: Usage = Usage.ACTIVATION
+    itemsize: float = 0  # of its tile; for a store, of what it writes
     is_in_place: bool = False  # a load of what lies densely in SRAM already, which moves nothing
 
     @property
     def sources(self) -> list[Step]:
         return [operand.step for operand in self.operands if operand.step is not None]
+
+    @property
+    def operand_dtypes(self) -> list[np.dtype]:
+        return [(operand.step or operand.tensor).dtype for operand in self.operands]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +128,7 @@ class Nest:
 
 def build_nest(
     graph: Graph,
+    hardware: Hardware,
     rows: Rows = Rows.HELD,
     on_chip: frozenset[int] = frozenset(),
     strip_axis: int | None = None,
@@ -129,7 +138,19 @@ def build_nest(
     The ports `on_chip` are kept in SRAM between kernels. With a `strip_axis`, what follows the
     products runs in strips along that axis of the output.
     """
-    return _Builder(graph, rows, on_chip).build(strip_axis)
+    nest = _Builder(graph, rows, on_chip).build(strip_axis)
+    for step in nest.steps:
+        step.itemsize = itemsize(hardware, step.dtype, step.usage)
+    return nest
+
+
+def weights_of(graph: Graph) -> set[Tensor]:
+    """A kernel's weights, and what it computes from them alone."""
+    weights = set(filter(is_weight, graph.inputs))
+    for node in graph.nodes if weights else ():
+        if all(x in weights or x.constant is not None for x in node.inputs):
+            weights.add(node.output)
+    return weights
 
 
 class _Builder:
@@ -140,6 +161,7 @@ class _Builder:
         self.row_axes: dict[Tensor, int] = {}  # of the tensors that are reduced whole
         self.on_chip = on_chip
         self.strips = NO_LOOP
+        self.weights = weights_of(graph)
         self.loops: list[TileLoop] = []
         self.requests: dict[Tensor, list[Operand]] = defaultdict(list)
         self.steps: dict[Tensor, list[Step]] = {}
@@ -248,6 +270,8 @@ class _Builder:
         for access, readers in groups:
             step = Step(Engine.LOAD, tensor, access, self._loops_of(access), tensor.dtype, node)
             step.written = access
+            if tensor in self.weights:
+                step.usage = Usage.WEIGHT
             if node is None:
                 (step.port, step.view), step.is_in_place = self.stored[tensor], is_in_place
             else:
@@ -269,7 +293,7 @@ class _Builder:
         step.engine = Engine.MATRIX if step.product else Engine.VECTOR
         kind = LoopKind.REDUCTION
         if spec.kind is Kind.CONTRACTION:
-            kind, step.dtype = LoopKind.DEPTH, widened(step.dtype)
+            kind, step.dtype, step.usage = LoopKind.DEPTH, widened(step.dtype), Usage.ACCUMULATOR
         # A reduction of values that the kernel needs again takes whole rows, to read them once.
         streams = kind is LoopKind.DEPTH or self.frugal or is_root or node.output not in self.reread
         chunks: dict[int, Interval] = {}
@@ -280,7 +304,7 @@ class _Builder:
                 elif self.fills_rows and not streams and region.reduced is not None:
                     self.row_axes[operand] = axis
         if kind is LoopKind.REDUCTION and step.own_loops:
-            step.dtype = accumulator_dtype(node)
+            step.dtype, step.usage = accumulator_dtype(node), Usage.ACCUMULATOR
         if step.product and step.own_loops and step.product.columns is not None:
             # The right operand streams a few columns at a time past a held left operand.
             self._cut_into_micro_panels(step, step.product.columns)
@@ -300,6 +324,8 @@ class _Builder:
             if node.inputs[0] not in self.stored:
                 raise Unschedulable("a gather reads its data from DRAM")
             step.engine, (step.port, step.view) = Engine.LOAD, self.stored[node.inputs[0]]
+            if node.inputs[0] in self.weights:
+                step.usage = Usage.WEIGHT
             step.operands.append(Operand(node.inputs[0], accesses[0]))
         first = len(step.operands)
         step.operands += map(self._request, node.inputs[first:], accesses[first:])

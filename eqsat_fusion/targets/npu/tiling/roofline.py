@@ -6,7 +6,8 @@ from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.hardware.rates import itemsize
+from eqsat_fusion.targets.npu.hardware.rates import Usage, itemsize, peak_macs
+from eqsat_fusion.targets.npu.tiling.nest import weights_of
 
 
 def least_work(graph: Graph, hardware: Hardware) -> Cost:
@@ -15,17 +16,21 @@ def least_work(graph: Graph, hardware: Hardware) -> Cost:
     That is an estimate for a Conv, whose windows overlap, and for an input that is read in part.
     """
 
-    def size(tensor: Tensor) -> int:
-        return tensor.type.size * itemsize(hardware, tensor.dtype)
+    weights = weights_of(graph)
 
-    macs, operands = 0, 0.0
+    def width(tensor: Tensor) -> float:
+        usage = Usage.WEIGHT if tensor in weights else Usage.ACTIVATION
+        return itemsize(hardware, tensor.dtype, usage)
+
+    computing, operands = 0.0, 0.0
     for node in graph.nodes:
         if node.spec.product(node.attrs, *node.shapes):
-            side = math.sqrt(hardware.sram.bytes / itemsize(hardware, node.output.dtype))
-            macs += node.output.type.size * node.taps
-            operands += 2 * size(node.output) * node.taps / side
-    loaded = max(operands, sum(map(size, graph.inputs)))
-    moved = int(loaded) + sum(size(tensor) for _, tensor in graph.outputs)
-    peak = hardware.array.rows * hardware.array.cols
-    busiest = max(macs / peak, moved / hardware.dram.bytes_per_cycle)
+            sums = itemsize(hardware, node.output.dtype, Usage.ACCUMULATOR)
+            macs = node.output.type.size * node.taps
+            computing += macs / peak_macs(hardware, [x.dtype for x in node.inputs])
+            narrowest = min(map(width, node.inputs))
+            operands += 2 * macs * narrowest / math.sqrt(hardware.sram.bytes / sums)
+    loaded = max(operands, sum(x.type.size * width(x) for x in graph.inputs))
+    moved = int(loaded) + math.ceil(sum(y.type.size * width(y) for _, y in graph.outputs))
+    busiest = max(computing, moved / hardware.dram.bytes_per_cycle)
     return Cost(1, moved, hardware.launch_cycles + int(busiest))

@@ -14,7 +14,8 @@ from eqsat_fusion.fusion.target import Unschedulable
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
-from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.ir.types import FLOAT32
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.tiling.banking import banked, banking_axis
 from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_buffers, needed_early
 from eqsat_fusion.targets.npu.tiling.choices import ROWS, STRIPS, Choices, Effort, choices_for
@@ -86,13 +87,13 @@ def search_tilings(
     """
     simple = primitives(graph)
     search = _Search(hardware, hardware.sram.bytes - reserved, on_chip, naive, simple)
-    best = search.best(build_nest(simple, Rows.HELD, on_chip))
+    best = search.best(build_nest(simple, hardware, Rows.HELD, on_chip))
     if best is None:
-        best = search.best(build_nest(simple, Rows.STREAMED, on_chip))
+        best = search.best(build_nest(simple, hardware, Rows.STREAMED, on_chip))
     elif not naive:
         best = search.refined(best)
     if best is None and (batched := with_groups_as_batches(simple)):
-        best = search.best(build_nest(batched, Rows.STREAMED, on_chip))
+        best = search.best(build_nest(batched, hardware, Rows.STREAMED, on_chip))
     if best is None:
         raise TooLarge(int(search.needed), search.capacity, hardware.name)
     tilings = (option.tiling(naive) for option in (_front(search.scored) if tradeoffs else [best]))
@@ -106,7 +107,7 @@ class _Option:
         self.prediction, self.index, predictor = prediction, index, prediction.predictor
         self.score, self.nest = self._of(scores), predictor.nest
         self.cycles = round(self._of(prediction.cycles))
-        self.dram_bytes = round(self._of(prediction.dram_bytes))
+        self.dram_bytes = rates.whole_bytes(self._of(prediction.dram_bytes))
         self.splits = tuple(
             knob.splits[predictor.settings[knob.axis][index]] for knob in predictor.workload.knobs
         )
@@ -154,7 +155,8 @@ class _Search:
         self.needed = math.inf  # by the smallest tiles so far
         self.scored: list[tuple[Prediction, Any]] = []
         self.efforts = [Effort.NAIVE if naive else Effort.FINE]
-        tile_bytes = hardware.array.rows * hardware.array.cols * (hardware.element_bytes or 4)
+        sums = rates.itemsize(hardware, FLOAT32, rates.Usage.ACCUMULATOR)
+        tile_bytes = hardware.array.rows * hardware.array.cols * sums
         if not naive and capacity >= ROOMY_TILES * tile_bytes:
             self.efforts.insert(0, Effort.COARSE)
 
@@ -189,7 +191,7 @@ class _Search:
         self, best: _Option, rows: Rows, strip_axis: int | None = None, banking: bool = False
     ) -> _Option:
         try:
-            nest = build_nest(self.graph, rows, self.on_chip, strip_axis)
+            nest = build_nest(self.graph, self.hardware, rows, self.on_chip, strip_axis)
             other = self.best(banked(nest) if banking else nest)
         except Unschedulable:
             return best

@@ -38,7 +38,8 @@ class Workload:
         self.shape, self.trips = self.extents.shape, self.extents.trips
 
     def tile_bytes(self, step: Step) -> Any:
-        return self.extents.largest(step.access) * rates.itemsize(self.hardware, step.dtype)
+        size = self.extents.largest(step.access) * step.itemsize
+        return np.ceil(size) if step.itemsize % 1 else size
 
     def work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
         """Its parts, each done once whenever one of some loops moves. Own loops are summed up."""
@@ -58,21 +59,20 @@ class Workload:
         hardware, node, mean = self.hardware, step.node, self.extents.mean
         if step.view is not None:
             is_copied = step.port in self.on_chip and not step.is_in_place
-            size = 2 * rates.itemsize(hardware, step.dtype)
+            size = 2 * step.itemsize
             return (
                 rates.energy_pj(hardware, sram_bytes=mean(step.access) * size) if is_copied else 0
             )
         assert node is not None
-        touched = mean(step.written) * rates.itemsize(hardware, step.dtype)
+        touched = mean(step.written) * step.itemsize
         for operand in step.operands:
             if operand.step is not None:
-                size = rates.itemsize(hardware, operand.step.dtype)
-                touched = touched + mean(operand.access) * size
+                touched = touched + mean(operand.access) * operand.step.itemsize
         for loop in step.own_loops:
             touched = touched * self.trips[loop]
         work = mean(step.access) * node.taps
         macs, vector_ops = (work, 0) if step.product else (0, work)
-        return rates.energy_pj(hardware, macs, vector_ops, touched)
+        return rates.energy_pj(hardware, macs, vector_ops, touched, 0, step.operand_dtypes)
 
     def share_spared(self, banking: Banking) -> Any:
         """Of the left operand's loads, those that are spared when the chunks turn back."""
@@ -86,7 +86,7 @@ class Workload:
             return Work(0)
         if step.port in self.on_chip:
             return Work(rates.on_chip_cycles(self.hardware, self.extents.mean(step.access)))
-        size = rates.itemsize(self.hardware, step.tensor.dtype)
+        size = step.itemsize
         if step.engine is Engine.STORE or step.node is None:
             return Work(*self.extents.copy(step.access, step.view.strides, size))
         # A gather fetches a run for each index, along the axes that it does not index.
@@ -104,14 +104,16 @@ class Workload:
         folds = self.extents.mean(batch) * self._column_folds(step)
         chunks = self.trips[step.own_loops[0]] if step.own_loops else 1
         fill = rates.fill_cycles(self.hardware)
+        rate = rates.macs_per_cell(self.hardware, step.operand_dtypes)
         # A tile that has the array to itself stays in it from one uOp to the next.
         is_alone = not any(source.product for source in _upstream(step))
         if rates.holds_outputs(self.hardware):
             folds = folds * self._row_folds(rows)
             if is_alone:
                 chunks = np.where(folds <= 1, 1, chunks)
-            return [(step.loops, Work(folds * (fill * chunks + product.depth)))]
-        folds = folds * self._depth_folds(step)
+            depth = product.depth if rate == 1 else self._depth_folds(step, rate)
+            return [(step.loops, Work(folds * (fill * chunks + depth)))]
+        folds = folds * self._depth_folds(step, self.hardware.array.rows * rate)
         weights = step.operands[1].step
         if weights is None or sum(bool(other.product) for other in self.nest.steps) > 1:
             return [(step.loops, Work(folds * (fill + self.extents.mean(rows))))]
@@ -147,15 +149,15 @@ class Workload:
             for lengths in itertools.product(*options)
         )
 
-    def _depth_folds(self, step: Step) -> Any:
+    def _depth_folds(self, step: Step, height: float) -> Any:
+        """Over all chunks, if `height` terms of the sum are taken at a time."""
         assert step.product is not None
-        height = self.hardware.array.rows
         if not step.own_loops:
             return ceil_div(step.product.depth, height)
         interval = self.nest.loops[step.own_loops[0]].interval
         taps = step.product.depth // interval.high
-        if taps == 1:
-            return self.extents.lengths(interval, height).total
+        if taps == 1 and height % 1 == 0:
+            return self.extents.lengths(interval, int(height)).total
         return (
             ceil_div(self.extents.mean((interval,)) * taps, height)
             * self.extents.lengths(interval).pieces
