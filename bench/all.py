@@ -9,8 +9,8 @@ from pathlib import Path
 from bench.common import ROOT, parser
 
 ON_MODELS = (
-    "algebra", "models", "speed", "extractors", "saturation", "latency", "peers", "exports",
-    "accuracy", "simulator", "cpu", "sweep", "faults",
+    "algebra", "deployed", "models", "speed", "extractors", "saturation", "latency", "peers",
+    "exports", "accuracy", "simulator", "cpu", "sweep", "faults",
 )  # fmt: skip
 ON_THEIR_OWN = (
     "spellings", "laws", "calibration", "opsets", "conformance", "fuzz", "systolic", "matmuls",
@@ -28,6 +28,9 @@ def write_models(folder: Path) -> None:
         )
         subprocess.run([python, bench / "make_models.py", folder], check=True)
         subprocess.run([python, bench / "make_rewritable.py", folder / "rewritable"], check=True)
+        subprocess.run(
+            [python, bench / "make_deployed.py", folder, folder / "deployed"], check=True
+        )
 
 
 def main() -> None:

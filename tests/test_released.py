@@ -60,3 +60,19 @@ def test_every_rule_and_rule_file_can_still_be_left_out(path):
     names = path.read_text().split()
     result = ef.optimize(ef.examples.load("gelu"), rules=["ac"], without=names)
     assert not result.recognised
+
+
+def test_a_stored_rule_file_may_use_the_names_of_later_rules(tmp_path):
+    path = tmp_path / "mine.egg"
+    path.write_text("""
+        (relation positive (Tensor)) (relation accumulator (Tensor))
+        (rule ((= convolution (Exp x))) ((positive convolution) (accumulator x))
+              :name "requantise" :ruleset exact)
+        (rewrite (Abs recoverable) recoverable :when ((positive recoverable))
+                 :name "compose-maps" :ruleset exact)
+    """)
+    graph = ef.Graph()
+    graph.output("y", abs(ef.ops.exp(graph.input("x", (4, 4)))))
+    result = ef.optimize(graph, rules=[path])
+    assert [kernel.ops for kernel in result.kernels] == [("Exp",)]
+    assert result.rules == {"compose-maps": "exact"}

@@ -9,7 +9,7 @@ import numpy as np
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, FLOATS, HALVES
 
-# By name, as they are opaque.
+# By ONNX's names, since a file is searched for them too.
 QUANTISERS = (
     "QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM",
 )  # fmt: skip

@@ -29,6 +29,9 @@ _EXACT = frozenset({
     "ScatterElements", "ScatterND", "SequenceAt", "Slice", "SpaceToDepth", "Split", "Squeeze",
     "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze", "Where",
 })  # fmt: skip
+# These round to levels inside, where no result shows it. The nudge takes near ties either way.
+_QUANTISING = ("QuantizeLinear", "QLinear", "QGemm")
+_NUDGE = 2.0**-16
 _HALF_CODES = tuple(map(onnx_dtype, HALVES))
 _PREFIX = "eqsat_fusion.rounding."
 
@@ -40,7 +43,9 @@ class Rerounded:
     the lowest float still gets equal weights from a Softmax, and computed sizes stay right.
     """
 
-    def __init__(self, original: Subject, graph: Graph, *edits: Edit) -> None:
+    def __init__(self, original: Subject, graph: Graph, *edits: Edit, nudges: bool = False) -> None:
+        """With `nudges`, an op that quantises also has a float operand changed in its last bits."""
+        self._nudged: list[str] | None = [] if nudges else None
         self._dtypes = dict(_float_types(graph))
         self._sites: dict[str, np.dtype] = {}  # by the input that sets each one's rounding
         self._copy = original.edited(*edits, self._edit, convert=_widen_tensor)
@@ -54,6 +59,8 @@ class Rerounded:
                 choices = _LOST_BITS[dtype]
                 bits = choices[run if run < 2 else random.integers(len(choices))]
                 wide[name] = np.array(2**bits + 1 if bits else 0, _wide_type(dtype))
+            for name in self._nudged or ():
+                wide[name] = np.array(1 + random.uniform(-_NUDGE, _NUDGE), FLOAT32)
             try:
                 yield self._copy.run(wide)
             except Error:  # a run that fails measures nothing, and so excuses nothing
@@ -67,14 +74,22 @@ class Rerounded:
             nodes = [new for node in graph.node for new in self._rounded(node, has_where)]
             del graph.node[:]
             graph.node.extend(nodes)
-        for name, dtype in self._sites.items():
+        for name, dtype in (self._sites | dict.fromkeys(self._nudged or (), FLOAT32)).items():
             code = onnx_dtype(_wide_type(dtype))
             model.graph.input.append(helper.make_tensor_value_info(name, code, ()))
+
+    def _nudge(self, node: NodeProto) -> list[NodeProto]:
+        floats = [at for at, name in enumerate(node.input) if name in self._dtypes]
+        if self._nudged is None or not floats or not node.op_type.startswith(_QUANTISING):
+            return []
+        self._nudged.append(factor := f"{_PREFIX}nudge.{len(self._nudged)}")
+        given, node.input[floats[0]] = node.input[floats[0]], f"{factor}.product"
+        return [helper.make_node("Mul", [given, factor], [node.input[floats[0]]])]
 
     def _rounded(self, old: NodeProto, has_where: bool) -> list[NodeProto]:
         node = NodeProto()
         node.CopyFrom(old)
-        nodes = [node]
+        nodes = [*self._nudge(node), node]
         for slot, name in enumerate(() if node.op_type in _EXACT else old.output):
             dtype = self._dtypes.get(name)
             if dtype is None or (node.op_type.startswith("Cast") and dtype not in HALVES):

@@ -192,7 +192,9 @@ class _Judge:
 
     @cached_property
     def _rerounded(self) -> Rerounded:
-        return Rerounded(self._original, self._graph, *([self._pins.pin] if self._pins else []))
+        edits = [self._pins.pin] if self._pins else []
+        # An export keeps its quantised ops as they were. A plan rounds inside them in its own way.
+        return Rerounded(self._original, self._graph, *edits, nudges=self._exported is None)
 
     def _with_noise(self, trial: Trial, noises: dict[Key, Noise]) -> dict[Key, Noise]:
         inputs = trial.inputs

@@ -56,7 +56,7 @@ class Forms:
     ) -> None:
         self.snapshot = snapshot
         self.roots = tuple(root for root in dict.fromkeys(roots) if snapshot.classes[root].nodes)
-        self._admitted = _computable(snapshot, admitted)
+        self._admitted = computable(snapshot, admitted)
         self._shortest = greedy_program(snapshot, self._admitted, self.roots, _length)
         usable = self._reachable(including.nodes if including else {})
         self.position = {eclass: at for at, eclass in enumerate(_ordered(usable))}
@@ -208,7 +208,7 @@ def greedy_program(
     return {eclass: priced[index][0] for eclass, index in chosen.items()}
 
 
-def _computable(snapshot: Snapshot, admitted: Collection[ENode]) -> dict[int, list[ENode]]:
+def computable(snapshot: Snapshot, admitted: Collection[ENode]) -> dict[int, list[ENode]]:
     """The admitted nodes by class, less those with an operand that no admitted node can make."""
     nodes = {
         index: [node for node in eclass.nodes if node in admitted]

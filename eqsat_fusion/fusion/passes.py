@@ -18,7 +18,7 @@ from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.fusion.candidates import Enumeration
 from eqsat_fusion.fusion.cuts import ANCHORS
 from eqsat_fusion.fusion.forms import Forms, greedy_program, is_reduction, kind_of
-from eqsat_fusion.fusion.integers import superseded
+from eqsat_fusion.fusion.integers import without_superseded
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 from eqsat_fusion.fusion.target import Unschedulable
 
@@ -109,10 +109,10 @@ def _layers(snapshot: Snapshot) -> list[set[ENode]]:
         rules = [rule for rule in node.rules if rule in snapshot.labels]
         return node.source is None and not added.isdisjoint(rules[-1:])
 
-    every = set(snapshot.nodes) - superseded(snapshot)
+    every = set(snapshot.nodes)
     default = {node for node in every if not is_added(node)}
     plain = {node for node in default if node.source or laws.isdisjoint(node.rules)}
-    return [plain, default, every]
+    return [without_superseded(snapshot, layer) for layer in (plain, default, every)]
 
 
 def _without_rivals(forms: Forms, plain: Forms, pricer: Pricer) -> Forms:

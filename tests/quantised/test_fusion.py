@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
+from eqsat_fusion.check import check_runner
 from tests import runtimes
 from tests.checks import kernel_ops
 from tests.quantised.models import Model, residual_block
@@ -85,3 +86,17 @@ def test_only_the_gathered_rows_of_a_table_are_dequantised():
     result = ef.optimize(model := m.proto(y := m("Gather", table, m.input(np.array([7, -1, 33])))))
     assert result.cost.dram_bytes < 4000
     assert np.array_equal(result.run(m.feed)[y], runtimes.reference(model)(m.feed)[0])
+
+
+@pytest.mark.parametrize(("fault", "is_passed"), [(0, True), (1, False)])
+def test_the_check_excuses_near_ties_and_nothing_more(fault, is_passed):
+    m = Model()
+    a, b = ((m.input(m.levels("uint8", 256, 256)), np.float32(s), np.uint8(9)) for s in (0.1, 0.07))
+    model = m.proto(y := m("ms.QLinearAdd", *a, *b, np.float32(0.2), np.uint8(3)))
+    result = ef.optimize(model)
+    saturated = result.saturated
+    verdict = check_runner(
+        saturated.model, saturated.graph, lambda feed: {y: result.run(feed)[y] + fault}
+    )
+    assert verdict.max_error >= 1
+    assert verdict.ok == is_passed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eqsat_fusion.egraph.dialect import schema
+from eqsat_fusion.egraph.functions import FUNCTIONS
 from eqsat_fusion.egraph.language.clauses import Clause, Tables, signature, translate
 from eqsat_fusion.egraph.language.mistakes import ARITIES, check_form
 from eqsat_fusion.egraph.language.sexpr import Expr, SExpr, calls, head, is_number, parse
-from eqsat_fusion.egraph.language.shorthands import RULES, written_out
+from eqsat_fusion.egraph.language.shorthands import RULES, renamed, written_out
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.files import PathLike, read_text
 
@@ -139,6 +141,7 @@ def select(book: Rulebook, math: str, without: Iterable[str]) -> Rulebook:
 def read_book(files: tuple[RuleFile, ...]) -> Rulebook:
     parsed = ((file, form) for file in files for form in parse(file.text, file.path))
     forms = [(file, each) for file, form in parsed for each in written_out(form, file.path)]
+    forms = _kept_apart(forms)
     declarations: dict[str, Declaration] = {}
     for file, form in forms:
         where = f"{file.path}:{form.line}"
@@ -160,6 +163,27 @@ def read_book(files: tuple[RuleFile, ...]) -> Rulebook:
                 )
             clauses.append(clause)
     return Rulebook(declarations, tuple(clauses))
+
+
+def _own_names(form: SExpr) -> list[str]:
+    """What a form declares, or its rule's name with the quotes."""
+    if head(form) in _DECLARING:
+        names = [*form[1:2], *(map(head, form[2:]) if form[0] == "datatype" else ())]
+    else:
+        names = [name for key, name in itertools.pairwise(form) if key == ":name"]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _kept_apart(forms: list[tuple[RuleFile, SExpr]]) -> list[tuple[RuleFile, SExpr]]:
+    """A user's name hides a shipped one, so that a stored file still opens beside later rules."""
+    shipped, users = (
+        {name for file, form in forms if file.is_shipped == side for name in _own_names(form)}
+        for side in (True, False)
+    )
+    taken = users & (shipped | FUNCTIONS.keys())
+    rules = {name: f'{name[:-1]} (shipped)"' for name in taken if name.startswith('"')}
+    tables = {name: f"your-{name}" for name in taken - rules.keys()}
+    return [(file, renamed(form, rules if file.is_shipped else tables)) for file, form in forms]
 
 
 def _declare(form: SExpr, where: str, declarations: dict[str, Declaration]) -> None:

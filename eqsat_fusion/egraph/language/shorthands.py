@@ -27,13 +27,15 @@ def written_out(form: SExpr, path: str) -> Iterator[SExpr]:
     for count, ops in enumerate(itertools.product(*(word.split("|") for word in sets))):
         if count == MAX_CHOICES:
             raise Error(f"{path}:{form.line}: this stands for over {count} rules; split it")
-        yield _chosen(form, dict(zip(sets, ops, strict=True))) if sets else form
+        chosen = dict(zip(sets, ops, strict=True))
+        yield renamed(form, chosen | {f'"{word}"': f'"{op}"' for word, op in chosen.items()})
 
 
-def _chosen(expr: Expr, ops: dict[str, str]) -> Expr:
+def renamed(expr: Expr, words: dict[str, str]) -> Expr:
     if isinstance(expr, str):
-        word = expr.strip('"')
-        return expr.replace(word, ops[word]) if word in ops else expr
-    copy = SExpr(_chosen(item, ops) for item in expr)
+        return words.get(expr, expr)
+    if not words:
+        return expr
+    copy = SExpr(renamed(item, words) for item in expr)
     copy.line = expr.line
     return copy

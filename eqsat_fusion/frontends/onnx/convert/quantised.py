@@ -132,7 +132,7 @@ def _requantised_product(site: Site) -> Tensor:
         right = [along_axis(site.add, each, b, 0) for each in (b_scale, b_zero)]
         attrs = _window(site, b)
     else:
-        site.require(min(a.ndim, b.ndim) > 1 and scale.ndim < 2, DISPUTED)
+        site.require(min(a.ndim, b.ndim) > 1 and set(scale.shape) <= {1}, DISPUTED)
         left = [by_row_or_column(site, each, a, -2) for each in (a_scale, a_zero)]
         right = [by_row_or_column(site, each, b, -1) for each in (b_scale, b_zero)]
         attrs = {}
