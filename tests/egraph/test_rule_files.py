@@ -98,7 +98,10 @@ def test_a_rule_that_never_ends_is_stopped(rule_file):
         ("(rewrite (Neg x) x :ruleset exact)", "no name"),
         (f"(rewrite (Neg x) x {MINE} fast)", "needs a label"),
         (f"(rewrite (Neg x) x {MINE} approximate)", "states a bound"),
-        (f"(rewrite (Neg x) x {MINE} exact) (rewrite (Abs x) x {MINE} reassociate)", "already names"),
+        (
+            f"(rewrite (Neg x) x {MINE} exact) (rewrite (Abs x) x {MINE} reassociate)",
+            "already names",
+        ),
         (f"(rewrite (Gelu x) x {MINE} exact)", r"\(Gelu tensor approximate\)"),
         (f"(rewrite (Rleu x) x {MINE} exact)", "unknown op 'Rleu'.*Relu"),
         (f"(rewrite (Sin x) (Cos y) {MINE} exact)", "y.* no premise"),

@@ -201,3 +201,10 @@ def test_bad_parameters_name_the_node(op, operands, attrs, cause):
     )
     with pytest.raises(ef.Error, match=f"'n0'.*{cause}"):
         ef.optimize(m.proto(y))
+
+
+def test_a_group_may_be_larger_than_sram():
+    m = Model()
+    x, w = m.input(m.levels("uint8", 1, 256, 4, 4)), m.levels("int8", 64, 128, 3, 3)
+    small = ef.Hardware.load("npu").with_values({"sram.bytes": 16384})
+    assert_right(m, m("ConvInteger", x, w, np.uint8(7), group=2, pads=[1] * 4), hardware=small)

@@ -54,7 +54,7 @@ def _of_differences(name: str, attrs: Attrs, a: Any, b: Any, *zeros: Any) -> Any
 
 
 # (a, b[, a's zero point[, b's]]). A Conv's border is `fill`, after any zero point has come off.
-for _real, _more in (("MatMul", {}), ("Conv", {"fill": 0})):
+for _real, _more in (("MatMul", {}), ("Conv", {"fill": 0}), ("BatchedConv", {"fill": 0})):
     define(
         f"{_real}Integer",
         Kind.CONTRACTION,
@@ -63,6 +63,7 @@ for _real, _more in (("MatMul", {}), ("Conv", {"fill": 0})):
         infer=functools.partial(_product_type, _real),
         description=functools.partial(_product, _real),
         expand=functools.partial(_of_differences, f"{_real}Integer"),
+        internal=OPS[_real].internal,
         is_quantised=True,
     )
 

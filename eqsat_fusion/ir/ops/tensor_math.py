@@ -17,4 +17,4 @@ def minimum(x: Any, y: Any) -> Any:
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    return condition.apply("Where", x, y)
+    return condition.apply("Where", x, x.lift(y))
