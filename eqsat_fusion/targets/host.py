@@ -57,6 +57,7 @@ def host_description() -> dict[str, Any]:
             "cols": lanes,
             "dataflow": "output_stationary",
             "fill_and_drain": False,
+            "macs_per_cell": {"int8": 4 if core.has_vnni else 2, "int16": 2},
         },
         "vector": {"lanes": lanes * VECTOR_OPS_A_CYCLE},
         "sram": {"bytes": core.cache_bytes + SHARE_OF_LEVEL_3_BYTES},

@@ -8,10 +8,13 @@ from collections import defaultdict
 
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.fusion.target import Target
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.ir.types import bits
+from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 
 CACHE_SPEEDUP = 4  # the cache's bandwidth over that of memory
@@ -56,13 +59,15 @@ class Processor(Target):
     def _arithmetic(self, node: Node) -> Cost:
         hardware, work = self.hardware, node.output.type.size * node.taps
         if node.spec.kind is Kind.CONTRACTION:
-            cycles = work / (hardware.array.rows * hardware.array.cols)
+            cycles = work / rates.peak_macs(hardware, [x.dtype for x in node.inputs])
             return Cost(0, 0, round(cycles), round(rates.energy_pj(hardware, macs=work)))
         cycles = rates.vector_cycles(hardware, node.op, work)
         return Cost(0, 0, round(cycles), round(rates.energy_pj(hardware, vector_ops=work)))
 
     def _handover(self, node: Node, readers: list[Node]) -> Cost:
         """An inner value stays in registers, unless loops of their own make it and read it."""
+        if node.spec.unpacks and all(_is_weight(node.output, reader) for reader in readers):
+            return Cost()  # the product unpacks them as it goes
         size = _bytes(node.output)
         if any(map(self._has_large_weights, readers)):
             # Its reader passes over all of it for each panel of the weights, so it is stored whole.
@@ -81,11 +86,15 @@ class Processor(Target):
         if not (product := node.spec.product(node.attrs, *node.shapes)) or product.columns is None:
             return False
         weights = product.depth * node.output.type.sizes[product.columns]
-        return weights * node.output.dtype.itemsize > self._cached
+        return weights * node.inputs[1].dtype.itemsize > self._cached
 
 
 def _bytes(tensor: Tensor) -> int:
-    return tensor.type.size * tensor.dtype.itemsize
+    return ceil_div(tensor.type.size * bits(tensor.dtype), 8)
+
+
+def _is_weight(tensor: Tensor, reader: Node) -> bool:
+    return reader.spec.kind is Kind.CONTRACTION and base_of(reader.inputs[1]) is tensor
 
 
 def _readers(graph: Graph) -> dict[Tensor, list[Node]]:

@@ -36,10 +36,10 @@ class Arithmetic:
         """Name `x`, so that reading it twice does not copy it. This settles its strictness."""
         expr = hl.strict_float(x.expr) if is_strict else x.expr
         if self.variables is None:
-            return Value(expr, x.dtype, x.number)
+            return Value(expr, x.dtype, x.number, x.wide)
         func, variables = hl.Func(), list(self.variables)
         func[variables] = expr
-        return Value(func[variables], x.dtype, x.number)
+        return Value(func[variables], x.dtype, x.number, x.wide)
 
     def opaque(self, x: Value) -> Value:
         """Hide where `x` came from: LLVM takes a result of fast maths never to be NaN."""
@@ -116,6 +116,8 @@ class Arithmetic:
             return x
         if target == BOOL:
             return self.logical_not(x == 0)
+        if x.wide is not None and target.itemsize > x.dtype.itemsize:
+            return self.cast(x.wide, target)
         expr = x.expr
         if x.is_float and target.kind != "f" and target.name != "uint64":
             expr = hl.i32(expr) if target.itemsize < 4 or target.name == "int32" else hl.i64(expr)

@@ -13,6 +13,7 @@ from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import INT64, bits
 from eqsat_fusion.kernel.description import WHOLE, AccessMap
 from eqsat_fusion.targets.cpu.codegen.functions import Math
+from eqsat_fusion.targets.cpu.codegen.quantising import gives_whole_levels, whole_level
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
@@ -125,6 +126,10 @@ class Elements:
             value = self._concatenated(node, index)
         elif node.spec.kind is Kind.GATHER:
             value = self._gathered(node, index)
+        elif gives_whole_levels(node):
+            value = whole_level(
+                self.math, node, *map(self.at, node.inputs, operand_indices(node, index))
+            )
         else:
             operands = map(self.at, node.inputs, operand_indices(node, index))
             value = self.math.rounded(node.description.body(self.math, *operands), tensor.dtype)

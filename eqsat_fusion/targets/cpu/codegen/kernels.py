@@ -1,6 +1,8 @@
 """Compiles one kernel: a Halide pipeline for each stage that is stored."""
 
+import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ from eqsat_fusion.targets.host import host_core
 MOST_ELEMENTS = 2**31 - 1
 # In bytes. The allocator returns more to the system, so each iteration would fault its pages in.
 LARGEST_IN_A_LOOP = 1 << 15
+LLVM_OPTIONS = "HL_LLVM_ARGS"  # read once, when Halide first compiles
 
 
 class Pipeline(NamedTuple):
@@ -61,7 +64,7 @@ def compile_kernel(
     for tensor in tensors:
         if tensor.type.size > MOST_ELEMENTS:
             raise Error(f"{tensor.type} has over {MOST_ELEMENTS:,} elements; use a smaller batch")
-    target = hl.get_jit_target_from_environment()
+    target = _host_target()
     reach = [(layouts.view(x).bounds()[1] + 1) * max(x.dtype.itemsize, 4) for x in tensors]
     if max(reach, default=0) > MOST_ELEMENTS // 2:
         target = target.with_feature(hl.TargetFeature.LargeBuffers)
@@ -80,6 +83,22 @@ def compile_kernel(
         pipelines.append(_pipeline(members, tiles, places, sources, threads, target))
         stored.add(stage.result)
     return CompiledKernel(layouts, tuple(pipelines))
+
+
+@functools.cache
+def _host_target() -> Any:
+    """Also starts LLVM without its SLP vectoriser, for which Halide has no switch but this.
+
+    That pass moves the addresses of a tile's rows into vectors, and can halve a product's speed.
+    """
+    given = os.environ.get(LLVM_OPTIONS)
+    os.environ.setdefault(LLVM_OPTIONS, "-vectorize-slp=false")
+    try:
+        hl.evaluate(hl.i32(0))
+    finally:
+        if given is None:
+            del os.environ[LLVM_OPTIONS]
+    return hl.get_jit_target_from_environment()
 
 
 def _pipeline(

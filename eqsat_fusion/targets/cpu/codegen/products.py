@@ -17,8 +17,9 @@ from eqsat_fusion.targets.cpu.rewrite.dots import PAIRS
 from eqsat_fusion.targets.cpu.schedule.packing import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.tiles import Unpacking
 
-# Nibbles are masked where they lie in a half word, and the left factor makes up for their place.
-PLACES = NIBBLES_IN_A_WORD // 2
+# Nibbles are masked where they lie in their word, and the left factor makes up for their place.
+# The last would reach the sign, so it is shifted down.
+MASKED_NIBBLES = NIBBLES_IN_A_WORD - 1
 
 
 class Product(Accumulator):
@@ -79,6 +80,7 @@ class Product(Accumulator):
         width, runs = self.tile.columns.width, self.tile.columns.runs
         func.bound(term, 0, dot).bound(point.lane, 0, width).bound(point.vector, 0, runs)
         schedule_tile(func, width, point.lane, point.vector, term)
+        func.unroll(free[0], math.gcd(self.description.extents[-1] // dot, NIBBLES_IN_A_WORD))
         is_once = self.tile.unpacking is Unpacking.AT_ONCE
         self.funcs[func] = Level.ROOT if is_once else Level.PANEL
         at = [steps[0] % dot, point.lane, point.vector, steps[0] // dot, *steps[1:]]
@@ -120,11 +122,12 @@ class Product(Accumulator):
         left, factor, level = hl.Func(), hl.Func(), hl.Func()
         left[row] = Elements(self.sources, row).at(self.node.inputs[0], at).expr
         if q.dtype in NIBBLES:
-            word, place = weights.word(q, q_at), hl.u32(depth % PLACES * 4)
+            word, nibble = weights.word(q, q_at), hl.u32(depth % NIBBLES_IN_A_WORD)
+            place = nibble % MASKED_NIBBLES * 4
             if q.dtype.name == "int4":  # as unsigned levels, 8 higher
                 word, zero = word ^ (hl.u32(0x08888888) | hl.u32(1) << 31), [sum(zero, hl.f32(8))]
-            half = word >> hl.u32(depth % NIBBLES_IN_A_WORD // PLACES * 16)
-            level[variables] = hl.f32(hl.reinterpret(hl.Int(32), half & hl.u32(15) << place))
+            masked = word >> (4 * nibble - place) & hl.u32(15) << place
+            level[variables] = hl.f32(hl.reinterpret(hl.Int(32), masked))
             factor[row] = left[row] * hl.reinterpret(hl.Float(32), (127 - place) << 23)
             self._at_root(factor.vectorize(depth, NIBBLES_IN_A_WORD))
         else:

@@ -71,12 +71,18 @@ def _shift(apply: Callable[..., Any]) -> Callable[..., Value]:
 
 
 class Value:
-    """`number` is set where the element is known at compile time."""
+    """`number` is set where the element is known at compile time.
 
-    def __init__(self, expr: Any, dtype: np.dtype, number: Any = None) -> None:
+    `wide` is the same number as an int32, where it was narrowed from one.
+    """
+
+    def __init__(
+        self, expr: Any, dtype: np.dtype, number: Any = None, wide: Value | None = None
+    ) -> None:
         self.expr = hl.cast(halide_type(dtype), expr)
         self.dtype = dtype
         self.number = number
+        self.wide = wide
 
     @classmethod
     def of(cls, number: Any, dtype: np.dtype) -> Value:

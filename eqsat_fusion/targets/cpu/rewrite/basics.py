@@ -26,6 +26,7 @@ from eqsat_fusion.kernel.description import typed
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_integer_product, permutation
 
 MOST_PHASES = 16  # of a ConvTranspose; each is a loop nest to compile
+LARGEST_WHOLE_FLOAT32 = 1 << 24
 
 
 class SharingGraph(Graph):
@@ -57,7 +58,7 @@ def in_basic_ops(graph: Graph) -> Graph:
         if node.op in REWRITES:
             return REWRITES[node.op](node, *operands).astype(node.output.dtype)
         # Stacked statistics as plain ops share x − mean or exp(x − maximum) with their reader.
-        if node.spec.internal and node.spec.decompose:
+        if node.spec.internal and node.spec.decompose and not node.spec.is_quantised:
             return node.spec.decompose(node.attrs, *operands)
         return repeated(node, *operands)
 
@@ -163,6 +164,16 @@ def _unpadded(node: Node, x: Tensor, *weights: Tensor) -> Tensor:
     return x.apply(node.op, *weights, **attrs.replace(before=none, after=none))
 
 
+def _integer_conv(node: Node, x: Tensor, w: Tensor) -> Tensor:
+    """A depthwise one has no use for dot products, and its short sums are exact in float32."""
+    largest = node.taps << 8 * (x.dtype.itemsize + w.dtype.itemsize)
+    if is_integer_product(node) or largest > LARGEST_WHOLE_FLOAT32:
+        return _unpadded(node, x, w)
+    attrs, none = dict(node.attrs), (0,) * (x.ndim - 2)
+    x = _padded(x.astype("float32"), attrs["before"], attrs["after"], attrs.pop("fill"))
+    return x.apply("Conv", w.astype("float32"), **attrs | {"before": none, "after": none})
+
+
 def _average_pool(node: Node, x: Tensor) -> Tensor:
     mean = _unpadded(node, _wide(x))
     if node.attrs["count_include_pad"] or not any(node.attrs["before"] + node.attrs["after"]):
@@ -249,7 +260,7 @@ REWRITES: dict[str, Callable[..., Tensor]] = {
     "MatMul": _matmul,
     "MatMulInteger": _matmul,
     "Conv": _unpadded,
-    "ConvInteger": _unpadded,
+    "ConvInteger": _integer_conv,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _unpadded,
     "AveragePool": _average_pool,

@@ -47,7 +47,7 @@ SHORTEST_ACROSS_LANES = 8
 # In vector operations: less work than this takes about as long as waking a thread.
 SMALLEST_PARALLEL = 20_000
 # For more rows than this, it pays to dequantise weights into a buffer.
-FEW_ROWS = 8
+FEW_ROWS = 16
 # An innermost axis of up to so many elements is interleaved from vectors along another.
 MOST_INTERLEAVED = 4
 
@@ -286,7 +286,7 @@ def _register_tile(
     mergers = {(), tuple(free[:-1])} if is_product else {()}
 
     # For a product before it is added, or for a mask.
-    spare = int((dot == PAIRS and not core.has_vnni) or unpacking is Unpacking.LEVELS)
+    spare = 3 if unpacking is Unpacking.LEVELS else int(dot == PAIRS and not core.has_vnni)
     busy = INDEPENDENT_SUMS + 1 if not spare else 6
 
     def fits(across: int, down: int, height: int) -> bool:
