@@ -36,6 +36,7 @@ def write_models(folder: Path) -> None:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--gym", type=Path, metavar="FOLDER", help="extraction-gym's e-graphs")
+    arguments.add_argument("--rtl", type=Path, metavar="FOLDER", help="cycles measured on RTL")
     options = arguments.parse_args()
     if not any(options.models.glob("*.onnx")):
         write_models(options.models)
@@ -43,6 +44,7 @@ def main() -> None:
     models += ["--only", *options.only] if options.only else []
     jobs = [[name, *models] for name in ON_MODELS] + [[name] for name in ON_THEIR_OWN]
     jobs += [["gym", "--gym", options.gym.absolute()]] if options.gym else []
+    jobs += [["rtl", "--rtl", options.rtl.absolute()]] if options.rtl else []
     failed = []
     for name, *flags in jobs:
         print(f"== {name}", flush=True)

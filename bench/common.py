@@ -47,11 +47,11 @@ def machine() -> str:
     return f"{cores} {platform.machine()} cores, Python {platform.python_version()}"
 
 
-def publish(name: str, markdown: str) -> None:
+def publish(name: str, markdown: str, path: Path = PAGE) -> None:
     """Print a benchmark's section, and put it between its markers in the benchmarks page."""
     print(markdown)
     footer = f"`python -m bench.{name}`, on {machine()}."
     block = f"<!-- {name} -->\n{markdown.strip()}\n\n{footer}\n<!-- /{name} -->"
-    page = read_text(PAGE)
+    page = read_text(path)
     page, found = re.subn(f"<!-- {name} -->.*<!-- /{name} -->", lambda _: block, page, flags=re.S)
-    write_text(PAGE, page if found else f"{page}\n{block}\n")
+    write_text(path, page if found else f"{page}\n{block}\n")

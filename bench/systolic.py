@@ -17,7 +17,7 @@ from eqsat_fusion.targets.npu.tiling.search import choose_tiling
 
 PEER = ("scalesim==3.0.0", "numpy<2")
 ARRAYS = ((32, 32), (16, 64), (48, 24))
-DATAFLOWS = {"os": "output_stationary", "ws": "weight_stationary"}
+DATAFLOWS = {"os": "output_stationary", "ws": "weight_stationary", "is": "input_stationary"}
 GEMMS = (  # M, N, K
     (256, 128, 256), (128, 128, 128), (128, 384, 96), (128, 128, 32), (128, 32, 128),
     (197, 197, 64), (197, 64, 197), (1, 1000, 128), (8, 512, 256), (49, 320, 160),

@@ -27,7 +27,7 @@ from eqsat_fusion.targets.cpu import compile_plan
 from eqsat_fusion.targets.cpu.prices import Processor
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.program import Program
-from eqsat_fusion.targets.npu.schedule.schedules import lower
+from eqsat_fusion.targets.npu.schedule.schedules import Tilings, lower
 from eqsat_fusion.targets.npu.sim.simulation import Simulation
 from eqsat_fusion.targets.npu.target import Accelerator
 from eqsat_fusion.targets.onnx.export import runtime_graph
@@ -51,26 +51,32 @@ class Result(Outcome, Drawable):
         """The fused program, in numpy."""
         return Executor(self._sized_for(inputs).plan)(inputs)
 
-    def lower(self, schedule: str = "best") -> Program:
-        """The uOps. `schedule` is "best", "naive" or "resident"."""
+    def lower(self, schedule: str = "best", tilings: Tilings | None = None) -> Program:
+        """The uOps. `schedule` is "best", "naive" or "resident".
+
+        `tilings` imposes on some kernels the tile sizes and loop order that reports show.
+        """
         log.info("lowering %s launches", f"{self.cost.launches:,}")
         request = self._request
         if not isinstance(target := request.target, Accelerator):
             target = Accelerator(self.hardware)
         try:
-            program = lower(self.plan, target, schedule, request.objective)
+            program = lower(self.plan, target, schedule, request.objective, tilings)
         except Unschedulable:  # the CPU runs kernels that no scratchpad holds
             request = replace(request, target=target)
             plan = Outcome(self.saturated, self.hardware, request, self._sources).plan
-            program = lower(plan, target, schedule, request.objective)
+            program = lower(plan, target, schedule, request.objective, tilings)
         program.sources = self._sources
         return program
 
     def simulate(
-        self, inputs: Mapping[str, Any] | None = None, schedule: str = "best"
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        schedule: str = "best",
+        tilings: Tilings | None = None,
     ) -> Simulation:
         """Time the uOps and, given inputs, execute them."""
-        program = (self if inputs is None else self._sized_for(inputs)).lower(schedule)
+        program = (self if inputs is None else self._sized_for(inputs)).lower(schedule, tilings)
         log.info("simulating")
         return program.simulate(inputs)
 

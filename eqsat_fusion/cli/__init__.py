@@ -10,7 +10,7 @@ from typing import Any
 
 from eqsat_fusion.errors import Error
 
-COMMANDS: tuple[str, ...] = ("optimize", "simulate", "run", "extract", "sweep", "rules")
+COMMANDS: tuple[str, ...] = ("optimize", "simulate", "layers", "run", "extract", "sweep", "rules")
 
 
 class _Version(argparse.Action):

@@ -17,6 +17,14 @@ from eqsat_fusion.fusion.objective import OBJECTIVES
 from eqsat_fusion.targets.npu.hardware.machine import preset_names
 
 
+def add_hardware_argument(parser: argparse.ArgumentParser, default: str = "npu") -> None:
+    parser.add_argument(
+        "--hardware",
+        default=default,
+        help=f"a TOML file, or a preset: {', '.join(preset_names())}; default: {default}",
+    )
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") -> None:
     add = parser.add_argument
     add(
@@ -24,11 +32,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, hardware: str = "npu") 
         metavar="MODEL",
         help=f"a .onnx or .onnxtxt file, or an example: {', '.join(examples.NAMES)}",
     )
-    add(
-        "--hardware",
-        default=hardware,
-        help=f"a TOML file, or a preset: {', '.join(preset_names())}; default: {hardware}",
-    )
+    add_hardware_argument(parser, hardware)
     add(
         "--math",
         choices=("exact", "reassociate", "approximate"),

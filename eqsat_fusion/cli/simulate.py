@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.targets.npu.listing.reader import is_listing
 from eqsat_fusion.targets.npu.program import Program
 from eqsat_fusion.targets.npu.schedule.schedules import SCHEDULES
+from eqsat_fusion.targets.npu.sim.reports import by_kernel
 from eqsat_fusion.targets.npu.sim.simulation import Simulation
 
 log = logging.getLogger("eqsat_fusion")
@@ -29,6 +31,14 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("--check", action="store_true", help="verify and execute it, and compare with the model")
     add_check_arguments(parser)
     add("--schedule", choices=SCHEDULES, default="best", help="default: best")
+    add("--kernels", action="store_true", help="also list each kernel's tiling and layers")
+    add(
+        "--tiling",
+        action="append",
+        default=[],
+        metavar="KERNEL:m=64,n=32",
+        help="impose tile sizes on a kernel, outermost loop first; may be repeated",
+    )
     add("--uops", metavar="FILE", help="write the listing, and large weights to FILE.weights")
     add("--trace", metavar="FILE", help="write a Chrome trace, which Perfetto opens")
     parser.set_defaults(run=run, default_of=parser.get_default)
@@ -38,9 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
     if is_listing(arguments.model):
         return _run_listing(arguments)
     require_check(arguments)
+    tilings = _tilings(arguments.tiling)
     with showing_progress():
         job = optimized(arguments, "uops", "trace", is_sized=True)
-        program = job.result.lower(arguments.schedule)
+        program = job.result.lower(arguments.schedule, tilings)
         comparison = _check(job, program, arguments.tolerance) if arguments.check else None
         simulation = _simulate(arguments, program)
     data: dict[str, Any] = {"simulation": simulation.to_dict()}
@@ -48,13 +59,30 @@ def run(arguments: argparse.Namespace) -> int:
     if comparison is not None:
         data["check"] = check_data(comparison)
         lines.append(check_line(comparison))
-    print_result(arguments, job, data, _described(simulation), "\n".join(lines))
+    print_result(arguments, job, data, _described(simulation, arguments.kernels), "\n".join(lines))
     return 0 if comparison is None or comparison.ok else 1
+
+
+def _tilings(given: list[str]) -> dict[str, dict[str, int]]:
+    tilings = {}
+    for text in given:
+        kernel, _, listed = text.rpartition(":")
+        pairs = [
+            re.fullmatch(r"\s*([\w.]+)\s*=\s*(\d{1,18})\s*", part) for part in listed.split(",")
+        ]
+        tiles = {pair[1]: int(pair[2]) for pair in pairs if pair}
+        if not kernel or kernel in tilings or len(tiles) < len(pairs):
+            raise Error(
+                f"--tiling {text}: expected each kernel once, with a size for each of some loops, "
+                "as in --tiling y:m=64,n=32; --kernels lists them"
+            )
+        tilings[kernel] = tiles
+    return tilings
 
 
 def _run_listing(arguments: argparse.Namespace) -> int:
     for option, value in vars(arguments).items():
-        applies = option in ("model", "json", "uops", "trace", "run", "default_of")
+        applies = option in ("model", "json", "kernels", "uops", "trace", "run", "default_of")
         if not applies and value != arguments.default_of(option):
             raise Error(
                 f"{arguments.model} is a listing, which is already lowered for its hardware; "
@@ -68,7 +96,7 @@ def _run_listing(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"simulation": simulation.to_dict()}))
     else:
-        print("\n".join([_described(simulation), *_written(arguments)]))
+        print("\n".join([_described(simulation, arguments.kernels), *_written(arguments)]))
     return 0
 
 
@@ -96,12 +124,13 @@ def _simulate(arguments: argparse.Namespace, program: Program) -> Simulation:
     return simulation
 
 
-def _described(simulation: Simulation) -> str:
+def _described(simulation: Simulation, with_kernels: bool) -> str:
     hardware = simulation.hardware
+    listed = f"\n\n{by_kernel(simulation.kernels)}" if with_kernels else ""
     return (
         f"simulated on {hardware.name}, {simulation.schedule} schedule: "
         f"{simulation.total.uops:,} uOps, {simulation.seconds * 1e3:,.3f} ms "
-        f"at {hardware.clock_mhz:g} MHz\n{simulation}"
+        f"at {hardware.clock_mhz:g} MHz\n{simulation}{listed}"
     )
 
 

@@ -24,7 +24,8 @@ FIGURES = (
     *("saturate_seconds", "extract_seconds", "point_seconds"),
 )
 # These columns and the versions hold text. Any other cell is JSON.
-_TEXT = {*LABELS, "status", "method", "stop_reason", "error", "math", "array.dataflow", "target"}
+_TEXT = {*LABELS, "status", "method", "stop_reason", "error", "math", "target"}
+_TEXT |= {"array.dataflow", "array.conv_rows", "array.conv_depth"}
 # A spreadsheet runs a cell that starts with one of these. A quote before it makes it text.
 _RISKY = ("=", "+", "-", "@", "'")
 _ROWS_PRINTED = 20

@@ -34,9 +34,10 @@ def plan_of(*launches):
     return Plan(types, tuple(inputs), {}, {}, tuple(steps), outputs)
 
 
-def one_kernel(graph, hardware, schedule="best"):
+def one_kernel(graph, hardware, schedule="best", tiles=None):
     names = [tensor.name for tensor in graph.inputs], [name for name, _ in graph.outputs]
-    return lower(plan_of((graph, *names)), Accelerator(hardware), schedule)
+    tilings = None if tiles is None else {names[1][-1]: tiles}
+    return lower(plan_of((graph, *names)), Accelerator(hardware), schedule, tilings=tilings)
 
 
 def mlp_plan(size=128):

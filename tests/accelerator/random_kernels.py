@@ -179,3 +179,32 @@ def random_machine(random):
             "element_bytes": random.choice([0, 0, 0, 1, 3]),
         }
     )
+
+
+STRUCTURE = {
+    "array.dataflow": ["input_stationary", "weight_stationary"],
+    "array.conv_rows": ["row"],
+    "array.conv_depth": ["channels"],
+    "array.equal_blocks": [True],
+    "array.overlaps_blocks": [True],
+    "array.least_block_cycles": [9],
+    "array.resume_cycles": [5],
+    "array.feeder_rate": [1, 3],
+    "sram.bytes": [3000, 20_000],
+    "sram.weight_share": [0.3],
+    "sram.accumulator_share": [0.25, 0.5],
+    "sram.ping_pong": [True],
+    "sram.loads_sums": [True],
+    "dram.bursts_in_flight": [1, 4],
+    "dram.longest_burst_bytes": [64],
+    "dram.command_cycles": [3],
+    "dram.packed_weights": [True],
+    "dram.channels_last": [True],
+    "accumulator_bytes": [2.5, 4],
+    "result_bytes": [0.5, 4],
+}
+
+
+def random_structured_machine(random):
+    keys = [key for key in STRUCTURE if random.random() < 0.5]
+    return random_machine(random).with_values({key: random.choice(STRUCTURE[key]) for key in keys})

@@ -43,7 +43,7 @@ def banked_routine(graph, pieces, width):
     order = (*(n for n in nest.grid if n not in (banking.columns, banking.strips)),)
     order += (banking.columns, banking.strips)
     workload = Workload(nest, [Knob(0, (split,)) for split in splits], NPU, frozenset())
-    prediction = Predictor(workload, assign_buffers(nest), NPU.sram.bytes).predict(order, False)
+    prediction = Predictor(workload, assign_buffers(nest)).predict(order, False)
     tiling = Tiling(nest, tuple(splits), order, ~Buffering.SINGLE, Cost())
     return lower_kernel(graph, tiling, NPU), round(prediction.dram_bytes)
 

@@ -41,7 +41,7 @@ def test_the_naive_schedule_is_the_plain_unrolling():
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("preset", ["npu", "tile32", "gemmini", "vta", "tpuv1"])
+@pytest.mark.parametrize("preset", ["npu", "tile32", "gemmini", "sauria", "vta", "tpuv1"])
 def test_edge_tiles_on_every_preset(preset, schedule):
     hardware = ef.Hardware.load(preset)
     program = lower(mlp_plan(70), Accelerator(hardware), schedule)

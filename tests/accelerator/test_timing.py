@@ -1,5 +1,7 @@
 """Cycles, against figures worked out from the manual's formulas."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,7 @@ def total(build, shapes, values=None, schedule="best"):
     [
         ("output_stationary", 32, 32, 256, 128, 256, 10_175),
         ("weight_stationary", 32, 32, 256, 128, 256, 11_199),
+        ("input_stationary", 16, 64, 33, 65, 129, 9 * 1 * (32 + 64 + 65 - 2) - 1),
         ("output_stationary", 16, 64, 33, 65, 129, 3 * 2 * (16 + 64 + 129 - 2) - 1),
         ("weight_stationary", 48, 24, 33, 65, 129, 3 * 3 * (96 + 24 + 33 - 2) - 1),
     ],
@@ -64,10 +67,69 @@ def test_one_tile_passes_through_each_stage_in_turn():
         ({"vector.lanes": 16}, 988 + 7 * 32),
         ({"vector.op_cycles.Exp": 10}, 988 + 48),
         ({"element_bytes": 1}, 988 - 2 * 96),
+        ({"result_bytes": 8}, 988 + 128),
+        ({"dram.command_cycles": 7}, 988 + 2 * 7),
+        ({"dram.bursts_in_flight": 1, "dram.longest_burst_bytes": 1024}, 988 + 2 * 300),
+        ({"dram.bursts_in_flight": 4, "dram.longest_burst_bytes": 64}, 500 + 2 * (1632 + 75) + 32),
     ],
 )
 def test_each_key_has_its_effect(values, cycles):
     assert total(ops.exp, [(32, 32)], values, "naive").cycles == cycles
+
+
+@pytest.mark.parametrize(
+    ("values", "cycles"),
+    [
+        ({}, 5 * (14 + 27)),  # 4 × 10 pixels by 3 × 3 × 3 by 6 filters, on 8 × 8
+        ({"conv_rows": "row"}, 8 * (14 + 27)),
+        ({"overlaps_blocks": True, "start_cycles": 9}, 5 * 27 + 14 + 9),
+        ({"block_cycles": 2}, 5 * (14 + 29)),
+        ({"least_block_cycles": 20, "column_cycles": 2}, 5 * (14 + 32)),
+        ({"feeder_rate": 3}, 5 * (14 + 2 * 27)),  # two of the columns are idle
+        ({"feeder_rate": 1}, 5 * (14 + 9 * (3 + 2 * 2))),
+        ({"equal_blocks": True, "rows": 7, "cols": 4}, 8 * 2 * (9 + 27)),
+        ({"dataflow": "weight_stationary"}, 4 * (22 + 40)),
+        ({"dataflow": "weight_stationary", "conv_depth": "channels"}, 9 * (22 + 40)),
+        ({"dataflow": "weight_stationary", "overlaps_blocks": True}, 4 * 40 + 22),
+    ],
+)
+def test_the_structure_of_the_array(values, cycles):
+    array = {f"array.{key}": value for key, value in ({"rows": 8, "cols": 8} | values).items()}
+    graph = kernel_graph(ops.conv, (1, 3, 6, 12), (6, 3, 3, 3))
+    report = one_kernel(graph, NPU.with_values(array), tiles={}).simulate().total
+    assert report.busy["matrix"] == cycles - 1
+    assert report.predicted.cycles == pytest.approx(report.cycles, abs=5)
+
+
+def test_energy_follows_widths_and_the_size_of_sram():
+    def energy(values):
+        report = total(ops.matmul, [(32, 32)] * 2, {"energy.dram_byte_pj": 0} | values, "naive")
+        assert report.predicted.energy_pj == pytest.approx(report.energy_pj, abs=1)
+        return report.energy_pj
+
+    macs, touched = 32**3, 6 * 1024
+    assert energy({}) == pytest.approx(macs * 4.6 + touched * 4 * 12.5)
+    small = {"element_bytes": 1, "sram.bytes": 1 << 18}
+    assert energy(small) == pytest.approx(macs * 0.3 + touched * 12.5 / 2)
+    assert energy(small | {"energy.scales": False}) == pytest.approx(macs * 4.6 + touched * 12.5)
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes", "bound"),
+    [
+        (ops.conv, [(1, 64, 34, 34), (64, 64, 3, 3)], "array"),
+        (
+            lambda x: functools.reduce(lambda y, _: ops.gelu(y), range(7), x),
+            [(256, 256)],
+            "vector",
+        ),
+        (ops.relu, [(256, 256)], "bandwidth"),
+        (lambda x: x[:, ::2], [(256, 256)], "transfers"),
+        (ops.relu, [(4, 4)], "launch"),
+    ],
+)
+def test_what_bounds_a_kernel(build, shapes, bound):
+    assert total(build, shapes).bound == bound
 
 
 def test_a_strided_transfer_wastes_its_bursts():

@@ -8,6 +8,7 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion.targets.npu.hardware.machine import PRESETS
+from eqsat_fusion.targets.npu.hardware.regions import regions
 
 NPU = ef.Hardware.load("npu")
 TEXT = (PRESETS / "npu.toml").read_text("utf-8")
@@ -19,7 +20,7 @@ VALUES = {
     if section or not isinstance(value, dict)
 }
 NUMBERS = [key for key, value in VALUES.items() if type(value) in (int, float)]
-REQUIRED = re.findall(r"^(?!name)(\w+) =", TEXT, re.M)
+REQUIRED = re.findall(r"^(?!name|scales)(\w+) =", TEXT, re.M)
 
 
 def loaded(folder, text):
@@ -44,6 +45,29 @@ def test_int8_presets(name, side, kibibytes):
     hardware = ef.Hardware.load(name)
     assert (hardware.name, hardware.array.rows, hardware.array.cols) == (name, side, side)
     assert (hardware.sram.bytes, hardware.element_bytes) == (kibibytes * 1024, 1)
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+@pytest.mark.parametrize(
+    ("name", "kibibytes"),
+    [("gemmini", [256, 256, 64]), ("sauria", [32, 64, 64]), ("sauria32", [128, 128, 256])],
+)
+def test_the_buffers_follow_the_total(name, kibibytes, scale):
+    hardware = ef.Hardware.load(name)
+    sram = hardware.with_values({"sram.bytes": hardware.sram.bytes * scale}).sram
+    assert [end - start for _, start, end in regions(sram).values()] == [
+        size * 1024 * scale for size in kibibytes
+    ]
+
+
+def test_area_follows_the_design():
+    sram, units = 8 * 0.37 * 2**20 / 1e6, 1024 + 128
+    assert NPU.area_mm2 == pytest.approx(sram + units * (7700 + 4184) / 1e6)
+    assert NPU.with_values({"element_bytes": 1}).area_mm2 == pytest.approx(sram + units * 419 / 1e6)
+    larger = {"sram.bytes": 1 << 21, "array.rows": 64, "array.macs_per_cell.float16": 8}
+    for key, value in larger.items():
+        assert NPU.with_values({key: value}).area_mm2 > NPU.area_mm2
+    assert NPU.with_values({"weight_bytes": 0.5}).area_mm2 < NPU.area_mm2
 
 
 def test_the_tpu_has_its_bandwidth():
@@ -72,6 +96,8 @@ def test_a_bad_number_is_named(key, value):
         ("sram", 4096, r"\[sram\] is 4096; expected a table with bytes"),
         ("sram.byte", 4096, r"\[sram\].*byte.*bytes"),
         ("sram.bytes.more", 1, "bytes is a value"),
+        ("sram.weight_share", 1, r"\[sram\] weight_share and accumulator_share add up to 1;"),
+        ("array.conv_rows", "w", 'conv_rows is "w"; expected "pixels" or "row"'),
         ("version", 2, "version 2 is newer"),
         ("weight_bytes", 0.1, "weight_bytes is 0.1; expected a number from 0.125 .* or 0"),
         ("array.macs_per_cell.int9", 2, "macs_per_cell.*operand type.*int9"),
@@ -95,11 +121,14 @@ def test_an_error_lists_the_choices(tmp_path):
         loaded(tmp_path, TEXT.replace("output_stationary", "row"))
     assert str(caught.value).endswith(
         'chip.toml: [array] dataflow is "row"; expected "output_stationary" or "weight_stationary"'
+        ' or "input_stationary"'
     )
 
 
 def test_files_that_are_no_hardware(tmp_path):
-    with pytest.raises(ef.Error, match="presets: gemmini, npu, tile32, tpuv1, vta, cpu"):
+    with pytest.raises(
+        ef.Error, match="presets: gemmini, npu, sauria, sauria32, tile32, tpuv1, vta, cpu"
+    ):
         ef.Hardware.load("tpu")
     with pytest.raises(ef.Error, match="cannot read it"):
         ef.Hardware.load(tmp_path)

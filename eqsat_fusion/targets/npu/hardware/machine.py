@@ -20,6 +20,7 @@ from eqsat_fusion.targets.npu.hardware.sections import (
     parse,
     width_key,
 )
+from eqsat_fusion.targets.npu.hardware.silicon import estimated_area_mm2
 
 PRESETS = Path(__file__).parent / "presets"
 
@@ -44,11 +45,19 @@ class Hardware:
     weight_bytes: float = width_key()
     activation_bytes: float = width_key()
     accumulator_bytes: float = width_key()
+    result_bytes: float = width_key()
     array: Array
     vector: Vector
     sram: Sram
     dram: Dram
     energy: Energy
+
+    @property
+    def area_mm2(self) -> float:
+        """An estimate for a 45 nm process, of the arithmetic and the SRAM alone."""
+        unset = self.element_bytes or 4
+        widths = self.activation_bytes or unset, self.weight_bytes or unset
+        return estimated_area_mm2(self.array, self.vector, self.sram, widths)
 
     @classmethod
     def load(cls, source: "PathLike | Self") -> Self:

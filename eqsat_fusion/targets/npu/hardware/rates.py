@@ -15,6 +15,7 @@ from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.types import FLOAT32, bits
 from eqsat_fusion.targets.npu.hardware.machine import Hardware
 from eqsat_fusion.targets.npu.hardware.sections import Table
+from eqsat_fusion.targets.npu.hardware.silicon import arithmetic_scale, sram_scale
 
 _ROUNDING_NOISE = 1e-3
 
@@ -25,10 +26,21 @@ class Usage(enum.Enum):
     WEIGHT = "weight_bytes"
     ACTIVATION = "activation_bytes"
     ACCUMULATOR = "accumulator_bytes"
+    RESULT = "result_bytes"
+
+
+class Layout(enum.Enum):
+    """How a transfer's elements lie in DRAM, for its timing."""
+
+    STRIDED = "strided"  # as its view says
+    PACKED = "packed"  # side by side
+    PIXELS = "pixels"  # a run for each pixel, along axis 1
 
 
 def itemsize(hardware: Hardware, dtype: np.dtype, usage: Usage = Usage.ACTIVATION) -> float:
     """The bytes of one element, which may be a fraction."""
+    if usage is Usage.RESULT and not hardware.result_bytes:
+        usage = Usage.ACTIVATION
     if given := getattr(hardware, usage.value) or hardware.element_bytes:
         return given * len(dtype.names or [dtype])
     return dtype.itemsize if dtype.itemsize != 1 or bits(dtype) == 8 else bits(dtype) / 8
@@ -42,7 +54,8 @@ def whole_bytes(size: Any) -> Any:
 
 
 def tells_weights_apart(hardware: Hardware) -> bool:
-    return hardware.weight_bytes != hardware.activation_bytes
+    is_laid_out = hardware.dram.packed_weights or hardware.dram.channels_last
+    return is_laid_out or hardware.weight_bytes != hardware.activation_bytes
 
 
 def _by_type(table: Table, operands: Sequence[np.dtype], default: float) -> list[float]:
@@ -63,27 +76,20 @@ def peak_macs(hardware: Hardware, operands: Sequence[np.dtype]) -> float:
     return hardware.array.rows * hardware.array.cols * macs_per_cell(hardware, operands)
 
 
-def mac_pj(hardware: Hardware, operands: Sequence[np.dtype]) -> float:
-    return max(_by_type(hardware.energy.mac_pj_by_type, operands, hardware.energy.mac_pj))
-
-
 def holds_outputs(hardware: Hardware) -> bool:
     return hardware.array.dataflow == "output_stationary"
-
-
-def fill_cycles(hardware: Hardware) -> int:
-    """Filling and draining the array, once for each tile that it holds."""
-    array = hardware.array
-    loading_weights = 0 if holds_outputs(hardware) else array.rows
-    return loading_weights + array.rows + array.cols - 2 if array.fill_and_drain else 0
 
 
 def vector_cycles(hardware: Hardware, op: str, work: Any) -> Any:
     return work * (dict(hardware.vector.op_cycles).get(op, OPS[op].cycles) / hardware.vector.lanes)
 
 
-def contiguous_run(lengths: Sequence[Any], strides: Sequence[int]) -> Any:
+def contiguous_run(lengths: Sequence[Any], strides: Sequence[int], layout: Layout) -> Any:
     """The elements of a box that lie side by side in storage."""
+    if layout is Layout.PACKED:
+        return math.prod(n for n, stride in zip(lengths, strides, strict=True) if stride)
+    if layout is Layout.PIXELS:
+        return lengths[1] if strides[1] else 1
     run: Any = 1
     for axis in sorted(range(len(strides)), key=lambda axis: abs(strides[axis])):
         if strides[axis]:
@@ -94,9 +100,23 @@ def contiguous_run(lengths: Sequence[Any], strides: Sequence[int]) -> Any:
 def channel_cycles(hardware: Hardware, size: Any, run: Any) -> Any:
     """Moving `size` bytes in runs of `run` bytes. Each run takes whole bursts."""
     dram = hardware.dram
-    return size * (
-        ceil_div(run, dram.burst_bytes) * (dram.burst_bytes / dram.bytes_per_cycle) / run
-    )
+    cycles = ceil_div(run, dram.burst_bytes) * (dram.burst_bytes / dram.bytes_per_cycle)
+    if dram.bursts_in_flight:
+        bursts = ceil_div(run, dram.longest_burst_bytes) if dram.longest_burst_bytes else 1
+        cycles = np.maximum(cycles, (cycles + bursts * dram.latency_cycles) / dram.bursts_in_flight)
+    return size * ((cycles + dram.command_cycles if dram.command_cycles else cycles) / run)
+
+
+def trailing_latency(hardware: Hardware) -> int:
+    """From when a transfer leaves the channel until it completes."""
+    dram = hardware.dram
+    spent = dram.latency_cycles // dram.bursts_in_flight if dram.bursts_in_flight else 0
+    return dram.latency_cycles - spent
+
+
+def pays_for_runs(hardware: Hardware) -> bool:
+    """Whether a transfer takes longer when it is cut into parts."""
+    return bool(hardware.dram.command_cycles or hardware.dram.bursts_in_flight == 1)
 
 
 def on_chip_cycles(hardware: Hardware, elements: Any) -> Any:
@@ -110,8 +130,16 @@ def energy_pj(
     vector_ops: Any = 0,
     sram_bytes: Any = 0,
     dram_bytes: Any = 0,
-    operands: Sequence[np.dtype] = (FLOAT32,),
+    operands: Sequence[Any] = (),
 ) -> Any:
+    """The `operands` of the MACs or vector ops have a dtype and an itemsize. If none, float32."""
     energy = hardware.energy
-    computing = macs * mac_pj(hardware, operands) + vector_ops * energy.vector_pj
-    return computing + sram_bytes * energy.sram_byte_pj + dram_bytes * energy.dram_byte_pj
+    mac_pj, vector_pj, sram_pj = energy.mac_pj, energy.vector_pj, energy.sram_byte_pj
+    if energy.scales:
+        widths = [each.itemsize / len(each.dtype.names or [each]) for each in operands] or [4]
+        mac_pj *= arithmetic_scale(widths[:2])
+        vector_pj *= arithmetic_scale([max(widths)])
+        sram_pj *= sram_scale(hardware.sram)
+    dtypes = [each.dtype for each in operands] or [FLOAT32]
+    computing = macs * max(_by_type(energy.mac_pj_by_type, dtypes, mac_pj)) + vector_ops * vector_pj
+    return computing + sram_bytes * sram_pj + dram_bytes * energy.dram_byte_pj

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.ops import OPS
 
-DATAFLOWS = ("output_stationary", "weight_stationary")
+DATAFLOWS = ("output_stationary", "weight_stationary", "input_stationary")
 LARGEST = 1 << 50
 ONE_BIT = 0.125
 OPERAND_TYPES = (
@@ -38,6 +38,16 @@ class Array:
     macs_per_cell: tuple[tuple[str, float], ...] = key(
         dict, (), least=2**-10, choices=OPERAND_TYPES
     )
+    conv_rows: str = key(str, "pixels", choices=("pixels", "row"))
+    conv_depth: str = key(str, "window", choices=("window", "channels"))
+    equal_blocks: bool = key(bool, False)
+    overlaps_blocks: bool = key(bool, False)
+    start_cycles: float = key(float, 0)
+    block_cycles: float = key(float, 0)
+    least_block_cycles: float = key(float, 0)
+    column_cycles: float = key(float, 0)
+    resume_cycles: float = key(float, 0)
+    feeder_rate: int = key(int, 0)
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,17 @@ class Vector:
 @dataclass(frozen=True)
 class Sram:
     bytes: int = key(int, least=1)
+    weight_share: float = key(float, 0)
+    accumulator_share: float = key(float, 0)
+    ping_pong: bool = key(bool, False)
+    loads_sums: bool = key(bool, False)
+
+    def __post_init__(self) -> None:
+        if (taken := self.weight_share + self.accumulator_share) >= 1:
+            raise Error(
+                f"[sram] weight_share and accumulator_share add up to {taken:g}; expected "
+                "fractions of `bytes` that leave some of it for the input buffer"
+            )
 
 
 @dataclass(frozen=True)
@@ -56,6 +77,11 @@ class Dram:
     bytes_per_cycle: float = key(float, least=1e-6)
     latency_cycles: int = key(int)
     burst_bytes: int = key(int, 64, least=1)
+    longest_burst_bytes: int = key(int, 0)
+    bursts_in_flight: int = key(int, 0)
+    command_cycles: float = key(float, 0)
+    packed_weights: bool = key(bool, False)
+    channels_last: bool = key(bool, False)
     thrift: float = key(float, 0.5)  # has no effect; files that set it must still load
 
 
@@ -63,6 +89,7 @@ class Dram:
 class Energy:
     """Picojoules an access. The defaults are round figures for float32 in a 45 nm process."""
 
+    scales: bool = key(bool, False)  # with the width of the operands and the size of the SRAM
     mac_pj: float = key(float, 4.6)
     vector_pj: float = key(float, 3.7)
     sram_byte_pj: float = key(float, 12.5)

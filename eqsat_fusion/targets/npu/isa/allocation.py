@@ -8,7 +8,8 @@ from eqsat_fusion.targets.npu.isa.code import Code, Launch
 def tensor_itemsize(code: Code, name: str, hardware: Hardware) -> float:
     """`name` owns its bytes."""
     usage = rates.Usage.WEIGHT if name in code.constants else rates.Usage.ACTIVATION
-    return rates.itemsize(hardware, code.types[name].dtype, usage)
+    read = rates.itemsize(hardware, code.types[name].dtype, usage)
+    return max(read, code.stored_itemsizes.get(name, 0))
 
 
 def tensor_bytes(code: Code, name: str, hardware: Hardware) -> int:

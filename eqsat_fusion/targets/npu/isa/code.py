@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import cast
@@ -15,6 +16,8 @@ class Launch(Kernel):
     """A kernel with its uOps. The last of its `inputs` may be prefetched for the next one."""
 
     routine: Routine = field(repr=False)
+    tiling: Mapping[str, int] = field(default_factory=dict)  # tile sizes by loop, outermost first
+    is_imposed: bool = False
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -44,6 +47,17 @@ class Code(Plan):
             if step.role is Role.ALIAS:
                 owners[step.outputs[0]] = owners[step.inputs[0]]
         return owners
+
+    @functools.cached_property
+    def stored_itemsizes(self) -> dict[str, float]:
+        """The widest elements that a launch stores to each of its outputs."""
+        sizes: dict[str, float] = {}
+        for launch in (step for step in self.steps if isinstance(step, Launch)):
+            for uop, _ in launch.routine.uops.forms:
+                if uop.target is None and uop.remote:
+                    name = launch.tensors[uop.remote.port]
+                    sizes[name] = max(sizes.get(name, 0), uop.remote.itemsize)
+        return sizes
 
     def live_ranges(self) -> dict[str, tuple[int, int]]:
         """The first and the last step that needs each owner's bytes."""

@@ -1,6 +1,7 @@
-"""Which uOps must wait for which, from their SRAM addresses alone."""
+"""Which uOps must wait for which, from their addresses alone."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -65,4 +66,20 @@ def hazards(uops: UopTable) -> Hazards:
         before, after = before[before != after], after[before != after]
         # One engine's accesses arrive in order, so its writes need not wait for each other.
         found.append(Hazards(before, after, engines[before] != engines[after]))
-    return in_order(engines[:0]).joined(*found)
+    return in_order(engines[:0]).joined(*found, *_through_dram(uops))
+
+
+def _through_dram(uops: UopTable) -> Iterator[Hazards]:
+    """Loads and stores of one box of an output, which holds partial sums, keep their order."""
+    transfers = [(form, remote) for form in uops.forms if (remote := form.columns.remote)]
+    loaded = {remote.port for form, remote in transfers if form.columns.target}
+    stored = {remote.port for form, remote in transfers if not form.columns.target}
+    for port in sorted(loaded & stored):
+        own = [(form, remote) for form, remote in transfers if remote.port == port]
+        places = np.concatenate([form.places for form, _ in own]).astype(np.int32)
+        firsts = np.concatenate(
+            [form.column(remote.view.crop(remote.box).offset) for form, remote in own]
+        )
+        order = np.lexsort((places, firsts))
+        same = np.diff(firsts[order]) == 0
+        yield Hazards(places[order[:-1][same]], places[order[1:][same]], np.ones(same.sum(), bool))

@@ -42,6 +42,7 @@ class Remote(NamedTuple):
     port: int
     view: Strided
     itemsize: float
+    layout: rates.Layout
     box: Box
 
 
@@ -63,7 +64,8 @@ class Uop(NamedTuple):
     """One instruction.
 
     A load copies `remote` to `target`, or gathers from it by the indices in `sources`. A store
-    copies its source to `remote`, through an activation if it has an operation. The array and
+    copies its source to `remote`, through an activation if it has an operation; one with a chunk
+    spills the sums so far, which a load from that output brings back. The array and
     the vector unit compute `target` from `sources`, which are tiles or one-element arrays.
     """
 

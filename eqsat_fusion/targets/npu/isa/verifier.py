@@ -17,8 +17,9 @@ from eqsat_fusion.ir.strided import Box, Strided, box_shape, slices, volume, who
 from eqsat_fusion.kernel.bounds import needed_range
 from eqsat_fusion.targets.addresses import Extent
 from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware.regions import Side, regions
 from eqsat_fusion.targets.npu.isa.table import Routine
-from eqsat_fusion.targets.npu.isa.uops import Operation, Tile, Uop
+from eqsat_fusion.targets.npu.isa.uops import Operation, Remote, Tile, Uop
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 
 UNWRITTEN = -1
@@ -79,10 +80,14 @@ class _Checker:
         self.overwritten: dict[int, Tile] = {}  # the last tile lost at each address
         self.stored = {port: np.zeros(routine.ports[port].size, bool) for port in routine.outputs}
         self.fetched: dict[int, Tile] = {}
+        self.regions = regions(hardware.sram, routine.reserved)
+        # The partial sums that were stored, by number; and by port, which each element holds.
+        self.spills: list[tuple[Remote, _Buffer]] = []
+        self.spill_numbers: dict[int, np.ndarray] = {}
 
     def check(self, uop: Uop) -> None:
         for tile in uop.tiles:
-            self._read(tile)
+            self._read(tile, uop.chunk.of - 1 - uop.chunk.number if uop.target is None else 0)
         if uop.remote is not None:
             self._transfer(uop)
         if uop.target is not None:
@@ -90,6 +95,8 @@ class _Checker:
             self._write(uop, uop.target)
             if uop.chunk.of > 1:
                 self._accumulate(uop, uop.target, chunk)
+            if uop.remote is not None and uop.remote.port in self.routine.outputs:
+                self._restore(uop.remote, uop.target)
 
     def prefetched(self) -> dict[int, Extent]:
         for tile in self.fetched.values():
@@ -98,7 +105,7 @@ class _Checker:
                 raise Fault(f"the tensor that it prefetches to {tile.address:#06x} is incomplete")
         return {port: Extent(tile.address, tile.end) for port, tile in self.fetched.items()}
 
-    def _read(self, tile: Tile) -> None:
+    def _read(self, tile: Tile, owed: int) -> None:
         if not volume(tile.box):
             return
         buffer = self.buffers.get(tile.address)
@@ -114,7 +121,7 @@ class _Checker:
             if lost is not None and lost[:-1] == tile[:-1]:
                 raise Fault(f"its tile at {tile.address:#06x} was overwritten while still live")
             raise Fault(f"it reads {tile.address:#06x} before its tile is written there")
-        if not buffer.owes(tile.box, 0):
+        if not buffer.owes(tile.box, owed):
             raise Fault(f"it reads {tile.address:#06x} before all of its tile is written")
 
     def _operands(self, uop: Uop, operation: Operation, output: Box) -> _Chunk:
@@ -153,9 +160,9 @@ class _Checker:
 
     def _transfer(self, uop: Uop) -> None:
         assert uop.remote is not None
-        (port, view, _, box), routine = uop.remote, self.routine
-        if (port in routine.outputs) != (uop.engine is Engine.STORE):
-            raise Fault("it loads from an output or stores to an input")
+        (port, view, *_, box), routine = uop.remote, self.routine
+        if port not in routine.outputs and uop.engine is Engine.STORE:
+            raise Fault("it stores to an input")
         low, high = view.crop(box).bounds() if _inside(box, whole(view.shape)) else (-1, -1)
         if low < 0 or high >= routine.ports[port].size:
             raise Fault("it reaches outside its tensor")
@@ -164,7 +171,7 @@ class _Checker:
         if isinstance(near, Tile) and not is_gather and near.box != box:
             raise Fault("its two ends are different parts of the tensor")
         if uop.target is None:
-            view.crop(box).of(self.stored[port])[...] = True
+            self._store(uop, uop.remote)
         elif port >= routine.outputs.stop:
             dense = Strided.dense(routine.ports[port].sizes)
             if view != dense or uop.target.held != whole(dense.shape):
@@ -172,11 +179,49 @@ class _Checker:
             if self.fetched.setdefault(port, uop.target).address != uop.target.address:
                 raise Fault("it prefetches one tensor to two places")
 
+    def _store(self, uop: Uop, remote: Remote) -> None:
+        port, part = remote.port, remote.view.crop(remote.box)
+        is_partial = uop.chunk.number != uop.chunk.of - 1
+        part.of(self.stored[port])[...] = not is_partial
+        if is_partial:
+            buffer = self.buffers.get(uop.tiles[0].address) if uop.tiles else None
+            if (
+                buffer is None
+                or uop.operation
+                or buffer.tile.dtype != self.routine.ports[port].dtype
+            ):
+                raise Fault("it does not store its partial sums as they are")
+            reduced = {box: [*seen] for box, seen in buffer.reduced.items()}
+            owed = uop.chunk.of - 1 - uop.chunk.number
+            self.spills.append((remote, _Buffer(uop.tiles[0], 0, owed, reduced)))
+            if port not in self.spill_numbers:
+                self.spill_numbers[port] = np.full(self.stored[port].size, UNWRITTEN, np.int32)
+        if port in self.spill_numbers:
+            part.of(self.spill_numbers[port])[...] = (
+                len(self.spills) - 1 if is_partial else UNWRITTEN
+            )
+
+    def _restore(self, remote: Remote, tile: Tile) -> None:
+        """A load from an output brings back the partial sums that lie there, or nothing of use."""
+        buffer = self.buffers[tile.address]
+        buffer.note(tile.box, UNWRITTEN)
+        if remote.port in self.spill_numbers and volume(remote.box):
+            numbers = remote.view.crop(remote.box).of(self.spill_numbers[remote.port])
+            if UNWRITTEN != (number := numbers.min()) == numbers.max():
+                place, sums = self.spills[number]
+                if place == remote and sums.tile[:3] == tile[:3]:
+                    buffer.note(tile.box, sums.owed)
+                    buffer.reduced = {box: [*seen] for box, seen in sums.reduced.items()}
+
     def _write(self, uop: Uop, tile: Tile) -> None:
         start, end = tile.address, tile.end
-        low, high = self.routine.reserved, self.hardware.sram.bytes
+        region = self.regions[Side.ACCUMULATOR]
+        if uop.engine is not Engine.MATRIX:
+            within = (each for each in self.regions.values() if each.start <= start < each.end)
+            region = next(within, self.regions[Side.INPUT])
+        _, low, high = region
         if uop.remote is not None and uop.remote.port >= self.routine.outputs.stop:
-            low, high = 0, low
+            low, high = 0, min(self.routine.reserved, self.regions[Side.INPUT].end)
         if not low <= start <= end <= high:
             raise Fault(f"it writes {start:#06x} to {end:#06x}, outside {low:#06x} to {high:#06x}")
         if not _inside(tile.box, tile.held):

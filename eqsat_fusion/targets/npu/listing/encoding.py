@@ -140,6 +140,8 @@ def dump_form(uop: Uop, hardware: Hardware) -> dict[str, Any]:
             "view": plain(uop.remote.view),
             "itemsize": uop.remote.itemsize,
         }
+        if uop.remote.layout is not rates.Layout.STRIDED:
+            data["layout"] = uop.remote.layout.value
     if uop.operation is not None:
         op, attrs, shapes = uop.operation
         data |= {**_dump_op(op, attrs), "shapes": plain(shapes)}
@@ -177,7 +179,10 @@ def read_form(data: Any, ports: Sequence[TensorType], hardware: Hardware) -> Uop
     if engine in (Engine.LOAD, Engine.STORE):
         port = natural(data["port"])
         size = _read_itemsize(data.get("itemsize", rates.itemsize(hardware, ports[port].dtype)))
-        uop = uop._replace(remote=Remote(port, _read_view(*data["view"]), size, ()))
+        view, layout = _read_view(*data["view"]), rates.Layout(data.get("layout", "strided"))
+        if layout is rates.Layout.PIXELS and len(view.shape) < 3:
+            raise ValueError("only an image has pixels")
+        uop = uop._replace(remote=Remote(port, view, size, layout, ()))
     operands = len(uop.sources) + (engine is Engine.LOAD)
     if "op" not in data and uop.remote is not None and operands == 1:
         return uop

@@ -134,6 +134,7 @@ class _Reader:
         if not first < stop <= len(ports) or any(port >= len(ports) for port in resident):
             raise Error("its outputs and resident ports must be among its tensors")
         outputs, reserved = range(first, stop), natural(data.get("reserved", 0))
+        tiling = {name: natural(size) for name, size in data.get("tiling", {}).items()}
         texts, forms, starts = [], [], []
         while self._at("form"):
             texts.append(self.pending[-1][1])
@@ -154,7 +155,9 @@ class _Reader:
                 uops.append(_uop(end, forms))
             self.routines[key] = Routine(UopTable.of(uops), ports, outputs, resident, reserved)
         read, written = tensors[:first] + tensors[stop:], tensors[first:stop]
-        return Launch(ops, origins, read, written, cost, Role.TILED, routine=self.routines[key])
+        return Launch(
+            ops, origins, read, written, cost, Role.TILED, routine=self.routines[key], tiling=tiling
+        )
 
 
 def _names(names: Any, types: dict[str, TensorType]) -> tuple[str, ...]:

@@ -86,6 +86,7 @@ class _Writer:
         data |= {
             "tensors": launch.tensors,
             "outputs": [routine.outputs.start, routine.outputs.stop],
+            "tiling": dict(launch.tiling),
         }
         if routine.reserved or routine.on_chip:
             data |= {"reserved": routine.reserved, "resident": list(routine.on_chip.items())}

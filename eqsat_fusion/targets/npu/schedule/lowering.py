@@ -13,6 +13,7 @@ from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.strided import Box, volume
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware.regions import regions
 from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Chunk, Operation, Remote, Tile, Uop
 from eqsat_fusion.targets.npu.schedule.overlap import in_parts, overlapped
@@ -86,13 +87,17 @@ def lower_kernel(
         if step.is_in_place:
             buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 1, rows[:0, 0])
     forms = []
+    may_cut = not (tiling.is_naive or rates.pays_for_runs(hardware) or any(s.sums for s in steps))
     early, busiest = needed_early(tiling.nest), max(tree.runs.values())
     for entry in runs:
         if not entry.step.is_in_place:
             form = entry.form(buffers)
-            if not tiling.is_naive and _moves_beside_a_stream(entry.step, tree, buffers, early):
+            if may_cut and _moves_beside_a_stream(entry.step, tree, buffers, early):
                 form = in_parts(form, busiest // len(entry.places))
-            forms.append(form)
+            if tiling.nest.spilled and entry.step is steps[-1]:
+                forms += entry.spilling(form, tiling.nest.spilled)
+            else:
+                forms.append(form)
     ports = tuple(tensor.type for tensor in (*graph.inputs, *(t for _, t in graph.outputs)))
     outputs = range(len(graph.inputs), len(ports))
     routine = Routine(UopTable(forms), ports, outputs, on_chip, reserved)
@@ -129,7 +134,8 @@ class _Buffer(NamedTuple):
 def _allocate(
     tiling: Tiling, tree: LoopTree, runs: list[_Runs], hardware: Hardware, reserved: int
 ) -> dict[Step, _Buffer]:
-    top = reserved
+    region_of = regions(hardware.sram, reserved)
+    tops = {region: region.start for region in region_of.values()}
     buffers: dict[Step, _Buffer] = {}
     numbers = {entry.step: number for number, entry in enumerate(runs)}
     for buffer in assign_buffers(tiling.nest):
@@ -141,11 +147,16 @@ def _allocate(
         doubled = bool(level & tiling.buffering) and buffer.gains_from_a_copy
         refills = runs[numbers[first]].refills()
         copies = 2 if doubled and len(refills) > 1 else 1
+        region = region_of[buffer.side]
         for step in buffer.steps:
-            buffers[step] = _Buffer(numbers[step], top, size, copies, refills)
-        top += size * copies
-    if top > (capacity := hardware.sram.bytes):
-        raise Error(f"bad tiling: its buffers take {top:,} bytes of SRAM, of {capacity:,}")
+            buffers[step] = _Buffer(numbers[step], tops[region], size, copies, refills)
+            if step.sums is not None:  # what it loads is the product's own tile
+                buffers[step.sums] = buffers[step]
+        tops[region] += size * copies
+    for (name, start, end), top in tops.items():
+        if top > end:
+            taken = f"{top - start:,} bytes of {name}, of {end - start:,}"
+            raise Error(f"bad tiling: its buffers take {taken}")
     return buffers
 
 
@@ -191,7 +202,7 @@ class _Runs:
         if step.engine is not Engine.STORE:
             target = self._tile(step, written, buffers)
         if step.view is not None:
-            remote = Remote(step.port, step.view, step.itemsize, box)
+            remote = Remote(step.port, step.view, step.itemsize, step.layout, box)
             if step.engine is Engine.LOAD and operands:  # a gather
                 remote, operands = remote._replace(box=self._box(operands[0].access)), operands[1:]
         position = tuple(self._piece(interval.loop) for interval in written)
@@ -205,6 +216,18 @@ class _Runs:
         if self.turns and step is self.turns.held:
             sizes = sizes * ~self._is_after_a_turn(2)
         return form if sizes.all() else form.select(np.flatnonzero(sizes))
+
+    def spilling(self, store: Form, product: Step) -> list[Form]:
+        """The output's stores: those of partial sums, and the last of each tile."""
+        uop, chunks = store.columns, self.tiling.splits[product.depth].pieces
+        assert uop.remote is not None
+        number = self._iteration(product.depth)
+        remote = uop.remote._replace(itemsize=product.itemsize)
+        partial = Form(
+            uop._replace(remote=remote, operation=None, chunk=Chunk(number, chunks)), store.places
+        )
+        is_last = number == chunks - 1
+        return [partial.select(np.flatnonzero(~is_last)), store.select(np.flatnonzero(is_last))]
 
     def _iteration(self, loop: int) -> Any:
         is_split = self.tiling.splits[loop].pieces > 1
@@ -251,7 +274,8 @@ class _Runs:
 
     def _chunk(self) -> Chunk:
         number, of, seen, size = 0, 1, 0, 1
-        for index in self.step.own_loops:
+        outer = [self.step.depth] if self.step is self.tiling.nest.spilled else []
+        for index in (*outer, *self.step.own_loops):
             loop, trips = self.tiling.nest.loops[index], self.tiling.splits[index].pieces
             if loop.kind is not LoopKind.MICRO_PANEL:
                 ((low, high),) = self._box((loop.interval,))

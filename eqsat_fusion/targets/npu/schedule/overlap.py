@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.strided import Box, box_shape, volume
-from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.isa.hazards import Hazards, hazards, in_order
 from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Tile, Uop
@@ -27,7 +27,7 @@ def overlapped(routine: Routine, hardware: Hardware) -> Routine:
     waits = hazards(uops)
     ranks = _urgency(uops, waits)
     waits = waits.joined(in_order(uops.form_numbers))
-    starts, order = issue(resources, cycles, waits, hardware.dram.latency_cycles, ranks)
+    starts, order = issue(resources, cycles, waits, rates.trailing_latency(hardware), ranks)
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     forms = [_rejoined(form, starts, starts + cycles) for form in uops.forms]
@@ -76,7 +76,7 @@ def _rejoined(form: Form, starts: np.ndarray, ends: np.ndarray) -> Form:
     if uop.remote is None or not isinstance(near, Tile) or (uop.target and uop.operation):
         return form
     follows = starts[form.places[1:]] == ends[form.places[:-1]]
-    for column in (near.address, *uop.position):
+    for column in (near.address, *uop.position, uop.chunk.number):
         follows &= np.diff(form.column(column)) == 0
     if not follows.any():
         return form

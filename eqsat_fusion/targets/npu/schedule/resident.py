@@ -7,7 +7,7 @@ only if the simulator finds the kernels that it touches cheaper, so this never l
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from eqsat_fusion.ir.strided import Strided, whole
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.addresses import Extent, first_fit
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware.regions import Side, regions
 from eqsat_fusion.targets.npu.isa.allocation import tensor_bytes, tensor_itemsize
 from eqsat_fusion.targets.npu.isa.code import Code, Launch
 from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
@@ -28,6 +29,7 @@ from eqsat_fusion.targets.npu.isa.uops import Remote, Tile, Uop
 from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
 from eqsat_fusion.targets.npu.schedule.overlap import in_parts, overlapped
 from eqsat_fusion.targets.npu.sim.timing import time_routine
+from eqsat_fusion.targets.npu.tiling.imposed import imposed_tiling
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 from eqsat_fusion.targets.npu.tiling.search import search_tilings
 
@@ -61,6 +63,7 @@ class _Setting(NamedTuple):
 
 class _Outcome(NamedTuple):
     routine: Routine
+    tiling: Mapping[str, int]
     predicted: Cost
     simulated: tuple[float, int, int]  # the objective's value; for ties, cycles and DRAM bytes
 
@@ -73,7 +76,8 @@ def keep_resident(code: Code, hardware: Hardware, objective: Objective) -> Code:
         for rival in search.rivals(stay)[:MOST_RIVALS]:
             if search.improves(stay, instead_of=rival):
                 break
-    for stay in _prefetches(code):
+    # What stays lies in the input buffer, from which weights may not reach the array.
+    for stay in () if hardware.sram.weight_share else _prefetches(code):
         search.improves(stay)
     steps = [search.launch(i) if i in search.launches else s for i, s in enumerate(code.steps)]
     return replace(code, steps=tuple(steps))
@@ -120,7 +124,7 @@ class _Search:
         self.firsts = {launch.routine: launch for launch in reversed(self.launches.values())}
         self.stays: dict[int, dict[_Stay, Extent]] = {index: {} for index in self.launches}
         self.outcomes: dict[_Setting, _Outcome | None] = {
-            _Setting(launch): self._timed(launch, routine, launch.cost)
+            _Setting(launch): self._timed(launch, routine, launch.tiling, launch.cost)
             for routine, launch in self.firsts.items()
         }
 
@@ -132,7 +136,10 @@ class _Search:
         others = {i: {s: e for s, e in previous[i].items() if s != instead_of} for i in steps}
         extent = first_fit(size, (taken for i in stay.steps for taken in others[i].values()))
         moving = size / self.hardware.dram.bytes_per_cycle
-        if extent.end >= self.hardware.sram.bytes or moving < WORTH_TRYING * before[1]:
+        if (
+            extent.end >= regions(self.hardware.sram)[Side.INPUT].end
+            or moving < WORTH_TRYING * before[1]
+        ):
             return False
         self.stays |= others | {index: others[index] | {stay: extent} for index in stay.steps}
         if self._cost(steps) < before:
@@ -149,7 +156,13 @@ class _Search:
         launch, outcome = self.launches[index], self._outcome(index)
         assert outcome is not None
         inputs = (*launch.inputs, *self._prefetched(index))
-        return replace(launch, inputs=inputs, cost=outcome.predicted, routine=outcome.routine)
+        return replace(
+            launch,
+            inputs=inputs,
+            cost=outcome.predicted,
+            routine=outcome.routine,
+            tiling=outcome.tiling,
+        )
 
     def _cost(self, steps: Sequence[int]) -> tuple[float, ...]:
         outcomes = []
@@ -193,10 +206,13 @@ class _Search:
         )
         assert graph is not None
         try:
-            found = search_tilings(
-                graph, self.hardware, tradeoffs, reserved=reserved, on_chip=ports
-            )
-            tiling = found[self.objective.best(launch, list(found))]
+            if launch.is_imposed:
+                tiling = imposed_tiling(graph, self.hardware, launch.tiling, reserved, ports)
+            else:
+                found = search_tilings(
+                    graph, self.hardware, tradeoffs, reserved=reserved, on_chip=ports
+                )
+                tiling = found[self.objective.best(launch, list(found))]
             routine = lower_kernel(graph, tiling, self.hardware, reserved, dict(on_chip))
         except (Unschedulable, Error):
             return None  # too little room is left
@@ -208,21 +224,25 @@ class _Search:
             predicted += Cost(dram_bytes=size, energy_pj=round(energy))
         if prefetched:
             routine = overlapped(routine, self.hardware)
-        return self._timed(launch, routine, predicted)
+        return self._timed(launch, routine, tiling.tile_sizes, predicted)
 
-    def _timed(self, launch: Launch, routine: Routine, predicted: Cost) -> _Outcome:
+    def _timed(
+        self, launch: Launch, routine: Routine, tiling: Mapping[str, int], predicted: Cost
+    ) -> _Outcome:
         timeline = time_routine(routine, self.hardware)
         cycles, totals = timeline.cycles, timeline.totals
         cost = Cost(1, totals.dram_bytes, cycles, round(totals.energy_pj))
         value = self.objective.of(launch, cost)
-        return _Outcome(routine, predicted, (value, cycles, totals.dram_bytes))
+        return _Outcome(routine, tiling, predicted, (value, cycles, totals.dram_bytes))
 
 
 def _with_prefetch(routine: Routine, prefetch: _Prefetch, value: int) -> Routine:
     """The routine with one more port, which it loads whole, after all its own work."""
     tensor_type, itemsize, address = prefetch
     forms, box = routine.uops.forms, whole(tensor_type.sizes)
-    remote = Remote(len(routine.ports), Strided.dense(tensor_type.sizes), itemsize, box)
+    remote = Remote(
+        len(routine.ports), Strided.dense(tensor_type.sizes), itemsize, rates.Layout.STRIDED, box
+    )
     target = Tile(value, tensor_type.dtype, itemsize, address, box, box)
     load = Form(
         Uop(Engine.LOAD, (0,) * len(box), target, (), remote), np.array([len(routine.uops)])

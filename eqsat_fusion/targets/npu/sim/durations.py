@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.strided import box_shape, volume
-from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware import Hardware, rates, systolic
 from eqsat_fusion.targets.npu.isa.hazards import engine_numbers
 from eqsat_fusion.targets.npu.isa.table import Form, Routine
 from eqsat_fusion.targets.npu.isa.uops import Tile, Uop
@@ -59,20 +58,22 @@ def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardw
     touched = sum(volume(tile.box) * tile.itemsize for tile in tiles)
     if uop.remote is not None:
         return _transfer(uop, routine, hardware, touched)
+    assert uop.operation and uop.target
     if uop.engine is Engine.MATRIX:
         operands = [source.dtype for source in uop.sources]
-        folds, streaming, macs = _folds(uop, hardware, rates.macs_per_cell(hardware, operands))
-        turns = array_queue.searchsorted(form.places)
-        fills = np.where((folds == 1) & _array_still_holds(form, turns, hardware), 0, folds)
-        cycles = folds * streaming + fills * rates.fill_cycles(hardware)
+        turns, macs = array_queue.searchsorted(form.places), volume(uop.target.box) * _terms(uop)
+        rate, is_held = (
+            rates.macs_per_cell(hardware, operands),
+            _array_still_holds(form, turns, hardware),
+        )
+        cycles = systolic.exec_cycles(hardware.array, _piece(uop), rate, is_held)
         # The first operands enter the array in the cycle that starts it.
         cycles = cycles - (turns == 0) * hardware.array.fill_and_drain
-        energy = rates.energy_pj(hardware, macs, sram_bytes=touched, operands=operands)
+        energy = rates.energy_pj(hardware, macs, sram_bytes=touched, operands=uop.tiles)
         at_peak = macs / rates.peak_macs(hardware, operands)
         return UopWork(np.maximum(cycles, 1), 0, macs, at_peak, energy)
-    assert uop.operation and uop.target
     work = volume(uop.target.box) * _terms(uop)
-    energy = rates.energy_pj(hardware, vector_ops=work, sram_bytes=touched)
+    energy = rates.energy_pj(hardware, vector_ops=work, sram_bytes=touched, operands=uop.tiles)
     return UopWork(rates.vector_cycles(hardware, uop.operation.op, work), energy_pj=energy)
 
 
@@ -93,8 +94,10 @@ def _terms(uop: Uop) -> Any:
 
 
 def _array_still_holds(form: Form, turns: np.ndarray, hardware: Hardware) -> np.ndarray:
-    """Whether the array's previous uOp left the same outputs, or the same weights, in it."""
-    tile = form.columns.target if rates.holds_outputs(hardware) else form.columns.sources[1]
+    """Whether the array's previous uOp left the same stationary tile in it."""
+    tile: Any = form.columns.target
+    if not rates.holds_outputs(hardware):
+        tile = form.columns.sources[hardware.array.dataflow == "weight_stationary"]
     same = np.diff(turns) == 1
     for pair in tile.box if isinstance(tile, Tile) else ():
         for end in pair:
@@ -102,24 +105,20 @@ def _array_still_holds(form: Form, turns: np.ndarray, hardware: Hardware) -> np.
     return np.concatenate([[False], same])
 
 
-def _folds(uop: Uop, hardware: Hardware, rate: float) -> tuple[Any, Any, Any]:
-    """How many array tiles a product is cut into, the cycles that each streams, and the MACs."""
+def _piece(uop: Uop) -> systolic.Piece:
     assert uop.product and uop.operation and uop.target
-    product, array, output = uop.product, hardware.array, box_shape(uop.target.box)
-    depth = _terms(uop)
-    rows = math.prod(output[axis] for axis in product.rows)
-    columns = 1 if product.columns is None else output[product.columns]
-    group = product.group or columns
-    folds = math.prod(output) // (rows * group) * ceil_div(group, array.cols)
-    macs = math.prod(output) * depth
-    if rates.holds_outputs(hardware):
-        return folds * ceil_div(rows, array.rows), ceil_div(depth, rate), macs
-    return folds * ceil_div(depth, array.rows * rate), rows, macs
+    (op, attrs, shapes), product, output = uop.operation, uop.product, box_shape(uop.target.box)
+    window = systolic.window_of(OPS[op].describe(attrs, *shapes), product)
+    *outer, width = [output[axis] for axis in product.rows] or [1]
+    columns = product.group or (1 if product.columns is None else output[product.columns])
+    lines, channels = math.prod(outer), _terms(uop) // (window.taps if window else 1)
+    count = math.prod(output) // (lines * width * columns)
+    return systolic.Piece(count, lines, width, channels, columns, window, uop.chunk.of > 1)
 
 
 def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> UopWork:
     assert uop.remote is not None
-    port, view, size, box = uop.remote
+    port, view, size, layout, box = uop.remote
     lengths = list(box_shape(box))
     if uop.target and uop.operation:
         # A gather fetches a run for each index, along the axes that it does not index.
@@ -133,7 +132,7 @@ def _transfer(uop: Uop, routine: Routine, hardware: Hardware, touched: Any) -> U
     if port in routine.on_chip:
         energy = rates.energy_pj(hardware, sram_bytes=2 * touched)
         return UopWork(rates.on_chip_cycles(hardware, elements), energy_pj=energy)
-    run = np.maximum(rates.contiguous_run(lengths, view.strides), 1) * size
+    run = np.maximum(rates.contiguous_run(lengths, view.strides, layout), 1) * size
     energy = rates.energy_pj(hardware, sram_bytes=touched, dram_bytes=moved * size)
     return UopWork(
         rates.channel_cycles(hardware, moved * size, run), moved * size, energy_pj=energy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,8 @@ class Report:
     utilization: float = 0.0  # of the array's MACs
     busy: Mapping[str, int] = field(default_factory=dict)  # cycles, by engine
     stalls: Mapping[str, int] = field(default_factory=dict)  # of the main engine, by cause
+    bound: str = "host"  # what takes most of its cycles
+    tiling: Mapping[str, int] = field(default_factory=dict)  # tile sizes by loop, outermost first
     peak_sram_bytes: int = 0
     energy_pj: float = 0.0
     roofline_cycles: int = 0  # the most that the array, vector unit or DRAM needs at its peak rate
@@ -57,6 +59,20 @@ class Report:
         return vars(self) | derived
 
 
+def _bound(timeline: Timeline, hardware: Hardware) -> str:
+    busy = Counter(timeline.busy)
+    channel = busy["load"] + busy["store"]
+    is_at_bandwidth = 2 * timeline.totals.dram_bytes >= channel * hardware.dram.bytes_per_cycle
+    cycles = {
+        "array": busy["matrix"],
+        "vector": busy["vector"],
+        "bandwidth" if is_at_bandwidth else "transfers": channel,
+    }
+    waiting = timeline.cycles - hardware.launch_cycles - max(cycles.values())
+    cycles |= {"launch": hardware.launch_cycles, "latency": waiting}
+    return max(cycles, key=cycles.__getitem__)
+
+
 def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Report:
     totals = timeline.totals
     roofline = max(
@@ -74,6 +90,8 @@ def _launch_report(launch: Launch, timeline: Timeline, hardware: Hardware) -> Re
         utilization=totals.array_cycles / max(1, timeline.cycles),
         busy=timeline.busy,
         stalls=timeline.stalls,
+        bound=_bound(timeline, hardware),
+        tiling=launch.tiling,
         peak_sram_bytes=timeline.peak_sram_bytes,
         energy_pj=totals.energy_pj,
         roofline_cycles=math.ceil(roofline - 1e-6),
@@ -122,6 +140,9 @@ def total_report(parts: Sequence[tuple[Report, int]]) -> Report:
         utilization=at_peak / max(1, sums["cycles"]),
         busy=_added((report.busy, times) for report, times in parts),
         stalls=_added((report.stalls, times) for report, times in parts),
+        bound=next(
+            iter(_added(({report.bound: report.cycles}, times) for report, times in parts)), "host"
+        ),
         peak_sram_bytes=max((report.peak_sram_bytes for report, _ in parts), default=0),
         **sums,
     )
@@ -142,24 +163,53 @@ def label(report: Report) -> str:
 def table(reports: Sequence[Report], total: Report) -> str:
     """One row for each set of equal kernels, costliest first, and the host's ops apart."""
     header = ("kernel", "launches", "cycles", "DRAM bytes", "peak SRAM", "array", "uJ", "/roofline")
-    rows: list[tuple[str, ...]] = [(*header, "main stall")]
+    rows: list[tuple[str, ...]] = [(*header, "bound", "main stall", "layers")]
     for on_host in (False, True):
         groups: dict[Any, list[Report]] = {}
         for report in reports:
             if report.on_host == on_host:
                 groups.setdefault((report.ops, report.cycles, report.dram_bytes), []).append(report)
         if groups and on_host:
-            rows.append(("on the host, at assumed costs and trips:", *[""] * len(header)))
+            rows.append(("on the host, at assumed costs and trips:", *[""] * (len(rows[0]) - 1)))
         for first, *others in sorted(groups.values(), key=lambda g: -len(g) * g[0].cycles):
-            rows.append(_row(label(first), first, 1 + len(others)))
-    rows.append(_row("total", total, 1))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), stall]).rstrip()
-        for name, *figures, stall in rows
-    ]
+            rows.append((*_row(label(first), first, 1 + len(others)), _layers(first, *others)))
+    rows.append((*_row("total", total, 1), ""))
+    lines = aligned(rows, range(1, len(header)))
     stalls = ", ".join(f"{cause} {cycles:,}" for cause, cycles in total.stalls.items())
     return "\n".join([*lines, f"stalled cycles: {stalls or 'none'}"])
+
+
+def by_kernel(reports: Sequence[Report]) -> str:
+    """One row for each kernel in order, with its tiling as --tiling takes it."""
+    rows = [("kernel", "cycles", "bound", "tiling", "layers")]
+    for report in reports:
+        name, layers = printable(report.name), printable(", ".join(report.origins))
+        rows.append((name, f"{report.cycles:,}", report.bound, tiling_text(report.tiling), layers))
+    return "\n".join(aligned(rows, [1]))
+
+
+def tiling_text(tiling: Mapping[str, int]) -> str:
+    return ",".join(f"{loop}={size}" for loop, size in tiling.items())
+
+
+def aligned(rows: Sequence[Sequence[str]], figures: Container[int]) -> list[str]:
+    """Lines of cells in columns. Those of `figures` are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(widths[n]) if n in figures else cell.ljust(widths[n])
+            for n, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _layers(*reports: Report) -> str:
+    first, *others = dict.fromkeys(name for report in reports for name in report.origins) or [""]
+    first = printable(
+        first if len(first) <= _LONGEST_LABEL else "..." + first[3 - _LONGEST_LABEL :]
+    )
+    return f"{first} and {len(others)} more" if others else first
 
 
 def _row(name: str, report: Report, times: int) -> tuple[str, ...]:
@@ -173,5 +223,6 @@ def _row(name: str, report: Report, times: int) -> tuple[str, ...]:
         f"{report.utilization:.0%}",
         f"{report.energy_pj * times / 1e6:,.1f}",
         f"{report.roofline_distance:.2f}",
+        report.bound,
         "" if cause is None else f"{cause} {report.stalls[cause] / max(1, report.cycles):.0%}",
     )

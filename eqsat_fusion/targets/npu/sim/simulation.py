@@ -82,13 +82,14 @@ class Simulation(Drawable):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the outputs, as JSON data."""
-        of_one_kernel = ("name", "ops", "origins", "on_host", "start")
+        of_one_kernel = ("name", "ops", "origins", "on_host", "start", "tiling")
         total = {k: v for k, v in self.total.to_dict().items() if k not in of_one_kernel}
         return {
             "hardware": self.hardware.name,
             "schedule": self.schedule,
             **total,
             "seconds": self.seconds,
+            "area_mm2": self.hardware.area_mm2,
             "peak_dram_bytes": self.peak_dram_bytes,
             "kernels": [report.to_dict() for report in self.kernels],
         }

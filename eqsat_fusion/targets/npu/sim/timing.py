@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eqsat_fusion.targets.npu.hardware import Hardware
+from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.isa.hazards import ENGINES, Hazards, engine_numbers, hazards, in_order
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.sim.durations import UopWork, durations
@@ -31,7 +31,7 @@ class Timeline:
 
 
 def time_routine(routine: Routine, hardware: Hardware) -> Timeline:
-    uops, latency = routine.uops, hardware.dram.latency_cycles
+    uops, latency = routine.uops, rates.trailing_latency(hardware)
     engines = engine_numbers(uops)
     cycles, resources, totals = durations(routine, hardware)
     waits = hazards(uops)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.targets.npu.hardware.regions import Side
 from eqsat_fusion.targets.npu.tiling.nest import Engine, Nest, Step
 
 
@@ -27,6 +28,7 @@ class Buffer:
     steps: list[Step] = field(default_factory=list)
     engines: set[Engine] = field(default_factory=set)
     level: Buffering = Buffering.SINGLE  # its kind, when it is held across inner loops
+    side: Side = Side.INPUT
 
     @property
     def gains_from_a_copy(self) -> bool:
@@ -65,6 +67,8 @@ def assign_buffers(nest: Nest) -> list[Buffer]:
         engines = {step.engine, *(reader.engine for reader in readers[step])}
         dying = [s for s in dict.fromkeys(step.sources) if _dies_at(s, step, readers[s])]
         buffer = next((buffer_of[source] for source in dying if _overwrites(step, source)), None)
+        if step.sums is not None:
+            buffer = buffer_of[step.sums]
         if buffer is None and engines == {Engine.VECTOR}:
             buffer = next((spare for spare in free if _same_tile(spare.steps[0], step)), None)
             free = [spare for spare in free if spare is not buffer]
@@ -76,8 +80,13 @@ def assign_buffers(nest: Nest) -> list[Buffer]:
         released = (buffer_of[source] for source in dying)
         free += [spare for spare in released if spare is not buffer and not spare.gains_from_a_copy]
     early = needed_early(nest)
+    right_operands = {step.operands[1].step for step in nest.steps if step.product}
     for buffer in buffers:
-        first = buffer.steps[0]
+        first = next((step for step in buffer.steps if step.product), buffer.steps[0])
+        if first.product:
+            buffer.side = Side.ACCUMULATOR
+        elif not right_operands.isdisjoint(buffer.steps):
+            buffer.side = Side.WEIGHT
         if first in early:
             buffer.level = Buffering.OPERANDS if first.engine is Engine.LOAD else Buffering.CHAINS
         elif Engine.STORE in buffer.engines or first.engine is Engine.MATRIX:

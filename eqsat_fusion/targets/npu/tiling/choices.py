@@ -45,7 +45,7 @@ class Choices:
 
 def choices_for(nest: Nest, hardware: Hardware, effort: Effort) -> Choices:
     column = _column_loop(nest)
-    alignments = _alignments(nest, hardware)
+    alignments = alignments_of(nest, hardware)
     chunked = _chunked_loops(nest, column)
     knobs = _depth_knobs(nest, hardware, effort, chunked, alignments)
     knobs |= _row_knobs(nest, hardware, effort, {column, *chunked}, alignments)
@@ -109,7 +109,7 @@ def _orders(nest: Nest, effort: Effort, column: int) -> list[tuple[int, ...]]:
     return orders[: 2 if inner and effort is not Effort.NAIVE else 1]
 
 
-def _alignments(nest: Nest, hardware: Hardware) -> list[int]:
+def alignments_of(nest: Nest, hardware: Hardware) -> list[int]:
     """For each loop, the multiple in which its tiles waste nothing of the array or of a group."""
     alignments = [1] * len(nest.loops)
 
@@ -133,16 +133,17 @@ def _alignments(nest: Nest, hardware: Hardware) -> list[int]:
         if step.product.columns is not None:
             align(step.access[step.product.columns], hardware.array.cols)
         rows = [step.access[axis] for axis in step.product.rows if step.access[axis].high > 1]
-        if len(rows) == 1:
-            align(rows[0], hardware.array.rows)
-        for loop in step.own_loops:
+        if len(rows) == 1 or (rows and hardware.array.conv_rows == "row"):
+            holds_inputs = hardware.array.dataflow == "input_stationary"
+            align(rows[-1], hardware.array.cols if holds_inputs else hardware.array.rows)
+        for loop in {*step.own_loops, step.depth} - {NO_LOOP}:
             if nest.loops[loop].kind is LoopKind.DEPTH:
                 unit = DEPTH_ALIGNMENT if holds_outputs(hardware) else hardware.array.rows
                 align(nest.loops[loop].interval, unit)
     return alignments
 
 
-def _split(extent: int, alignment: int, tile: int) -> Split:
+def even_split(extent: int, alignment: int, tile: int) -> Split:
     """The fewest pieces of at most `tile`."""
     if tile >= extent:
         return Split()
@@ -191,6 +192,7 @@ def _row_knobs(
         _smallest_tile(max(extents, default=1), hardware),
         largest,
         _wants_square_tiles(nest, loops) and not (has_product and effort is Effort.COARSE),
+        has_product and hardware.array.equal_blocks and effort is not Effort.NAIVE,
     )
     return {loop: Knob(ROWS, splits) for loop, splits in zip(loops, by_loop, strict=True)}
 
@@ -217,6 +219,7 @@ def _row_splits(
     smallest: int,
     largest: int,
     square: bool,
+    tall: bool,
 ) -> list[tuple[Split, ...]]:
     """Each choice is a budget of elements, which every tile fills from its innermost axis."""
     widest = max(families, key=lambda family: math.prod(extents[loop] for loop in family))
@@ -234,6 +237,9 @@ def _row_splits(
     for budget in sorted({min(budget, largest) for budget in budgets}, reverse=True):
         for innermost in (WHOLE, 1 << math.isqrt(budget).bit_length())[: 1 + square]:
             found[_filled(extents, alignments, families, budget, innermost)] = None
+        # A row that does not divide into equal blocks does once it is cut at multiples of them.
+        for blocks in (1, 2, 4) if tall else ():
+            found[_filled(extents, alignments, families, budget, blocks * alignment)] = None
         if square and short_first != families:
             found[_filled(extents, alignments, short_first, budget, WHOLE)] = None
         if any(alignments[loop] > 1 for loop in widest[:-1]) and budget < largest:
@@ -259,12 +265,12 @@ def _filled(
             tile = min(left, extents[loop], limit)
             tiles[loop] = min(tiles[loop], tile)
             left //= tile
-    return tuple(map(_split, extents, alignments, tiles))
+    return tuple(map(even_split, extents, alignments, tiles))
 
 
 def _whole_groups(extent: int, alignment: int, split: Split) -> Split:
     return (
-        _split(extent, alignment, alignment)
+        even_split(extent, alignment, alignment)
         if split.pieces > 1 and split.alignment < alignment
         else split
     )
@@ -296,7 +302,7 @@ def _column_knobs(
             )
         for width in widths:
             limit = cols if effort is Effort.NAIVE else WHOLE
-            settings[_split(extent, alignment, tile), min(width, limit)] = None
+            settings[even_split(extent, alignment, tile), min(width, limit)] = None
     knobs = {column: Knob(COLUMNS, tuple(split for split, _ in settings))}
     for index, loop in micro_panels.items():
         knobs[index] = Knob(COLUMNS, tuple(_micro_panel_splits(loop, column, settings)))
@@ -330,7 +336,7 @@ def _depth_knobs(
     like_last = {loops[0], *(loop for loop in loops if nest.loops[loop].kind is not LoopKind.DEPTH)}
     found = dict.fromkeys(
         tuple(
-            _split(extent, alignments[loop], last if loop in like_last else others)
+            even_split(extent, alignments[loop], last if loop in like_last else others)
             for loop, extent in zip(loops, extents, strict=True)
         )
         for last, others in settings

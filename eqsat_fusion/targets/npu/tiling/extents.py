@@ -15,7 +15,14 @@ import numpy as np
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.tiling.choices import Knob
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval, cut, measure
+from eqsat_fusion.targets.npu.tiling.intervals import (
+    NO_LOOP,
+    Access,
+    Interval,
+    cut,
+    measure,
+    usual_lengths,
+)
 
 T = TypeVar("T")
 
@@ -84,6 +91,18 @@ class Extents:
     def largest(self, access: Access) -> Any:
         return _product([self.lengths(interval).longest for interval in access])
 
+    @_remembered
+    def mixture(self, interval: Interval) -> list[tuple[Any, Any]]:
+        """Its usual lengths, each with its share of the pieces. Empty pieces are left out."""
+        if interval.loop == NO_LOOP:
+            return [(interval.high - interval.low, 1)]
+        knob = self.knobs[interval.loop]
+        ranked = zip(*(usual_lengths(interval, split) for split in knob.splits), strict=True)
+        columns = [[*zip(*entries, strict=True)] for entries in ranked]
+        return [
+            (_along(knob, sizes), _along(knob, shares)) for sizes, shares in columns if any(shares)
+        ]
+
     def outer_pairs(self, interval: Interval) -> tuple[Any, Any]:
         """The length of the first two pieces of a loop's own interval, and that of the last two."""
         knob = self.knobs[interval.loop]
@@ -95,7 +114,9 @@ class Extents:
         return _along(knob, first), _along(knob, last)
 
     @_remembered
-    def copy(self, access: Access, strides: tuple[int, ...], itemsize: float) -> tuple[Any, Any]:
+    def copy(
+        self, access: Access, strides: tuple[int, ...], itemsize: float, layout: rates.Layout
+    ) -> tuple[Any, Any]:
         """The channel's cycles and the bytes, for an average tile."""
         axes = list(zip(access, strides, strict=True))
         amount = self.mean(tuple(interval for interval, stride in axes if stride)) * itemsize
@@ -104,13 +125,18 @@ class Extents:
             amount = amount * self.mean(
                 tuple(interval for interval, stride in axes if not stride), 1 << 60
             )
-        return self.channel_cycles(amount, access, strides, itemsize), amount
+        return self.channel_cycles(amount, access, strides, itemsize, layout), amount
 
     def channel_cycles(
-        self, amount: Any, access: Access, strides: tuple[int, ...], itemsize: float
+        self,
+        amount: Any,
+        access: Access,
+        strides: tuple[int, ...],
+        itemsize: float,
+        layout: rates.Layout,
     ) -> Any:
         longest = [self.lengths(interval).longest for interval in access]
-        run = np.maximum(rates.contiguous_run(longest, strides), 1)
+        run = np.maximum(rates.contiguous_run(longest, strides, layout), 1)
         return rates.channel_cycles(self.hardware, amount, run * itemsize)
 
 

@@ -194,6 +194,19 @@ def measure(interval: Interval, split: Split, unit: int = 1) -> tuple[int, int, 
     return total, int(lengths.max(initial=0)), count
 
 
+@functools.lru_cache(1 << 14)
+def usual_lengths(interval: Interval, split: Split) -> tuple[tuple[int, float], ...]:
+    """The two commonest lengths of its ranges and the mean of the rest, each with its share."""
+    low, high = ranges(interval, split, split.all_pieces > MOST_MEASURED)
+    lengths, counts = np.unique((high - low)[high > low], return_counts=True)
+    order = np.argsort(-counts, kind="stable")
+    found = [(int(lengths[n]), counts[n] / len(low)) for n in order[:2]]
+    if len(rest := order[2:]):
+        mean = np.average(lengths[rest], weights=counts[rest])
+        found.append((round(mean), counts[rest].sum() / len(low)))
+    return (*found, *[(1, 0.0)] * (3 - len(found)))
+
+
 def _ranges_of_a_part(interval: Interval, split: Split) -> tuple[np.ndarray, np.ndarray] | None:
     """`ranges` without the empty ones, if it comes from one part of a Concat along the loop.
 

@@ -22,7 +22,7 @@ from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import widened
 from eqsat_fusion.kernel.description import AccessMap, Product
 from eqsat_fusion.targets.npu.hardware import Hardware
-from eqsat_fusion.targets.npu.hardware.rates import Usage, itemsize
+from eqsat_fusion.targets.npu.hardware.rates import Layout, Usage, itemsize
 from eqsat_fusion.targets.npu.tiling import intervals as intervals
 from eqsat_fusion.targets.npu.tiling.accumulators import accumulator_dtype
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval
@@ -91,11 +91,15 @@ class Step:
     store: Step | None = None  # where an inner value is an output too
     usage: Usage = Usage.ACTIVATION
     itemsize: float = 0  # of its tile; for a store, of what it writes
+    layout: Layout = Layout.STRIDED
+    depth: int = NO_LOOP  # a product's loop over chunks; its own, unless its sums are spilled
+    sums: Step | None = None  # a product's load of its tile of the output, which it starts from
     is_in_place: bool = False  # a load of what lies densely in SRAM already, which moves nothing
 
     @property
     def sources(self) -> list[Step]:
-        return [operand.step for operand in self.operands if operand.step is not None]
+        steps = [operand.step for operand in self.operands if operand.step is not None]
+        return steps if self.sums is None else [*steps, self.sums]
 
     @property
     def operand_dtypes(self) -> list[np.dtype]:
@@ -119,6 +123,7 @@ class Nest:
     loops: list[TileLoop]
     steps: list[Step]  # in the order in which they first run; the last is the output's store
     banking: Banking | None = None
+    spilled: Step | None = None  # a product whose depth loop is in the grid (see sums.py)
 
     @property
     def grid(self) -> list[int]:
@@ -140,8 +145,24 @@ def build_nest(
     """
     nest = _Builder(graph, rows, on_chip).build(strip_axis)
     for step in nest.steps:
-        step.itemsize = itemsize(hardware, step.dtype, step.usage)
+        usage = Usage.RESULT if step.engine is Engine.STORE else step.usage
+        step.itemsize = itemsize(hardware, step.dtype, usage)
+    _lay_out(nest, hardware)
     return nest
+
+
+def _lay_out(nest: Nest, hardware: Hardware) -> None:
+    dram, image_ranks = hardware.dram, set()
+    if dram.channels_last:
+        nodes = [step.node for step in nest.steps if step.node]
+        image_ranks = {node.output.type.rank for node in nodes if node.description.windows}
+    for step in nest.steps:
+        if step.view is None or (step.engine is Engine.LOAD and step.node):
+            continue
+        if step.usage is Usage.WEIGHT:
+            step.layout = Layout.PACKED if dram.packed_weights else Layout.STRIDED
+        elif len(step.access) in image_ranks and len(step.access) > 2:
+            step.layout = Layout.PIXELS
 
 
 def weights_of(graph: Graph) -> set[Tensor]:
@@ -305,6 +326,8 @@ class _Builder:
                     self.row_axes[operand] = axis
         if kind is LoopKind.REDUCTION and step.own_loops:
             step.dtype, step.usage = accumulator_dtype(node), Usage.ACCUMULATOR
+        if step.product and step.own_loops:
+            step.depth = step.own_loops[0]
         if step.product and step.own_loops and step.product.columns is not None:
             # The right operand streams a few columns at a time past a held left operand.
             self._cut_into_micro_panels(step, step.product.columns)

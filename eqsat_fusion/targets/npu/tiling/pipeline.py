@@ -16,6 +16,7 @@ import numpy as np
 from numpy import maximum, minimum
 
 from eqsat_fusion.targets.npu.hardware import rates
+from eqsat_fusion.targets.npu.hardware.regions import Region, Side, regions
 from eqsat_fusion.targets.npu.tiling.buffers import Buffer, Buffering, needed_early
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
 from eqsat_fusion.targets.npu.tiling.loops import LoopTree
@@ -77,6 +78,14 @@ class LoopTiming(NamedTuple):
 IDLE = LoopTiming()
 
 
+class Shortage(NamedTuple):
+    """Why not even the smallest tiles fit."""
+
+    missing: int
+    capacity: int
+    buffer: str
+
+
 @dataclass(frozen=True)
 class Prediction:
     predictor: Predictor
@@ -117,31 +126,48 @@ def _coarsest(fits: np.ndarray, workload: Workload) -> tuple[np.ndarray, ...]:
 
 
 class Predictor:
-    def __init__(self, workload: Workload, buffers: list[Buffer], capacity: int) -> None:
+    def __init__(self, workload: Workload, buffers: list[Buffer], reserved: int = 0) -> None:
         self.workload, self.buffers = workload, buffers
         self.nest = workload.nest
-        self.capacity = capacity
-        self.latency = workload.hardware.dram.latency_cycles
+        self.latency = rates.trailing_latency(workload.hardware)
         self.early = needed_early(self.nest)
         sizes = [workload.tile_bytes(buffer.steps[0]) for buffer in buffers]
-        needed = np.array(total(*sizes), ndmin=3)  # with single buffers
-        self.least_sram_bytes = int(needed.min())
+        sram = workload.hardware.sram
+        region_of = regions(sram, reserved)
+        needed: dict[Region, Any] = defaultdict(int)  # with single buffers
+        for buffer, size in zip(buffers, sizes, strict=True):
+            needed[region_of[buffer.side]] = total(needed[region_of[buffer.side]], size)
+        room = {region: (region.end - region.start) // (1 + sram.ping_pong) for region in needed}
+        excess = [needed[region] - room[region] for region in needed]
+        worst = np.array(functools.reduce(maximum, excess or [0]), ndmin=3)
+        self.shortage: Shortage | None = None
+        if worst.min() > 0:
+            over = [np.broadcast_to(each, worst.shape).flat[worst.argmin()] for each in excess]
+            region = list(needed)[int(np.argmax(over))]
+            name = f"each half of {region.name}" if sram.ping_pong else region.name
+            self.shortage = Shortage(int(max(over)), room[region], name)
         # From here on, an array has one entry for each tiling that fits: these knob settings.
-        self.settings = _coarsest(np.broadcast_to(needed <= capacity, workload.shape), workload)
+        self.settings = _coarsest(np.broadcast_to(worst <= 0, workload.shape), workload)
         self._indices: dict[tuple[int, ...], np.ndarray] = {}
-        self.sram_bytes = self.fitting(needed)
-        # The bytes that second copies would take, by the loops and the kind of their buffers.
-        copies: dict[tuple[frozenset[int], Buffering], Any] = defaultdict(int)
+        self.spare = {
+            region: region.end - region.start - self.fitting(size)
+            for region, size in needed.items()
+        }
+        # The bytes that second copies would take, by the loops, kind and region of their buffers.
+        copies: dict[tuple[frozenset[int], Buffering, Region], Any] = defaultdict(int)
         for buffer, size in zip(buffers, sizes, strict=True):
             if buffer.gains_from_a_copy and (loops := buffer.steps[0].loops):
-                copies[loops, buffer.level] = total(copies[loops, buffer.level], size)
+                key = loops, buffer.level, region_of[buffer.side]
+                copies[key] = total(copies[key], size)
         self.copies = {key: self.fitting(size) for key, size in copies.items()}
         self.trips = list(map(self.fitting, workload.trips))
         self.has_product = any(step.product for step in self.nest.steps)
         self.has_chained_products = any(step.product for step in self.early)
         # Whose buffers are worked on in place until they are stored.
         self.stored = {
-            buffer.steps[0].engine for buffer in buffers if Engine.STORE in buffer.engines
+            Engine.MATRIX if buffer.side is Side.ACCUMULATOR else buffer.steps[0].engine
+            for buffer in buffers
+            if Engine.STORE in buffer.engines
         }
         self.staged = {
             step
@@ -178,7 +204,7 @@ class Predictor:
 
     def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
         tree, banking = LoopTree(self.nest, order, self.trips), self.nest.banking
-        doubled = self._doubled(tree, -1 if naive else self.capacity)
+        doubled = dict.fromkeys(Buffering, False) if naive else self._doubled(tree)
         spared = 0  # the share of the banked operand's loads
         if (
             banking
@@ -221,19 +247,21 @@ class Predictor:
                     parts[loop][name] = total(parts[loop].get(name, 0), when(there, cycles))
         return {loop: Busy(**cycles) for loop, cycles in parts.items()}, dram_bytes
 
-    def _doubled(self, tree: LoopTree, capacity: int) -> Doubled:
-        extra: dict[Buffering, Any] = defaultdict(int)
-        for (loops, level), size in self.copies.items():
-            streamed = tree.is_streamed(loops)
-            extra[Buffering.STREAMS] = total(extra[Buffering.STREAMS], when(streamed, size))
+    def _doubled(self, tree: LoopTree) -> Doubled:
+        extra: dict[Buffering, dict[Region, Any]] = {level: defaultdict(int) for level in Buffering}
+        for (loops, level, region), size in self.copies.items():
+            streamed, streams = tree.is_streamed(loops), extra[Buffering.STREAMS]
+            streams[region] = total(streams[region], when(streamed, size))
             if level and streamed is not True:
                 held = both(tree.count(loops) > 1, negated(streamed))
-                extra[level] = total(extra[level], when(held, size))
-        doubled, spare = {}, capacity - self.sram_bytes
-        for level in Buffering:
-            doubled[level] = settled(extra[level] <= spare)
-            if not is_zero(extra[level]):
-                spare = spare - when(doubled[level], extra[level])
+                extra[level][region] = total(extra[level][region], when(held, size))
+        doubled, spare = {}, dict(self.spare)
+        for level, sizes in extra.items():
+            fits = (settled(size <= spare[region]) for region, size in sizes.items())
+            doubled[level] = functools.reduce(both, fits, True)
+            for region, size in sizes.items():
+                if not is_zero(size):
+                    spare[region] = spare[region] - when(doubled[level], size)
         return doubled
 
     def _inside(self, parent: int, tree: LoopTree, timings: dict[int, LoopTiming]) -> LoopTiming:

@@ -16,14 +16,17 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.types import FLOAT32
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware.regions import Side, regions
 from eqsat_fusion.targets.npu.tiling.banking import banked, banking_axis
 from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_buffers, needed_early
 from eqsat_fusion.targets.npu.tiling.choices import ROWS, STRIPS, Choices, Effort, choices_for
 from eqsat_fusion.targets.npu.tiling.groups import with_groups_as_batches
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Split, measure
+from eqsat_fusion.targets.npu.tiling.names import tile_sizes
 from eqsat_fusion.targets.npu.tiling.nest import Nest, Rows, build_nest
-from eqsat_fusion.targets.npu.tiling.pipeline import Prediction, Predictor
+from eqsat_fusion.targets.npu.tiling.pipeline import Prediction, Predictor, Shortage
 from eqsat_fusion.targets.npu.tiling.roofline import least_work
+from eqsat_fusion.targets.npu.tiling.sums import with_loaded_sums
 from eqsat_fusion.targets.npu.tiling.workload import Workload
 
 # Between tilings of nearly equal cycles, take the one that moves fewer bytes in fewer uOps.
@@ -50,11 +53,16 @@ class Tiling:
     cost: Cost
     is_naive: bool = False  # its uOps stay in the order of the nest
 
+    @property
+    def tile_sizes(self) -> dict[str, int]:
+        return tile_sizes(self.nest, self.splits, self.order)
+
 
 class TooLarge(Unschedulable):
-    def __init__(self, needed: int, capacity: int, machine: str) -> None:
-        super().__init__(f"its smallest tiles need {needed:,} bytes of SRAM, of {capacity:,}")
-        self.short, self.machine = needed - capacity, machine
+    def __init__(self, shortage: Shortage, machine: str) -> None:
+        self.short, capacity, buffer = shortage
+        needed, self.machine = capacity + self.short, machine
+        super().__init__(f"its smallest tiles need {needed:,} bytes of {buffer}, of {capacity:,}")
 
     def obstacle(self, kernel: str) -> str:
         return f"The SRAM is too small to fuse it into {kernel}, by {self.short:,} bytes."
@@ -86,7 +94,7 @@ def search_tilings(
     `reserved` bytes of SRAM are not the kernel's, and the ports `on_chip` are kept there.
     """
     simple = primitives(graph)
-    search = _Search(hardware, hardware.sram.bytes - reserved, on_chip, naive, simple)
+    search = _Search(hardware, reserved, on_chip, naive, simple)
     best = search.best(build_nest(simple, hardware, Rows.HELD, on_chip))
     if best is None:
         best = search.best(build_nest(simple, hardware, Rows.STREAMED, on_chip))
@@ -95,12 +103,12 @@ def search_tilings(
     if best is None and (batched := with_groups_as_batches(simple)):
         best = search.best(build_nest(batched, hardware, Rows.STREAMED, on_chip))
     if best is None:
-        raise TooLarge(int(search.needed), search.capacity, hardware.name)
+        raise TooLarge(min(search.shortages), hardware.name)
     tilings = (option.tiling(naive) for option in (_front(search.scored) if tradeoffs else [best]))
     return {tiling.cost: tiling for tiling in tilings}
 
 
-class _Option:
+class Option:
     """One of the tilings of a prediction."""
 
     def __init__(self, prediction: Prediction, scores: Any, index: int) -> None:
@@ -122,7 +130,7 @@ class _Option:
         return float(values[self.index] if getattr(values, "ndim", 0) else values)
 
 
-def _front(scored: list[tuple[Prediction, Any]]) -> list[_Option]:
+def _front(scored: list[tuple[Prediction, Any]]) -> list[Option]:
     """Fastest first, the tilings that save bytes or energy against every faster one."""
     columns = [
         np.broadcast_arrays(scores, number, range(np.size(scores)), it.dram_bytes, it.energy_pj)
@@ -133,10 +141,10 @@ def _front(scored: list[tuple[Prediction, Any]]) -> list[_Option]:
     values = np.round(spent) + 1
     steps = np.ceil(np.log(values / values.min(axis=1, keepdims=True)) / math.log(TRADEOFF_STEP))
     gains = np.diff(np.minimum.accumulate(steps, axis=1), prepend=np.inf).any(axis=0)
-    return [_Option(*scored[int(numbers[row])], int(places[row])) for row in np.flatnonzero(gains)]
+    return [Option(*scored[int(numbers[row])], int(places[row])) for row in np.flatnonzero(gains)]
 
 
-def _splits_rows(option: _Option, choices: Choices) -> bool:
+def _splits_rows(option: Option, choices: Choices) -> bool:
     """If not, it reads the right operand once, and holding that instead seldom gains."""
     split = (loop for loop in option.prediction.order if option.splits[loop].pieces > 1)
     return any(choices.knobs[loop].axis == ROWS for loop in split)
@@ -144,30 +152,37 @@ def _splits_rows(option: _Option, choices: Choices) -> bool:
 
 class _Search:
     def __init__(
-        self, hardware: Hardware, capacity: int, on_chip: frozenset[int], naive: bool, graph: Graph
+        self, hardware: Hardware, reserved: int, on_chip: frozenset[int], naive: bool, graph: Graph
     ) -> None:
         self.graph = graph
         self.hardware = hardware
-        self.capacity = capacity
+        self.reserved = reserved
         self.on_chip = on_chip
         self.naive = naive
         self.least = least_work(graph, hardware)
-        self.needed = math.inf  # by the smallest tiles so far
+        self.shortages: list[Shortage] = []
         self.scored: list[tuple[Prediction, Any]] = []
         self.efforts = [Effort.NAIVE if naive else Effort.FINE]
         sums = rates.itemsize(hardware, FLOAT32, rates.Usage.ACCUMULATOR)
         tile_bytes = hardware.array.rows * hardware.array.cols * sums
-        if not naive and capacity >= ROOMY_TILES * tile_bytes:
+        room = regions(hardware.sram, reserved)[Side.ACCUMULATOR]
+        if (
+            not naive
+            and (room.end - room.start) / (1 + hardware.sram.ping_pong) >= ROOMY_TILES * tile_bytes
+        ):
             self.efforts.insert(0, Effort.COARSE)
 
-    def best(self, nest: Nest) -> _Option | None:
+    def best(self, nest: Nest) -> Option | None:
+        if self.hardware.sram.loads_sums:
+            nest = with_loaded_sums(nest, self.on_chip)
         buffers = assign_buffers(nest)
         for effort in self.efforts:
             choices = choices_for(nest, self.hardware, effort)
             workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
-            pipeline = Predictor(workload, buffers, self.capacity)
-            self.needed = min(self.needed, pipeline.least_sram_bytes)
-            if pipeline.least_sram_bytes <= self.capacity:
+            pipeline = Predictor(workload, buffers, self.reserved)
+            if pipeline.shortage:
+                self.shortages.append(pipeline.shortage)
+            else:
                 best = self._best_in(choices.orders[0], pipeline)
                 if self._may_gain(best, WORTH_ANOTHER_ORDER) and _splits_rows(best, choices):
                     for order in choices.orders[1:]:
@@ -175,10 +190,11 @@ class _Search:
                 return best
         return None
 
-    def refined(self, best: _Option) -> _Option:
+    def refined(self, best: Option) -> Option:
         """Tries the other nests that might mend what the plain one's best tiling loses."""
-        columns = banking_axis(best.nest)
-        if (axis := self._strip_axis(best)) is not None:
+        stores_whole_tiles = self.hardware.sram.loads_sums
+        columns = None if stores_whole_tiles else banking_axis(best.nest)
+        if not stores_whole_tiles and (axis := self._strip_axis(best)) is not None:
             best = self._better(best, Rows.HELD, axis)
         if columns is not None and self._is_worth_banking(best):
             best = self._better(best, Rows.HELD, columns, banking=True)
@@ -188,8 +204,8 @@ class _Search:
         return best
 
     def _better(
-        self, best: _Option, rows: Rows, strip_axis: int | None = None, banking: bool = False
-    ) -> _Option:
+        self, best: Option, rows: Rows, strip_axis: int | None = None, banking: bool = False
+    ) -> Option:
         try:
             nest = build_nest(self.graph, self.hardware, rows, self.on_chip, strip_axis)
             other = self.best(banked(nest) if banking else nest)
@@ -197,21 +213,21 @@ class _Search:
             return best
         return other if other and other.score < best.score else best
 
-    def _is_worth_banking(self, best: _Option) -> bool:
+    def _is_worth_banking(self, best: Option) -> bool:
         is_rereading = best.dram_bytes > WORTH_BANKING * self.least.dram_bytes
         return is_rereading and Effort.COARSE in self.efforts
 
-    def _is_crowded_by_rows(self, best: _Option) -> bool:
+    def _is_crowded_by_rows(self, best: Option) -> bool:
         """Whether the rows that a reduction holds may be what forces operands to be re-read."""
         return best.dram_bytes > WORTH_OTHER_ROWS * self.least.dram_bytes and any(
             step.node and step.node.spec.kind is Kind.REDUCTION and not step.own_loops
             for step in best.nest.steps
         )
 
-    def _may_gain(self, best: _Option, margin: float) -> bool:
+    def _may_gain(self, best: Option, margin: float) -> bool:
         return best.cycles > margin * self.least.cycles or best.dram_bytes > self.least.dram_bytes
 
-    def _strip_axis(self, best: _Option) -> int | None:
+    def _strip_axis(self, best: Option) -> int | None:
         """Strips are tried where tiles of post-ops take room that the products could use."""
         if not self._may_gain(best, WORTH_STRIPS):
             return None
@@ -232,11 +248,11 @@ class _Search:
                 return axis
         return None
 
-    def _best_in(self, order: tuple[int, ...], pipeline: Predictor) -> _Option:
+    def _best_in(self, order: tuple[int, ...], pipeline: Predictor) -> Option:
         prediction = pipeline.predict(order, self.naive)
         score = count = prediction.iterations
         if not self.naive:
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles
             score = score * count**ITERATION_POWER + ITERATION_WEIGHT * count
         self.scored.append((prediction, score))
-        return _Option(prediction, score, int(np.argmin(score)))
+        return Option(prediction, score, int(np.argmin(score)))

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eqsat_fusion.ir.dims import ceil_div
-from eqsat_fusion.targets.npu.hardware import Hardware, rates
+from eqsat_fusion.targets.npu.hardware import Hardware, rates, systolic
 from eqsat_fusion.targets.npu.tiling.choices import Knob
 from eqsat_fusion.targets.npu.tiling.extents import extents_of
-from eqsat_fusion.targets.npu.tiling.intervals import Access, fixed
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, fixed
 from eqsat_fusion.targets.npu.tiling.nest import Banking, Engine, Nest, Step
 
 
@@ -34,6 +34,7 @@ class Workload:
         self.knobs = knobs
         self.hardware = hardware
         self.on_chip = on_chip
+        self.has_plain_array = systolic.is_plain(hardware.array)
         self.extents = extents_of(tuple(knobs), hardware)
         self.shape, self.trips = self.extents.shape, self.extents.trips
 
@@ -46,7 +47,9 @@ class Workload:
         if step.view is not None:
             return [(step.loops, self._transfer(step))]
         if step.engine is Engine.MATRIX:
-            return self._array_work(step)
+            if self.has_plain_array and step is not self.nest.spilled:
+                return self._array_work(step)
+            return [(step.loops, Work(self._exec_cycles(step)))]
         node = step.node
         assert node is not None
         cycles = rates.vector_cycles(
@@ -71,8 +74,9 @@ class Workload:
         for loop in step.own_loops:
             touched = touched * self.trips[loop]
         work = mean(step.access) * node.taps
+        operands = [operand.step for operand in step.operands if operand.step]
         macs, vector_ops = (work, 0) if step.product else (0, work)
-        return rates.energy_pj(hardware, macs, vector_ops, touched, 0, step.operand_dtypes)
+        return rates.energy_pj(hardware, macs, vector_ops, touched, 0, operands)
 
     def share_spared(self, banking: Banking) -> Any:
         """Of the left operand's loads, those that are spared when the chunks turn back."""
@@ -86,16 +90,57 @@ class Workload:
             return Work(0)
         if step.port in self.on_chip:
             return Work(rates.on_chip_cycles(self.hardware, self.extents.mean(step.access)))
-        size = step.itemsize
+        size: Any = step.itemsize
+        if (spilled := self.nest.spilled) and step is self.nest.steps[-1]:
+            # All but the last of a tile's stores are of partial sums.
+            cycles, amount = self.extents.copy(step.access, step.view.strides, size, step.layout)
+            early = self.extents.copy(step.access, step.view.strides, spilled.itemsize, step.layout)
+            last = 1 / self.trips[spilled.depth]
+            return Work(
+                early[0] + (cycles - early[0]) * last, early[1] + (amount - early[1]) * last
+            )
         if step.engine is Engine.STORE or step.node is None:
-            return Work(*self.extents.copy(step.access, step.view.strides, size))
+            return Work(*self.extents.copy(step.access, step.view.strides, size, step.layout))
         # A gather fetches a run for each index, along the axes that it does not index.
         kept = zip(step.operands[0].access, indexed_axes(step), strict=True)
         run = tuple(fixed(0, 1) if is_indexed else interval for interval, is_indexed in kept)
         amount = self.extents.mean(step.access) * size
-        return Work(self.extents.channel_cycles(amount, run, step.view.strides, size), amount)
+        return Work(
+            self.extents.channel_cycles(amount, run, step.view.strides, size, step.layout), amount
+        )
+
+    def _exec_cycles(self, step: Step) -> Any:
+        """Of one run of a product: the simulator's cycles, over the usual sizes of its EXECs."""
+        product, node, extents = step.product, step.node, self.extents
+        assert product is not None and node is not None
+        window, one = systolic.window_of(node.description, product), fixed(0, 1)
+        *lines, width = [step.access[axis] for axis in product.rows] or [one]
+        others = [a for a in range(len(step.access)) if a not in (*product.rows, product.columns)]
+        count = extents.mean(tuple(step.access[axis] for axis in others))
+        columns = one if product.columns is None else step.written[product.columns]
+        if product.group:
+            count, columns = (
+                count * extents.mean((columns,)) / product.group,
+                fixed(0, product.group),
+            )
+        channels, is_split = fixed(0, product.depth // (window.taps if window else 1)), False
+        if step.depth != NO_LOOP:
+            channels, is_split = self.nest.loops[step.depth].interval, self.trips[step.depth] > 1
+        rate, height = (
+            rates.macs_per_cell(self.hardware, step.operand_dtypes),
+            extents.mean(tuple(lines)),
+        )
+        cycles: Any = 0
+        for mixed in itertools.product(*map(extents.mixture, (width, channels, columns))):
+            sizes, shares = zip(*mixed, strict=True)
+            piece = systolic.Piece._make((count, height, *sizes, window, is_split))
+            cycles = cycles + systolic.exec_cycles(self.hardware.array, piece, rate) * math.prod(
+                shares
+            )
+        return cycles * math.prod(self.trips[loop] for loop in step.own_loops)
 
     def _array_work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
+        """For a plain array, whose cycles follow from mean sizes. That is several times faster."""
         product = step.product
         assert product is not None
         rows = tuple(step.access[axis] for axis in product.rows)
@@ -103,7 +148,7 @@ class Workload:
         batch = tuple(step.access[axis] for axis in others)
         folds = self.extents.mean(batch) * self._column_folds(step)
         chunks = self.trips[step.own_loops[0]] if step.own_loops else 1
-        fill = rates.fill_cycles(self.hardware)
+        fill = systolic.fill_cycles(self.hardware.array)
         rate = rates.macs_per_cell(self.hardware, step.operand_dtypes)
         # A tile that has the array to itself stays in it from one uOp to the next.
         is_alone = not any(source.product for source in _upstream(step))
