@@ -75,7 +75,7 @@ class Saturated(Saturation, Drawable):
 
         def operand(child: int) -> str:
             constant = snapshot.classes[child].constant
-            is_number = constant is not None and constant.type.size == 1
+            is_number = constant is not None and constant.type.size == 1 and not constant.absence
             return str(constant.value().reshape(())) if constant and is_number else labels[child]
 
         def written(node: ENode) -> str:

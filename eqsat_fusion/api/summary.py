@@ -7,6 +7,7 @@ from typing import Any
 
 from eqsat_fusion.api.outcome import Outcome, op_count
 from eqsat_fusion.fusion.plan import Role, host_reason
+from eqsat_fusion.ir.constants import absence_of
 
 GROWTH_RULE = "allow-larger-weights"
 
@@ -96,12 +97,14 @@ def notes(result: Outcome, is_exported: bool = False) -> list[tuple[str, str]]:
     by_label: dict[str, list[str]] = {}
     for rule, label in result.rules.items():
         by_label.setdefault(label, []).append(rule)
+    absence = absence_of(eclass.constant for eclass in saturated.snapshot.classes)
     gap = "" if result.gap is None else f", gap {result.gap:.2%}"
     late = " and ".join(_out_of_time(result, is_exported))
     advice = "the result is valid, but a higher --time-limit or time_limit= may find a better one"
     is_plain = not result.changed and not is_exported  # a file can shrink where the plan does not
     found = [
         ("nominal sizes", sizes and f"{sizes} (assumed for costs; bind them with --dim or dims=)"),
+        ("no values", absence and f"it can be timed, but not run or written ({absence})"),
         *_law_notes(result, is_exported),
         ("recognised", _counted(result.recognised)),
         *(("opaque", f"{_counted(ops)} ({why})") for why, ops in _opaque_by_reason(result).items()),

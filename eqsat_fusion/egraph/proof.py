@@ -61,7 +61,12 @@ class _Proof:
 
     def text(self, term: int, depth: int = 0) -> str:
         node = self._terms[term]
-        if node.constant is not None and node.type.is_regular and node.type.size == 1:
+        if (
+            node.constant
+            and not node.constant.absence
+            and node.type.is_regular
+            and node.type.size == 1
+        ):
             return str(node.constant.value().reshape(()))
         if term in self._names and (depth or node.op is None):
             return self._names[term]

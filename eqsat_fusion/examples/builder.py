@@ -13,7 +13,7 @@ class Builder(Graph):
         super().__init__(name)
         self._random = np.random.default_rng(0)
 
-    def weight(self, name: str, *shape: int) -> Tensor:
+    def random_weight(self, name: str, *shape: int) -> Tensor:
         """Scaled so that a product or a convolution keeps the size of its values."""
         depth = shape[0] if len(shape) == 2 else math.prod(shape[1:])
         return self.constant(name, self._random.standard_normal(shape, "f") / math.sqrt(depth))
@@ -25,5 +25,5 @@ class Builder(Graph):
         return self.constant(name, self._random.uniform(0.5, 1.5, shape).astype("f"))
 
     def linear(self, name: str, x: Tensor, width: int) -> Tensor:
-        weight = self.weight(f"{name}_weight", x.type.sizes[-1], width)
+        weight = self.random_weight(f"{name}_weight", x.type.sizes[-1], width)
         return x @ weight + self.bias(f"{name}_bias", width)

@@ -6,7 +6,7 @@ from eqsat_fusion.ir.tensor import Tensor
 
 
 def _conv(g: Builder, name: str, x: Tensor, channels: int, size: int, groups: int = 1) -> Tensor:
-    weight = g.weight(f"{name}_weight", channels, x.type.sizes[1] // groups, size, size)
+    weight = g.random_weight(f"{name}_weight", channels, x.type.sizes[1] // groups, size, size)
     bias = g.bias(f"{name}_bias", channels)
     return ops.conv(x, weight, bias, padding=size // 2, groups=groups).named(name)
 
@@ -21,7 +21,7 @@ def conv_add_relu(g: Builder) -> None:
 
 
 def conv_transpose_relu(g: Builder) -> None:
-    x, weight = g.input("x", (1, 32, 14, 14)), g.weight("weight", 32, 32, 4, 4)
+    x, weight = g.input("x", (1, 32, 14, 14)), g.random_weight("weight", 32, 32, 4, 4)
     g.output("y", ops.relu(ops.conv_transpose(x, weight, stride=2, padding=1).named("up")))
 
 

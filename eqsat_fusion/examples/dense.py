@@ -8,18 +8,18 @@ from eqsat_fusion.examples.builder import Builder
 
 def mlp(g: Builder) -> None:
     x = g.input("x", (128, 128))
-    w1, w2, w3 = (g.weight(name, 128, 128) for name in ("w1", "w2", "w3"))
+    w1, w2, w3 = (g.random_weight(name, 128, 128) for name in ("w1", "w2", "w3"))
     h1 = ops.relu(x @ w1).named("h1")
     h2 = ops.relu(h1 @ w2).named("h2")
     g.output("y", h2 @ w3)
 
 
 def matmul_relu(g: Builder) -> None:
-    g.output("y", ops.relu(g.input("x", (128, 256)) @ g.weight("w", 256, 256)))
+    g.output("y", ops.relu(g.input("x", (128, 256)) @ g.random_weight("w", 256, 256)))
 
 
 def matmul_silu(g: Builder) -> None:
-    h = (g.input("x", (128, 256)) @ g.weight("w", 256, 256)).named("h")
+    h = (g.input("x", (128, 256)) @ g.random_weight("w", 256, 256)).named("h")
     g.output("y", h * ops.sigmoid(h))
 
 
@@ -30,7 +30,7 @@ def softmax_dropout(g: Builder) -> None:
 
 def lstm_cell(g: Builder) -> None:
     x, h, c = (g.input(name, (64, 128)) for name in ("x", "h", "c"))
-    gates = (g.linear("input", x, 512) + h @ g.weight("recurrent", 128, 512)).named("gates")
+    gates = (g.linear("input", x, 512) + h @ g.random_weight("recurrent", 128, 512)).named("gates")
     entering, keeping, candidate, leaving = ops.split(gates, 4, axis=1)
     memory = ops.sigmoid(keeping) * c + ops.sigmoid(entering) * ops.tanh(candidate)
     g.output("next_h", ops.sigmoid(leaving) * ops.tanh(memory))
@@ -38,7 +38,7 @@ def lstm_cell(g: Builder) -> None:
 
 
 def matmul_transpose(g: Builder) -> None:
-    h = (g.input("x", (128, 256)) @ g.weight("w", 256, 256)).named("h")
+    h = (g.input("x", (128, 256)) @ g.random_weight("w", 256, 256)).named("h")
     g.output("y", h.reshape(128, 4, 64).transpose(1, 0, 2))
 
 
@@ -70,7 +70,7 @@ def cheap_producer(g: Builder) -> None:
 
 def expensive_producer(g: Builder) -> None:
     """The same two products read a large product, which is stored once."""
-    shared = ops.relu(g.input("x", (512, 1024)) @ g.weight("w", 1024, 256)).named("shared")
+    shared = ops.relu(g.input("x", (512, 1024)) @ g.random_weight("w", 1024, 256)).named("shared")
     g.output("a", shared @ g.input("left", (256, 32)))
     g.output("b", shared.T @ g.input("right", (512, 32)))
 

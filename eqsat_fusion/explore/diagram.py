@@ -85,7 +85,7 @@ def shortened(name: str, limit: int = 40) -> str:
 
 def constant_text(constant: Constant, name: str | None) -> str:
     """A number by its value, and any other constant by its name or shape."""
-    if constant.type.size == 1 and constant.type.is_regular:
+    if constant.type.size == 1 and constant.type.is_regular and not constant.absence:
         value = constant.value().item()
         return str(value) if isinstance(value, int) else f"{float(value):.4g}"
     return shortened(name, 14) if name else f"[{'×'.join(map(str, constant.type.shape))}]"

@@ -72,7 +72,10 @@ class Pricer:
         self._scalars = {
             index: (self._types[index], eclass.constant.value().tobytes())
             for index, eclass in enumerate(classes)
-            if eclass.constant and self._is_tileable[index] and eclass.type.size == 1
+            if eclass.constant
+            and not eclass.constant.absence
+            and self._is_tileable[index]
+            and eclass.type.size == 1
         }
         self._described: dict[ENode, tuple[str, bool]] = {}
 

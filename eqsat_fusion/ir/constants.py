@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.types import Attrs, TensorType
 
 # Smaller values are kept once computed. Larger ones are not, so weights are never held twice.
@@ -34,6 +35,12 @@ class Constant:
     source: Any = None  # the file's own tensor, where the data is untouched
     _cached: np.ndarray | None = field(default=None, repr=False)
     is_merged: bool = False  # a law made it to save time, so a file holds it even if it is larger
+    # If it has no values, why. Rules then take it for ordinary trained weights.
+    absence: str = ""
+
+    @classmethod
+    def absent(cls, tensor_type: TensorType, why: str) -> Constant:
+        return cls(tensor_type, lambda: np.empty(0), absence=why)
 
     @classmethod
     def of(cls, array: np.ndarray) -> Constant:
@@ -53,9 +60,16 @@ class Constant:
 
     def value(self) -> np.ndarray:
         """The data. Callers must not write to it."""
+        if self.absence:
+            raise Error(self.absence)
         if self._cached is not None:
             return self._cached
         array = self.load()
         if array.size <= CACHED_ELEMENTS:
             self._cached = array
         return array
+
+
+def absence_of(parts: Iterable[Constant | None]) -> str:
+    """Why a constant that is made from these has no values; empty if it has."""
+    return next((part.absence for part in parts if part and part.absence), "")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.constants import Constant, Recipe
+from eqsat_fusion.ir.constants import Constant, Recipe, absence_of
 from eqsat_fusion.ir.dims import Symbolic, substitute
 from eqsat_fusion.ir.graph import Graph, Node, RunBody
 from eqsat_fusion.ir.ops import OPS
@@ -35,6 +35,7 @@ def fold(op: str, attrs: Attrs, inputs: Sequence[Constant]) -> Constant:
         result,
         lambda: evaluate_op(op, attrs, [constant.value() for constant in inputs]),
         Recipe(op, tuple(inputs), attrs),
+        absence=absence_of(inputs),
     )
 
 

@@ -15,7 +15,7 @@ from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbol
 from eqsat_fusion.ir.ops import OPS, OpSpec
-from eqsat_fusion.ir.tensor import Tensor, as_dtype, copied
+from eqsat_fusion.ir.tensor import Tensor, as_dtype, copied, whole_numbers
 from eqsat_fusion.ir.types import Attrs, TensorType
 from eqsat_fusion.kernel.description import Description, Maps
 
@@ -123,6 +123,15 @@ class Graph(Drawable):
         """A new constant, holding a copy of `value`."""
         self._require_free(name)
         return self.add_constant(name, copied(value))
+
+    def weight(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Tensor:
+        """A new constant without values. The graph can then be planned and timed, but not run."""
+        sizes = whole_numbers(f"the shape of {name!r}", shape)
+        if not all(isinstance(size, int) and size >= 0 for size in sizes):
+            raise Error(f"the shape of {name!r} is {shape!r}; a weight has fixed sizes, 0 or more")
+        self._require_free(name)
+        why = f"the weight {name!r} has no values; to compute with it, make it with graph.constant"
+        return self.add_constant(name, Constant.absent(TensorType(sizes, as_dtype(dtype)), why))
 
     def output(self, name: str, tensor: Tensor) -> Tensor:
         self._require_own([tensor])

@@ -26,7 +26,7 @@ def holds_quantised(graph: Graph) -> bool:
 
 def check_scale(scale: Tensor, is_divisor: bool = False) -> None:
     """A scale may be negative, and that of a block of zeros may be zero."""
-    if scale.constant is None:
+    if scale.constant is None or scale.constant.absence:
         return
     values = scale.constant.value().astype(np.float32)
     is_bad = ~np.isfinite(values) | (is_divisor & (values == 0))

@@ -117,7 +117,7 @@ def _graph_digest(graph: Graph) -> str:
     for tensor in graph.tensors.values():
         if tensor.constant is not None:
             digest.update(f"{tensor!r}".encode(errors="replace"))
-            digest.update(tensor.constant.value().tobytes())
+            digest.update(b"" if tensor.constant.absence else tensor.constant.value().tobytes())
     return digest.hexdigest()
 
 

@@ -27,8 +27,17 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, Model | Rulebook):  # only an export reads them
             return type(None), ()
         if isinstance(value, Constant):
-            data = value.value() if value.type.size <= KEPT_ELEMENTS else None
-            return Constant, (value.type, _no_weights, value.recipe, None, data)
+            is_kept = value.type.size <= KEPT_ELEMENTS and not value.absence
+            data = value.value() if is_kept else None
+            return Constant, (
+                value.type,
+                _no_weights,
+                value.recipe,
+                None,
+                data,
+                False,
+                value.absence,
+            )
         return super().reducer_override(value)
 
 

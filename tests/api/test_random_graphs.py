@@ -12,7 +12,7 @@ from eqsat_fusion.fusion.objective import OBJECTIVES
 from tests.checks import stored
 
 STEPS = {
-    "matmul": lambda g, x, y, n: x @ g.weight(f"w{len(g.nodes)}", x.shape[1], n),
+    "matmul": lambda g, x, y, n: x @ g.random_weight(f"w{len(g.nodes)}", x.shape[1], n),
     "bias": lambda g, x, y, n: x + g.bias(f"b{len(g.nodes)}", x.shape[1]),
     "scale": lambda g, x, y, n: x * (n / 32),
     "add": lambda g, x, y, n: x + (y if y.shape == x.shape else ops.tanh(x)),
@@ -26,7 +26,7 @@ STEPS = {
     "slice": lambda g, x, y, n: x[:, n % x.shape[1] :],
     "concat": lambda g, x, y, n: ops.concat([x, y if y.shape[0] == x.shape[0] else -x], 1),
     "conv": lambda g, x, y, n: ops.conv(
-        x[None], g.weight(f"w{len(g.nodes)}", n, x.shape[0], 1 + n % 2 * 2), padding=n % 2
+        x[None], g.random_weight(f"w{len(g.nodes)}", n, x.shape[0], 1 + n % 2 * 2), padding=n % 2
     )[0],
     "pool": lambda g, x, y, n: ops.max_pool(x[None], 3, 1 + n % 2, 1)[0],
     "pad": lambda g, x, y, n: ops.pad(x, [(n % 3, 1)]),

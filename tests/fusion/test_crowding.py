@@ -18,7 +18,7 @@ def encoder(rows, width):
     g = Builder("encoder")
 
     def weight(*shape):
-        return g.weight(f"w{len(g.tensors)}", *shape)
+        return g.random_weight(f"w{len(g.tensors)}", *shape)
 
     def dense(x, size):
         return x @ weight(x.shape[1], size) + weight(size)

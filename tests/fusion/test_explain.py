@@ -44,8 +44,8 @@ def test_dearer_by_what_inlining_really_costs():
 
 def test_sram_too_small_by_just_what_would_make_it_fit():
     graph = Builder("blur")
-    h = ops.conv(graph.input("x", (1, 1, 64, 64)), graph.weight("a", 1, 1, 9, 9)).named("h")
-    graph.output("y", ops.conv(h, graph.weight("b", 1, 1, 9, 9)))
+    h = ops.conv(graph.input("x", (1, 1, 64, 64)), graph.random_weight("a", 1, 1, 9, 9)).named("h")
+    graph.output("y", ops.conv(h, graph.random_weight("b", 1, 1, 9, 9)))
     npu = ef.Hardware.load("npu")
     text = ef.optimize(graph, npu.with_values({"sram.bytes": 1024})).explain("h")
     short = int(re.search(r"SRAM is too small.* by ([\d,]+) bytes", text)[1].replace(",", ""))
@@ -91,7 +91,7 @@ def test_a_tensor_that_equals_an_input_or_is_an_output_under_another_shape():
     same = (graph.input("x", (8, 16)) * 1.0).named("same")
     h = ops.exp(same).named("h")
     graph.output("flat", h.reshape(-1))
-    graph.output("y", h @ graph.weight("w", 16, 4))
+    graph.output("y", h @ graph.random_weight("w", 16, 4))
     result = ef.optimize(graph)
     assert "equal to the input x" in result.explain(same)
     assert "a graph output, under another shape" in result.explain("h")
@@ -99,7 +99,7 @@ def test_a_tensor_that_equals_an_input_or_is_an_output_under_another_shape():
 
 def test_a_kernel_claims_only_the_nodes_that_it_computes():
     graph = Builder("there and back")
-    h = (graph.input("x", (8, 16)) @ graph.weight("w", 16, 9)).T.named("h")
+    h = (graph.input("x", (8, 16)) @ graph.random_weight("w", 16, 9)).T.named("h")
     graph.output("y", ops.relu(h.T))
     product, _, back, relu = (node.name for node in graph.nodes)
     for kernel in ef.optimize(graph, keep="h").kernels:

@@ -122,7 +122,7 @@ def test_keep_and_inline_override_the_cost_model():
 
 def conv(g, x, channels, size, groups=1):
     name = f"w{len(g.nodes)}"
-    weight = g.weight(name, channels, x.shape[1] // groups, size, size)
+    weight = g.random_weight(name, channels, x.shape[1] // groups, size, size)
     return ops.conv(x, weight, padding=size // 2, groups=groups)
 
 
@@ -142,7 +142,7 @@ def gathered(x):
 # name: (a graph whose tensor `h` must be stored, the machine)
 MUST_NOT_FUSE = {
     "a post-op's result that a gather reads": (
-        lambda g: gathered(ops.relu(rows(g) @ g.weight("w", 64, 64)).named("h")),
+        lambda g: gathered(ops.relu(rows(g) @ g.random_weight("w", 64, 64)).named("h")),
         "npu",
     ),
     "two dense 3×3 Convs, which no rule pairs": (
@@ -158,13 +158,13 @@ MUST_NOT_FUSE = {
         "npu",
     ),
     "a relocated store that a gather reads": (
-        lambda g: gathered((rows(g) @ g.weight("w", 64, 64)).T.named("h")),
+        lambda g: gathered((rows(g) @ g.random_weight("w", 64, 64)).T.named("h")),
         "npu",
     ),
     "a costly pre-op that every reload would redo": (
         lambda g: (
             (ops.tanh(g.input("a", (256, 256))) ** g.input("b", (256, 256))).named("h")
-            @ g.weight("w", 256, 1024)
+            @ g.random_weight("w", 256, 1024)
         ),
         "tile32",
     ),
@@ -248,9 +248,9 @@ def test_hardware_alone_flips_the_choice_and_the_simulator_agrees(name, rule, ch
 @pytest.mark.parametrize("hardware", ["npu", "tile32"])
 def test_statistics_gathered_over_tiles_are_stable(hardware):
     graph = Builder("shifted")
-    total = graph.input("x", (32, 32)) @ graph.weight("w", 32, 16384) + 1000.0
+    total = graph.input("x", (32, 32)) @ graph.random_weight("w", 32, 16384) + 1000.0
     graph.output("total", total)
-    graph.output("y", ops.layer_norm(total) @ graph.weight("v", 16384, 32))
+    graph.output("y", ops.layer_norm(total) @ graph.random_weight("v", 16384, 32))
     result = ef.optimize(graph, hardware, cost=lambda k: k.cost.cycles + 1e9 * is_whole_norm(k))
     (kernel,) = (kernel for kernel in result.kernels if "Moments" in kernel.ops)
     assert "MatMul" in kernel.ops

@@ -119,7 +119,7 @@ def test_external_data_outside_the_models_folder(tmp_path, capsys, location):
 
 def test_external_data_that_is_missing_or_short(tmp_path, capsys):
     path = with_external_data(tmp_path, "gone.bin")
-    assert "'gone.bin' is missing" in refusal(capsys, path)
+    assert "'gone.bin' is missing" in refusal(capsys, path, "-o", tmp_path / "out.onnx")
     (path.parent / "gone.bin").write_bytes(b"short")
     assert "which has 5" in refusal(capsys, path)
     with pytest.raises(ef.Error, match="pass the model's path"):

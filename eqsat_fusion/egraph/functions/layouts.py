@@ -60,7 +60,7 @@ def _has_equal_halves(terms: Terms, table: int, steps: int) -> bool:
         return False
     if node.type.shape[-1:] in ((), (1,)):
         return True
-    if node.constant is not None:
+    if node.constant is not None and not node.constant.absence:
         first, second = np.array_split(node.constant.value(), 2, -1)
         return np.array_equal(first, second)
     operands = [terms.find(child) for child in node.children]

@@ -71,7 +71,7 @@ def cast_if_given(terms: Terms, x: int, to: str) -> int:
     if x == ABSENT:
         return x
     if (constant := terms[terms.find(x)].constant) is not None:
-        values = constant.value()
+        values = np.zeros(()) if constant.absence else constant.value()
         with np.errstate(all="ignore"):
             require(np.array_equal(values.astype(to), values), f"{to} would round the values")
         return terms.apply("Cast", x, to=to)

@@ -12,7 +12,7 @@ from eqsat_fusion.egraph.dialect.schema import TENSOR
 from eqsat_fusion.egraph.functions.norms import along
 from eqsat_fusion.egraph.functions.registry import function
 from eqsat_fusion.egraph.store.terms import ABSENT, Refused, Term, Terms, require
-from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.constants import Constant, absence_of
 from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.ops.integer_products import MULTIPLIED
@@ -34,7 +34,15 @@ class _Levels(NamedTuple):
 def _values(terms: Terms, x: int) -> np.ndarray:
     if (constant := terms[terms.find(x)].constant) is None:
         raise Refused("a scale, a zero point or the weights are known only when it runs")
+    if constant.absence:  # as in a symmetric quantisation: scales of 1, levels in the middle
+        dtype = constant.type.dtype
+        middle = math.ceil(sum(level_range(dtype)) / 2) if dtype in WHOLE_LEVELS else 1
+        return np.broadcast_to(np.array(middle, dtype), constant.type.sizes)
     return constant.value()
+
+
+def _absence(terms: Terms, *parts: int) -> str:
+    return absence_of(terms[terms.find(part)].constant for part in parts)
 
 
 def _constant(terms: Terms, array: np.ndarray) -> int:
@@ -163,7 +171,8 @@ def _negated_sums(terms: Terms, w: int, axes: tuple[int, ...]) -> int:
         levels = levels.astype("int8") if levels.dtype in NIBBLES else levels
         return -levels.sum(axes, INT32).reshape(shape)
 
-    return terms.constant(Constant(TensorType(shape, INT32), load), key=("sums", weights, axes))
+    sums = Constant(TensorType(shape, INT32), load, absence=weights.absence)
+    return terms.constant(sums, key=("sums", weights, axes))
 
 
 def _centred(terms: Terms, w: int, zero: int) -> int:
@@ -173,11 +182,14 @@ def _centred(terms: Terms, w: int, zero: int) -> int:
     require(terms[w].type.dtype in BYTES, "the weights would need more bits")
     weights, shift = terms[terms.find(w)].constant, _values(terms, zero).astype("int16")
     differences = _values(terms, w) - shift
-    fits = np.array_equal(differences, differences.astype("int8"))
+    absence = _absence(terms, w, zero)
+    fits = absence or np.array_equal(differences, differences.astype("int8"))
     require(fits and differences.shape == terms.shape(w), "the weights would need more bits")
     assert weights is not None
     centred = Constant(
-        TensorType(terms.shape(w), BYTES[0]), lambda: (weights.value() - shift).astype("int8")
+        TensorType(terms.shape(w), BYTES[0]),
+        lambda: (weights.value() - shift).astype("int8"),
+        absence=absence,
     )
     return terms.constant(centred, key=("centred", weights, terms.find(zero)))
 
@@ -189,6 +201,9 @@ def _steps(terms: Terms, bias: int, scale: int) -> int | None:
     wanted, step = (_values(terms, each).astype(np.float64) for each in (bias, scale))
     if math.prod(np.broadcast_shapes(wanted.shape, step.shape)) > max(wanted.size, step.size):
         return None
+    if absence := _absence(terms, bias, scale):
+        shape = np.broadcast_shapes(wanted.shape, step.shape)
+        return terms.constant(Constant.absent(TensorType(shape, INT32), absence), (bias, scale))
     with np.errstate(all="ignore"):
         steps = np.rint(np.where(wanted == 0, 0, wanted / step))
         is_whole = np.abs(steps * step - wanted) <= 4 * np.finfo(FLOAT32).eps * np.abs(wanted)

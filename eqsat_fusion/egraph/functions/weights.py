@@ -70,6 +70,8 @@ def projected(terms: Terms, t: int, w: int) -> int:
     if vector is None or weights is None:
         raise Refused("an operand is not constant")
     result = terms.apply("MatMul", t, w)
+    if vector.absence or weights.absence:
+        return result
     # Its own terms may cancel, so it is their size that counts.
     with np.errstate(all="ignore"):
         sizes = np.asarray(np.abs(vector.value()) @ np.abs(weights.value()))

@@ -28,7 +28,9 @@ def join_equal_weights(one: Program, other: Program, rule: str) -> None:
     ]
     for (a, first), (b, second) in itertools.product(*stored):
         is_alike = first.type == second.type and first.type.size and (first.recipe or second.recipe)
-        is_open = is_alike and terms.find(a) != terms.find(b)
+        is_open = (
+            is_alike and not (first.absence or second.absence) and terms.find(a) != terms.find(b)
+        )
         if is_open and _are_close(first.value(), second.value(), tolerance(first.type.dtype)):
             terms.start(rule)
             terms.union(a, b)

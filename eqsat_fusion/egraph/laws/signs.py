@@ -39,7 +39,7 @@ class Signs:
     def _bound(self, term: int, depth: int) -> float:
         terms = self._program.terms
         node, applied = terms[term], application(terms, term)
-        if node.constant is not None and node.type.is_regular and node.type.size:
+        if node.constant and not node.constant.absence and node.type.is_regular and node.type.size:
             return float(node.constant.value().min())
         if applied is None:
             return -math.inf

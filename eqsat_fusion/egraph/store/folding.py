@@ -38,7 +38,7 @@ def is_faithful(constant: Constant) -> bool:
     """Whether a fold that a rule asks for neither overflows nor loses its values to underflow."""
     recipe, dtype = constant.recipe, constant.type.dtype
     assert recipe is not None
-    if dtype not in FLOATS or OPS[recipe.op].kind in (Kind.VIEW, Kind.MOVE):
+    if dtype not in FLOATS or constant.absence or OPS[recipe.op].kind in (Kind.VIEW, Kind.MOVE):
         return True
     # By name from here: a description does not say how an op loses values.
     if recipe.op == "Mul" and dtype not in HALVES and constant.type.size > SMALL_ELEMENTS:

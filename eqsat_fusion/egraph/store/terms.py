@@ -197,7 +197,7 @@ class Terms:
 
     def constant(self, constant: Constant, key: Any = None, read: int = SMALL_ELEMENTS) -> int:
         """`read` is the largest size at which to see whether all its elements are the same."""
-        is_plain = constant.type.is_regular
+        is_plain = constant.type.is_regular and not constant.absence
         if is_plain and constant.type.size <= SMALL_ELEMENTS:
             key = (constant.type, constant.value().tobytes())
         key = key or constant

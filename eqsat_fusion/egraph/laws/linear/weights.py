@@ -78,4 +78,4 @@ class WeightComparison:
         terms = self._program.terms
         value = Lowering(self._program, self._dtype, {}, absolute).lower(x, ())
         constant = terms[arranged(terms, value, [tuple(sorted(x.axes))]).term].constant
-        return constant.value() if constant else math.nan
+        return constant.value() if constant and not constant.absence else math.nan

@@ -138,7 +138,7 @@ def as_repetition(program: Program, y: int) -> int:
     """A Gather at indices such as 0 0 1 1 or 0 1 0 1, as the repetition that it is."""
     terms, (x, *others) = program.terms, program.operands(y)
     constant = terms[others[0]].constant if terms[y].kind is Kind.GATHER else None
-    if constant is None:
+    if constant is None or constant.absence:
         raise Refused("the indices are not constant")
     axis, indices, shape = terms[y].attrs["axis"], constant.value(), terms.shape(x)
     size, inner = shape[axis], int(np.argmax(np.append(indices, 1) != 0))

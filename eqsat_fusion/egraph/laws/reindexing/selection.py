@@ -86,7 +86,7 @@ def selections(program: Program, y: int) -> Iterator[Selection]:
 
 def _gathered(terms: Terms, size: Dim, axis: int, indices: int) -> Selection:
     count, constant = product(terms.shape(indices)), terms[indices].constant
-    if constant is None or count != 1:
+    if constant is None or constant.absence or count != 1:
         return Selection(axis, size, count, indices=terms.find(indices))
     index = int(constant.value().reshape(()))
     if isinstance(size, int) and -size <= index < size:

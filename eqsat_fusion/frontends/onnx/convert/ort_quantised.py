@@ -161,7 +161,7 @@ def _by_depth(
             rows = np.stack([rows & 15, rows >> 4], 1).reshape(-1, columns)[:count]
         return rows.view(result.dtype).reshape(result.sizes)
 
-    return site.constant(Constant(result, load))
+    return site.constant(Constant(result, load, absence=stored.absence))
 
 
 @_converts("MatMulNBits")

@@ -62,6 +62,10 @@ def packed_bytes(of: TensorType) -> int:
     return ceil_div(of.size * bits, 8)
 
 
+class _NoData(Error):
+    """A tensor's data is not at hand. Where it is a weight, the model can still be planned."""
+
+
 class _DataFile:
     """A file of external data. Its map outlives a rename; a change in place is an error."""
 
@@ -132,6 +136,8 @@ class Weights:
                 _check_length(stored, result)
             elif stored.raw is not None and len(stored.raw()) != packed_bytes(result):
                 raise Error(f"it is declared as {result}, but holds {len(stored.raw())} bytes")
+        except _NoData as error:
+            return Constant.absent(result, f"the tensor {proto.name!r}: {error}")
         except Error as error:
             raise Error(f"the tensor {proto.name!r}: {error}") from None
         return Constant(result, lambda: _decode(stored, result), source=stored)
@@ -175,7 +181,7 @@ class Weights:
 
     def _open(self, location: str) -> _DataFile:
         if not self._folders:
-            raise Error(f"its data is in the file {location!r}; pass the model's path instead")
+            raise _NoData(f"its data is in the file {location!r}; pass the model's path instead")
         try:
             paths = [Path(os.path.realpath(folder / location)) for folder in self._folders]
             path = next(filter(Path.exists, paths), paths[0])
@@ -185,7 +191,7 @@ class Weights:
                     "copy the model and its data into one folder"
                 )
             if not path.is_file():
-                raise Error(f"its data file {location!r} is missing; put it beside the model")
+                raise _NoData(f"its data file {location!r} is missing; put it beside the model")
             return _DataFile(path)
         except (OSError, ValueError) as error:
             raise Error(f"its data file {location!r} cannot be read ({error})") from None
@@ -237,7 +243,10 @@ def _check_length(stored: Stored, expected: TensorType) -> None:
     else:
         return  # measuring would copy it; `_decode` reports a wrong length
     if count != expected.size:
-        raise Error(f"it is declared as {expected}, but holds {count:g} values")
+        is_stripped = stored.raw is None and not count
+        raise (_NoData if is_stripped else Error)(
+            f"it is declared as {expected}, but holds {count:g} values"
+        )
 
 
 def _decode(stored: Stored, expected: TensorType) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx.foreign import OnnxOp
 from eqsat_fusion.frontends.onnx.limits import MAX_FOLDED_ELEMENTS
-from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant, Recipe
+from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant, Recipe, absence_of
 from eqsat_fusion.ir.dims import Dim, Symbolic, call, is_nonnegative
 from eqsat_fusion.ir.evaluate import fold, keeps_packed
 from eqsat_fusion.ir.ops import OPS, Kind
@@ -58,6 +58,8 @@ class Folder:
         elements = sum(constant.type.size for constant in inputs)
         if not result.is_static and op not in ("NonZero", "Compress"):
             return None
+        if absence := absence_of(inputs):
+            return self._admitted(Constant(result, load, recipe, absence=absence), inputs)
         if elements + (result.size if result.is_static else 0) > _TRIED_ELEMENTS:
             return self._admitted(Constant(result, load, recipe), inputs)
         try:
@@ -76,7 +78,7 @@ class Folder:
         steps = sum(self._steps.get(constant, 0) for constant in inputs)
         if result.type.size > max(read, MAX_FOLDED_ELEMENTS) or steps >= _MAX_STEPS:
             return None
-        if not steps and max(read, result.type.size) <= CACHED_ELEMENTS:
+        if not (steps or result.absence) and max(read, result.type.size) <= CACHED_ELEMENTS:
             result.value()
         else:
             self._steps[result] = steps + 1

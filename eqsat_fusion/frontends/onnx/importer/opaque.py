@@ -84,7 +84,7 @@ def _inferred(site: Site) -> tuple[dict[str, TypeProto], dict[str, Dim]]:
     for name, tensor in zip(filter(None, site.proto.input), site.operands, strict=True):
         types[name] = site.run.container_types.get(tensor) or protos.type_proto(tensor.type)
         dims |= {repr(d): d for d in tensor.type.known_shape or () if isinstance(d, Symbolic)}
-        if tensor.constant is not None and tensor.type.size <= MAX_SIZES:
+        if tensor.constant and not tensor.constant.absence and tensor.type.size <= MAX_SIZES:
             data[name] = numpy_helper.from_array(np.asarray(tensor.constant.value()))
     is_typed = all(proto.WhichOneof("value") for proto in types.values())
     if site.op == "STFT" and len(site.x.type.known_shape or ()) == 2:  # as PyTorch writes it
@@ -152,7 +152,12 @@ def output_types(site: Site) -> tuple[list[TensorType], list[TypeProto | None]]:
 def _identity(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
-    if tensor.constant is not None and tensor.type.is_regular and tensor.type.size <= MAX_SIZES:
+    if (
+        tensor.constant
+        and not tensor.constant.absence
+        and tensor.type.is_regular
+        and tensor.type.size <= MAX_SIZES
+    ):
         return tensor.type, tensor.constant.value().tobytes()
     return tensor
 

@@ -125,7 +125,7 @@ class Site:
 
     def values(self, tensor: Tensor) -> np.ndarray | None:
         """A short tensor's numbers and symbolic sizes, if they are known."""
-        if tensor.constant is not None and tensor.type.size <= MAX_SIZES:
+        if tensor.constant and not tensor.constant.absence and tensor.type.size <= MAX_SIZES:
             return tensor.constant.value().astype(object)
         return self.run.symbolic_values.get(tensor)
 

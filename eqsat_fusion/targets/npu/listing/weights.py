@@ -31,10 +31,10 @@ def is_inline(constant: Constant) -> bool:
 
 
 def dump_constant(constant: Constant, weights: BinaryIO | None) -> dict[str, Any]:
-    if is_inline(constant):
+    if is_inline(constant) and not constant.absence:
         return dump_array(constant.value())
     data: dict[str, Any] = {"type": dump_type(constant.type)}
-    if weights is not None:
+    if weights is not None and not constant.absence:
         content = constant.value().tobytes()
         data |= {"offset": weights.tell(), "crc32": zlib.crc32(content)}
         weights.write(content)
