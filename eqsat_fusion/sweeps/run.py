@@ -9,6 +9,8 @@ from typing import Any
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import PathLike, replacing
+from eqsat_fusion.fusion.objective import CostFunction
+from eqsat_fusion.fusion.planner import Extractor
 from eqsat_fusion.sweeps.grid import Point, grid_points
 from eqsat_fusion.sweeps.journal import Journal
 from eqsat_fusion.sweeps.runner import Runner
@@ -23,12 +25,15 @@ MAX_WORKERS = 1024
 def sweep(
     models: Any,
     *,
-    extractors: Iterable[str] | None = None,
+    extractors: Iterable[Extractor] | None = None,
     rule_sets: Mapping[str, Mapping[str, Any]] | None = None,
     hardware: Any = None,
     vary: Mapping[str, Any] | None = None,
     time_limit: float | None = None,
     simulate: bool | None = None,
+    schedule: str | Iterable[str] | None = None,
+    objective: str | Iterable[str] | None = None,
+    cost: CostFunction | Iterable[CostFunction | None] | None = None,
     out: PathLike | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -38,8 +43,9 @@ def sweep(
     """Optimize each model under each rule set, for each machine, with each extractor.
 
     `models` is a list of models, or the path of a sweep's TOML file, whose values the other
-    arguments replace. `vary` gives lists of hardware values by dotted key. With `out`, each point
-    is saved there as it finishes, and points that are already there are not run again.
+    arguments replace. `vary` gives lists of hardware values by dotted key, and of sizes by
+    "dims.NAME". With `out`, each point is saved there as it finishes, and points that are already
+    there are not run again.
     """
     axes = {
         "extractors": extractors,
@@ -48,6 +54,9 @@ def sweep(
         "vary": vary,
         "time_limit": time_limit,
         "simulate": simulate,
+        "schedule": schedule,
+        "objective": objective,
+        "cost": cost,
     }
     given = {name: value for name, value in axes.items() if value is not None}
     is_file = isinstance(models, str | Path) and Path(models).suffix.lower() == ".toml"
@@ -94,9 +103,13 @@ def run_points(
     if folder is not None:
         plots = {"extraction.png": table.plot_extraction(), "hardware.png": table.plot_hardware()}
         for name, figure in plots.items():
-            with replacing(folder / name) as temporary:
-                figure.savefig(temporary, dpi=120)
+            save_plot(figure, folder / name)
     return table
+
+
+def save_plot(figure: Any, path: Path) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=120)
 
 
 @contextmanager

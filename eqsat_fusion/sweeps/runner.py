@@ -18,7 +18,7 @@ from eqsat_fusion.sweeps.workers import Cluster, Killed, Processes
 
 
 class _Series(NamedTuple):
-    """Points that differ only in their extractor.
+    """Points that differ only in their method.
 
     Pricing the kernels is most of a point, and a worker keeps the last machine's prices. So each
     of these starts when the one before it ends, and goes to the worker that has just become free.
@@ -85,7 +85,7 @@ class Runner:
 
     def _extract(self, series: _Series) -> None:
         point = series.left.popleft()
-        settings = point.hardware, point.extractor, point.group.time_limit, point.simulate
+        settings = point.hardware, point.method, point.group.time_limit
         future = self._pool.submit(
             tasks.with_ops, definitions(), tasks.extraction, series.packed, *settings
         )

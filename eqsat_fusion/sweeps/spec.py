@@ -8,7 +8,17 @@ from eqsat_fusion.files import PathLike, read_toml
 from eqsat_fusion.sweeps.subjects import require_keys
 
 FORMAT_VERSION = 1
-KEYS = ("models", "extractors", "rule_sets", "hardware", "vary", "time_limit", "simulate")
+KEYS = (
+    "models",
+    "extractors",
+    "rule_sets",
+    "hardware",
+    "vary",
+    "time_limit",
+    "simulate",
+    "schedule",
+    "objective",
+)
 
 
 def read_spec(path: PathLike) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from eqsat_fusion import examples
 from eqsat_fusion.api.arguments import checked_count, names
 from eqsat_fusion.egraph.language.rulebook import read_book, rule_files, select
 from eqsat_fusion.errors import Error, unknown
+from eqsat_fusion.frontends.onnx.file.model import read_model
 from eqsat_fusion.ir.graph import Graph
 
 
@@ -45,6 +47,24 @@ def model_choices(entries: Iterable[Any]) -> list[ModelChoice]:
     if count > 1:
         raise Error(f"{count} models are named {name!r}; give each as a table with its own name")
     return choices
+
+
+def at_sizes(models: list[ModelChoice], sizes: Mapping[str, list[Any]]) -> list[ModelChoice]:
+    """Each model at every combination of the sizes of those dimensions that it has."""
+    checked = {
+        name: list(dict.fromkeys(checked_count(f"vary: dims.{name}", size) for size in values))
+        for name, values in sizes.items()
+    }
+    found, known = [], set[str]()
+    for model in models:
+        own = read_model(model.source).unbound() if sizes else {}
+        known.update(own)
+        varied = {name: values for name, values in checked.items() if name in own}
+        for chosen in itertools.product(*varied.values()):
+            found.append(replace(model, dims=model.dims | dict(zip(varied, chosen, strict=True))))
+    for name in sizes.keys() - known:
+        raise Error(f"vary: {unknown('dimension', name, known)}")
+    return found
 
 
 def rule_set_choices(table: Any) -> list[RuleSet]:

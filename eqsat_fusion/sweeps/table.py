@@ -5,13 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from eqsat_fusion.errors import Error, import_extra
 from eqsat_fusion.files import PathLike, read_text, write_text
-from eqsat_fusion.sweeps import plots
+from eqsat_fusion.sweeps import fronts, plots
 
 FORMAT_VERSION = 1
 CSV_NAME = "results.csv"
@@ -23,9 +23,13 @@ FIGURES = (
     *("method", "stop_reason", "e_nodes", "nominal_sizes", "error"),
     *("saturate_seconds", "extract_seconds", "point_seconds"),
 )
+# Tables of earlier releases lack these.
+LATER_FIGURES = ("latency_ms", "predicted_energy_pj", "simulated_dram_bytes", "bound")
 # These columns and the versions hold text. Any other cell is JSON.
 _TEXT = {*LABELS, "status", "method", "stop_reason", "error", "math", "target"}
 _TEXT |= {"array.dataflow", "array.conv_rows", "array.conv_depth"}
+_TEXT = {*LABELS, "status", "method", "stop_reason", "error", "math", "array.dataflow", "target"}
+_TEXT |= {"objective", "cost", "schedule", "bound"}
 # A spreadsheet runs a cell that starts with one of these. A quote before it makes it text.
 _RISKY = ("=", "+", "-", "@", "'")
 _ROWS_PRINTED = 20
@@ -73,9 +77,18 @@ class SweepTable:
     def failed(self) -> list[Row]:
         return [row for row in self.rows if row["status"] != "ok"]
 
-    def pareto(self) -> list[Row]:
-        """For each model, the points that no other beats on SRAM, bandwidth and cycles."""
-        return plots.pareto_rows(self._finished())
+    def pareto(self, *columns: str, maximize: Iterable[str] = ()) -> list[Row]:
+        """For each model and size, the points that no other beats on all these columns.
+
+        Less is better, except in those of `maximize`. The default is SRAM, bandwidth and cycles.
+        """
+        rows = self._finished()
+        return fronts.pareto_rows(rows, fronts.goals(rows, columns, maximize))
+
+    def plot(self, x: str, y: str, *, maximize: Iterable[str] = ()) -> Any:
+        """One column against another, with each point of the Pareto front labelled."""
+        rows = self._finished()
+        return plots.trade_off(rows, x, y, fronts.goals(rows, (x, y), maximize))
 
     def plot_extraction(self) -> Any:
         """Each extractor's cycles, over the fewest that any found, against its time."""
@@ -98,10 +111,9 @@ class SweepTable:
         summary = f"{len(self):,} points, {len(self.failed):,} failed"
         if not self.rows:
             return summary
-        names = list(self.rows[0])
-        settings = names[: names.index("status")]
-        varied = [n for n in settings if any(row[n] != self.rows[0][n] for row in self.rows)]
-        columns = [*dict.fromkeys(["model", *varied]), *FIGURES[:4]]
+        columns = [*dict.fromkeys(["model", *fronts.varied(self.rows)]), *FIGURES[:4]]
+        if any(row.get("schedule") for row in self.rows):
+            columns.append("simulated_cycles")
         cells = [columns, *([_shown(row[n]) for n in columns] for row in self.rows[:_ROWS_PRINTED])]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.rjust, line, widths)) for line in cells]
@@ -112,7 +124,13 @@ def row_of(settings: Mapping[str, Any], figures: Mapping[str, Any]) -> Row:
     """What was varied, then what was found, then the other settings and the versions."""
     names = list(settings)
     axes = {name: settings[name] for name in names[: names.index("math")]}
-    return {**axes, **dict.fromkeys(FIGURES), **settings, **figures, "format": FORMAT_VERSION}
+    return {
+        **axes,
+        **dict.fromkeys(FIGURES + LATER_FIGURES),
+        **settings,
+        **figures,
+        "format": FORMAT_VERSION,
+    }
 
 
 def _is_text(column: str) -> bool:

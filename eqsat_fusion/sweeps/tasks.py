@@ -14,13 +14,14 @@ from typing import Any
 from eqsat_fusion import api
 from eqsat_fusion.errors import Error
 from eqsat_fusion.files import read_text
+from eqsat_fusion.sweeps.methods import Method
 from eqsat_fusion.sweeps.subjects import ModelChoice, RuleSet
 from eqsat_fusion.sweeps.transport import pack, unpack
 from eqsat_fusion.targets.npu.hardware import Hardware
 
 Figures = dict[str, Any]
 LONGEST_ERROR = 2000
-COSTS = ("launches", "dram_bytes", "cycles")  # a row's energy is the simulated one
+COSTS = ("launches", "dram_bytes", "cycles")
 
 
 @functools.cache
@@ -65,20 +66,23 @@ def saturation(model: ModelChoice, rule_set: RuleSet, time_limit: float) -> byte
         return failure(error)
 
 
-def extraction(
-    packed: bytes, hardware: Hardware, extractor: str, time_limit: float, simulate: bool
-) -> Figures:
+def extraction(packed: bytes, hardware: Hardware, method: Method, time_limit: float) -> Figures:
     try:
         saturated = unpack(packed)
         started = time.perf_counter()
-        result = saturated.extract(hardware, extractor, time_limit=time_limit)
+        goal: dict[str, Any] = {"objective": method.objective, "cost": method.cost}
+        result = saturated.extract(hardware, method.extractor, time_limit=time_limit, **goal)
         figures = _figures(result)
-        if simulate:
-            simulation = result.simulate()
+        if method.schedule is not None:
+            simulation = result.simulate(schedule=method.schedule)
             figures["simulated_cycles"] = int(simulation.cycles)
+            figures["simulated_dram_bytes"] = int(simulation.dram_bytes)
             figures["peak_sram_bytes"] = int(simulation.peak_sram_bytes)
             figures["utilization"] = float(simulation.utilization)
             figures["energy_pj"] = float(simulation.total.energy_pj)
+            figures["bound"] = simulation.total.bound
+        cycles = figures["cycles" if method.schedule is None else "simulated_cycles"]
+        figures["latency_ms"] = cycles / hardware.clock_mhz / 1e3
     except Exception as error:
         return failure(error)
     return figures | {"point_seconds": round(time.perf_counter() - started, 6), **versions()}
@@ -90,6 +94,7 @@ def _figures(result: api.Result) -> Figures:
         "status": "ok",
         **{name: int(getattr(result.cost, name)) for name in COSTS},
         **{f"baseline_{name}": int(getattr(result.baseline, name)) for name in COSTS},
+        "predicted_energy_pj": float(result.cost.energy_pj),
         "gap": result.gap,
         "method": result.method,
         "stop_reason": saturated.stop_reason,

@@ -123,7 +123,7 @@ def test_external_data_that_is_missing_or_short(tmp_path, capsys):
     (path.parent / "gone.bin").write_bytes(b"short")
     assert "which has 5" in refusal(capsys, path)
     with pytest.raises(ef.Error, match="pass the model's path"):
-        ef.optimize(onnx.load(path, load_external_data=False))
+        ef.optimize(onnx.load(path, load_external_data=False)).to_onnx()
 
 
 def test_a_weight_with_too_few_values():
