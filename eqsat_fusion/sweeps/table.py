@@ -28,7 +28,6 @@ LATER_FIGURES = ("latency_ms", "predicted_energy_pj", "simulated_dram_bytes", "b
 # These columns and the versions hold text. Any other cell is JSON.
 _TEXT = {*LABELS, "status", "method", "stop_reason", "error", "math", "target"}
 _TEXT |= {"array.dataflow", "array.conv_rows", "array.conv_depth"}
-_TEXT = {*LABELS, "status", "method", "stop_reason", "error", "math", "array.dataflow", "target"}
 _TEXT |= {"objective", "cost", "schedule", "bound"}
 # A spreadsheet runs a cell that starts with one of these. A quote before it makes it text.
 _RISKY = ("=", "+", "-", "@", "'")
