@@ -293,3 +293,21 @@ def test_a_ceil_mode_pool_runs_at_the_size_that_runtimes_give_it(height, width):
     result = ef.optimize(model)
     assert_right(result, model)
     assert_same(model, result.to_onnx())
+
+
+@pytest.mark.parametrize(("dtype", "opset"), [("float16", 11), ("float", 20)])
+def test_a_half_precision_softmax_keeps_its_opset(dtype, opset):
+    code = {"float16": 10, "float": 1}[dtype]
+    model = parsed(
+        f"""g ({dtype}[8,64] x) => ({dtype}[8,64] y) <float root = {{1.4142135}}, float one = {{1}},
+            float half = {{0.5}}> {{
+            r = Cast <to = {code}> (root)  o = Cast <to = {code}> (one)
+            h = Cast <to = {code}> (half)
+            d = Div (x, r)  e = Erf (d)  s = Add (e, o)  p = Mul (x, s)  g = Mul (p, h)
+            y = Softmax (g)
+        }}""",
+        11,
+    )
+    result = ef.optimize(model)
+    assert result.recognised == {"Gelu": 1}
+    assert result.to_onnx().opset_import[0].version == opset

@@ -15,13 +15,14 @@ from eqsat_fusion.frontends.onnx.foreign import Lstm, OnnxOp
 from eqsat_fusion.frontends.onnx.limits import OLDEST_OPSET
 from eqsat_fusion.ir.dims import Shape, Symbolic
 from eqsat_fusion.ir.graph import Graph, Node
-from eqsat_fusion.ir.types import FLOAT64
+from eqsat_fusion.ir.types import FLOAT64, HALVES
 from eqsat_fusion.targets.onnx.write.quantised import granularity
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 DIALECTS = ("standard", "onnxruntime")
 ALLOWZERO_OPSET = 14
 _BUILDER_OPSET = 13
+_SOFTMAX_AS_FUNCTION = 13
 _SWISH_OPSET = 24  # the only one at which ONNX Runtime has Swish
 
 Opset: TypeAlias = int | Literal["keep"] | None
@@ -169,6 +170,9 @@ def target_for(graph: Graph, opset: Opset, dialect: str, offered: Iterable[str] 
     if opset is None:
         nodes = [node for node in all_nodes(graph) if node.foreign is None]
         wanted = {*offered, *(node.op for node in nodes if not _loses_precision(node))}
+        # ONNX Runtime runs a half-precision Softmax of a later opset in pieces.
+        if any(node.op == "Softmax" and node.output.dtype in HALVES for node in nodes):
+            wanted = wanted if versions[0] >= _SOFTMAX_AS_FUNCTION else set()
         versions += [WORTH_A_RAISE[op] for op in wanted & WORTH_A_RAISE.keys() - set(in_parts)]
         if source_proto(graph) is None:  # a builder's graph takes the opset that its nodes need
             versions += [_first_native(node) for node in nodes if node.op not in _HAVE_PARTS]
