@@ -25,20 +25,56 @@ def product(x, w):
     return graph
 
 
+@pytest.fixture
+def inner_loop(monkeypatch, tmp_path):
+    """Of a graph, cross-compiled: the block that has the instruction most often."""
+
+    def compiled(graph, instruction, features="avx-avx2-fma-f16c", threads=1):
+        path, target = tmp_path / "product.s", hl.Target(f"x86-64-linux-no_runtime-{features}")
+        blocks = []
+
+        def write_assembly(func, arguments, _):
+            func.compile_to_assembly(str(path), arguments, "product", target)
+            blocks.extend(re.split(r"^\.LBB|^\tj\w+", path.read_text(), flags=re.M))
+
+        monkeypatch.setattr(hl.Func, "compile_to_callable", write_assembly)
+        compile_plan(one_kernel(graph), threads)
+        return max(blocks, key=lambda block: block.count(instruction))
+
+    return compiled
+
+
+def vector_instructions(loop):
+    return {*re.findall(r"^\t(v[a-z]+)", loop, re.M)}
+
+
 @pytest.mark.parametrize("threads", [1, 2])
-def test_the_inner_loop_only_loads_and_multiplies(threads, monkeypatch, tmp_path):
-    path, target = tmp_path / "product.s", hl.Target("x86-64-linux-avx-avx2-fma-no_runtime")
-
-    def write_assembly(func, arguments, _):
-        func.compile_to_assembly(str(path), arguments, "product", target)
-
-    monkeypatch.setattr(hl.Func, "compile_to_callable", write_assembly)
-    compile_plan(one_kernel(product(weights(64, 256), weights(256, 96))), threads)
-    blocks = re.split(r"^\.LBB|^\tj\w+", path.read_text(), flags=re.M)
-    loop = max(blocks, key=lambda block: block.count("vfmadd"))
+def test_the_inner_loop_only_loads_and_multiplies(threads, inner_loop):
+    loop = inner_loop(product(weights(64, 256), weights(256, 96)), "vfmadd", threads=threads)
     assert "prefetch" in loop
-    assert {*re.findall(r"^\t(v[a-z]+)", loop, re.M)} <= {"vfmadd", "vbroadcastss", "vmovups"}
+    assert vector_instructions(loop) <= {"vfmadd", "vbroadcastss", "vmovups"}
     assert loop.count("vfmadd") == 4 * loop.count("vmovups") == 48
+
+
+@pytest.mark.parametrize(
+    ("core", "features", "dot", "others"),
+    [
+        (Core(32, 16, 4096, True), "avx-avx2-fma", "vpmaddwd", {"vpmovsxbw", "vpaddd"}),
+        (Core(64, 32, 4096, True, True), "avx512_zen5", "vpdpbusd", {"vmovdqu"}),
+    ],
+)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_integer_products_take_dot_products(
+    core, features, dot, others, stride, inner_loop, monkeypatch
+):
+    monkeypatch.setattr("eqsat_fusion.targets.cpu.codegen.kernels.host_core", lambda: core)
+    graph, geometry = ef.Graph(), {"dilations": (1, 1), "before": (1, 1), "after": (1, 1)}
+    x = graph.input("x", (1, 64, 7 * stride, 7 * stride), "uint8")
+    w = graph.constant("w", np.ones((64, 64, 3, 3), "int8"))
+    graph.output("y", x.apply("ConvInteger", w, strides=(stride, stride), **geometry))
+    loop = inner_loop(graph, dot, features)
+    assert vector_instructions(loop) == {dot, "vpbroadcastd", *others}
+    assert "Spill" not in loop and loop.count(dot) >= 2 * loop.count("vpbroadcastd")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64", "int32", "int64"])

@@ -72,3 +72,12 @@ def test_kernels_that_no_scratchpad_holds_are_chosen_again_to_be_simulated():
     simulation = result.simulate(inputs)
     assert simulation.launches > result.cost.launches
     np.testing.assert_allclose(simulation.outputs["y0"], result.run(inputs)["y0"], atol=1e-5)
+
+
+def test_quantised_weights_cost_their_stored_bytes_and_join_their_product():
+    def product(x):
+        levels = x.graph.constant("q", np.ones((1024, 1024), "int4"))
+        return x @ levels.apply("DequantizeLinear", x.graph.constant("scale", np.float32(2)))
+
+    found = cost(product, (1, 1024))
+    assert found.launches == 1 and found.dram_bytes == pytest.approx(1024**2 / 2, 0.02)

@@ -10,6 +10,7 @@ import eqsat_fusion as ef
 from eqsat_fusion.ir.evaluate import evaluate
 from eqsat_fusion.ir.types import HALVES, NARROW, bits
 from eqsat_fusion.targets.cpu import compile_plan
+from eqsat_fusion.targets.cpu.rewrite.winograd import suits_winograd
 from eqsat_fusion.targets.cpu.runtime import linking
 from eqsat_fusion.targets.host import Core
 from tests.cpu.plans import one_kernel, run_as_one_kernel, weights
@@ -85,6 +86,34 @@ def test_integer_conv(channels, filters, groups, stride, core):
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (0, 1)], constant_values=200)
     expected = reference("ConvInteger", padded, w, group=groups, **geometry)
     np.testing.assert_array_equal(run_as_one_kernel(graph, {"x": x})["y"], expected)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_winograd_is_exact_up_to_the_largest_sums(dtype, monkeypatch):
+    monkeypatch.setattr(
+        "eqsat_fusion.targets.cpu.codegen.kernels.host_core", lambda: CORES["pairs"]
+    )
+    x, w = levels(dtype, 1, 304, 12, 15), levels("int8", 48, 304, 3, 3)
+    x[:, :, :4], w[0], w[1] = 255 if dtype == "uint8" else -128, -128, 127
+    geometry = {"strides": (1, 1), "dilations": (1, 1), "before": (1, 1), "after": (1, 0)}
+    graph = applied("ConvInteger", {"x": x}, [w], **geometry)
+    assert suits_winograd(graph.nodes[-1])
+    expected = reference("ConvInteger", x, w, pads=(1, 1, 1, 0))
+    np.testing.assert_array_equal(run_as_one_kernel(graph, {"x": x}, 2)["y"], expected)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int4"])
+def test_requantised_levels_are_the_same_to_a_reader_in_the_kernel(dtype):
+    totals = np.int32([*range(-600, 600), -(2**31), 2**31 - 1, 2**24 + 1, -(2**23)]).reshape(-1, 4)
+    graph = applied(
+        "Requantize", {"x": totals}, [np.float32([0.5, 1, 1e30, -0.25]), levels(dtype, 4)], to=dtype
+    )
+    x, *parameters = graph.nodes[-1].inputs
+    again = (x + 0).apply("Requantize", *parameters, to=dtype)
+    graph.output("real", again.apply("DequantizeLinear", graph.constant("scale", np.float32(2))))
+    found = run_as_one_kernel(graph, {"x": totals})
+    for name, expected in evaluate(graph, {"x": totals}).items():
+        np.testing.assert_array_equal(found[name].astype("f4"), expected.astype("f4"))
 
 
 def blocked_product(rows, dtype, depth=64, block=32, columns=70, real="float32"):

@@ -17,8 +17,9 @@ from eqsat_fusion.targets.cpu.codegen.quantising import gives_whole_levels, whol
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
+from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
-from eqsat_fusion.targets.cpu.schedule.packing import NIBBLES_IN_A_WORD, WORD, Packing
+from eqsat_fusion.targets.cpu.schedule.packing import WORD, Packing
 
 Index: TypeAlias = Sequence[Any]  # an expression or a number for each axis
 

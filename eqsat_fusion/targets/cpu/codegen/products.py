@@ -8,27 +8,27 @@ import halide as hl
 
 from eqsat_fusion.ir.types import FLOAT32, INT32, NIBBLES
 from eqsat_fusion.kernel.description import INTEGER_SUM, State
-from eqsat_fusion.targets.cpu.codegen.elements import Elements, Index, operand_indices
+from eqsat_fusion.targets.cpu.codegen.elements import Elements, Index, clamped, operand_indices
 from eqsat_fusion.targets.cpu.codegen.prefetch import Prefetch
 from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, Level, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import Value
 from eqsat_fusion.targets.cpu.codegen.weights import Weights
-from eqsat_fusion.targets.cpu.rewrite.dots import PAIRS
-from eqsat_fusion.targets.cpu.schedule.packing import NIBBLES_IN_A_WORD
-from eqsat_fusion.targets.cpu.schedule.tiles import Unpacking
+from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD, Unpacking
 
 # Nibbles are masked where they lie in their word, and the left factor makes up for their place.
 # The last would reach the sign, so it is shifted down.
 MASKED_NIBBLES = NIBBLES_IN_A_WORD - 1
+# With more steps at once, LLVM adds their products to each other first, and spills them.
+UNROLLED_DOTS = 2
 
 
 class Product(Accumulator):
     _prefetch: Prefetch | None = None
 
     def _in_tile(self, extents: Sequence[int]) -> State:
-        if self.tile.unpacking is Unpacking.LEVELS:
+        if self.tile.factors.unpacking is Unpacking.LEVELS:
             return self._of_levels(extents)
-        if self.tile.dot > 1:
+        if self.tile.factors.dot > 1:
             return self._of_dots(extents)
         return super()._in_tile(extents)
 
@@ -44,7 +44,8 @@ class Product(Accumulator):
         for axis, access in enumerate(self.description.maps[0]):
             if access.group > 1 and access.axis == self.tile.columns.axis:
                 # A vector lies within one group, so its first lane says which.
-                first = hl.i32(self.index[access.axis or 0] - self.point.lane)
+                size = self.node.output.type.sizes[access.axis or 0]
+                first = clamped(self.index[access.axis or 0] - self.point.lane, size)
                 left[axis] = access.index(first, steps[access.reduced or 0])
         return [left, right]
 
@@ -60,7 +61,7 @@ class Product(Accumulator):
     def _factors(self, elements: Elements, steps: Sequence[Any]) -> tuple[Value, Value]:
         at, right_at = self._indices(steps)
         left = elements.at(self.node.inputs[0], at)
-        if self.tile.unpacking is not Unpacking.INLINED:
+        if self.tile.factors.unpacking is not Unpacking.INLINED:
             return left, self._unpacked(steps)
         weights = self._weights(elements.math.variables or (), right_at)
         right = weights.value()
@@ -69,7 +70,7 @@ class Product(Accumulator):
 
     def _unpacked(self, steps: Sequence[Any]) -> Value:
         """The weights from a buffer, where they lie as the loops read them."""
-        point, dot = self.point, self.tile.dot
+        point, dot = self.point, self.tile.factors.dot
         own = {access.axis for access in self.description.maps[1]}
         batch = [at for axis, at in zip(self.tile.axes, point.outer, strict=True) if axis in own]
         term, *free = (hl.Var() for _ in range(len(steps) + 1))
@@ -79,16 +80,19 @@ class Product(Accumulator):
         func[variables] = value.expr
         width, runs = self.tile.columns.width, self.tile.columns.runs
         func.bound(term, 0, dot).bound(point.lane, 0, width).bound(point.vector, 0, runs)
-        schedule_tile(func, width, point.lane, point.vector, term)
+        if dot > 1 and self.sources.layouts.is_unpacked(self.node.inputs[1]):
+            func.vectorize(term).vectorize(point.lane).unroll(point.vector)  # as they are packed
+        else:
+            schedule_tile(func, width, point.lane, point.vector, term)
         func.unroll(free[0], math.gcd(self.description.extents[-1] // dot, NIBBLES_IN_A_WORD))
-        is_once = self.tile.unpacking is Unpacking.AT_ONCE
+        is_once = self.tile.factors.unpacking is Unpacking.AT_ONCE
         self.funcs[func] = Level.ROOT if is_once else Level.PANEL
         at = [steps[0] % dot, point.lane, point.vector, steps[0] // dot, *steps[1:]]
         return Value(func[[*at, point.panel, *batch]], value.dtype)
 
     def _of_dots(self, extents: Sequence[int]) -> State:
         """Halide makes one instruction of a vectorised sum of two or four widened products."""
-        point, dot = self.point, self.tile.dot
+        point, dot = self.point, self.tile.factors.dot
         free, terms, func = [hl.Var() for _ in extents], hl.Func(), hl.Func()
         variables = [*point.variables, *free]
         terms[variables] = self._term(Elements(self.sources, variables), free)[0].expr
@@ -101,9 +105,7 @@ class Product(Accumulator):
         self._schedule_sums(func, [term], steps)
         if self._prefetch is not None:
             self._prefetch.schedule(func.update(), steps[0])
-        # With more steps at once, LLVM adds the products to each other first, and spills them.
-        if counts[0] % PAIRS == 0:
-            func.update().unroll(steps[0], PAIRS)
+        func.update().unroll(steps[0], math.gcd(counts[0], UNROLLED_DOTS))
         self.funcs[func] = Level.TILE
         return (Value(func[point.variables], INT32),)
 

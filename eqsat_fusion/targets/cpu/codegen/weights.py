@@ -20,8 +20,9 @@ from eqsat_fusion.targets.cpu.codegen.elements import (
 from eqsat_fusion.targets.cpu.codegen.prefetch import Prefetch
 from eqsat_fusion.targets.cpu.codegen.values import Value
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
-from eqsat_fusion.targets.cpu.schedule.packing import NIBBLES_IN_A_WORD, Packing
-from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile, Unpacking, inside_panels
+from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD, Unpacking
+from eqsat_fusion.targets.cpu.schedule.packing import Packing
+from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile, inside_panels
 
 
 class Weights(Elements):
@@ -59,7 +60,9 @@ class Weights(Elements):
             return Value.loaded(self.word(tensor, index) >> hl.u32(4 * at[-1]), tensor.dtype)
         value = self.sources.load(argument, Strided.dense(argument.packing.shape), at)
         is_whole = tensor.shape == self.product.inputs[1].shape and self.prefetch is None
-        if not (self.tile.prefetches and self.tile.unpacking is Unpacking.INLINED and is_whole):
+        if not (
+            self.tile.prefetches and self.tile.factors.unpacking is Unpacking.INLINED and is_whole
+        ):
             return value
         counters = dict(zip(self.tile.axes, self.point.outer, strict=True))
         done, passes = 0, 1
@@ -90,8 +93,7 @@ class Weights(Elements):
             return sizes[axis] > 1, -1 if reduced is None else reduced
 
         others = sorted((axis for axis in range(len(sizes)) if axis != across[0]), key=nesting)
-        is_dotted = self.tile.unpacking is Unpacking.INLINED
-        depth = NIBBLES_IN_A_WORD if bits(tensor.dtype) == 4 else self.tile.dot if is_dotted else 1
+        depth = NIBBLES_IN_A_WORD if bits(tensor.dtype) == 4 else self.tile.factors.dot
         split = columns._replace(axis=across[0])
         packing = Packing(layouts.view(tensor), split, tuple(others), depth)
         at = packing.locate(index, self.point.panel, self.point.vector, self.point.lane)

@@ -115,7 +115,7 @@ def padded_axis(x: Tensor, axis: int, low: int, high: int, value: Any) -> Tensor
     return _joined([part for part in parts if part.type.size], axis)
 
 
-def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: Any) -> Tensor:
+def padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: Any) -> Tensor:
     """Pads the last axes."""
     for axis, (low, high) in enumerate(zip(before, after, strict=True), x.ndim - len(before)):
         x = padded_axis(x, axis, low, high, value)
@@ -125,7 +125,7 @@ def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: Any) 
 def _pad(node: Node, x: Tensor) -> Tensor:
     attrs = node.attrs
     if attrs["mode"] == "constant":
-        return _padded(x, attrs["before"], attrs["after"], attrs["value"])
+        return padded(x, attrs["before"], attrs["after"], attrs["value"])
     if attrs["mode"] == "edge" and x.ndim:
         # A clamped index is cheap, but not along a vector.
         (*before, low), (*after, high) = attrs["before"], attrs["after"]
@@ -160,7 +160,7 @@ def _resize(node: Node, x: Tensor) -> Tensor:
 
 def _unpadded(node: Node, x: Tensor, *weights: Tensor) -> Tensor:
     attrs, none = node.attrs, (0,) * (x.ndim - 2)
-    x = _padded(x, attrs["before"], attrs["after"], typed(node.description.fill, x.dtype))
+    x = padded(x, attrs["before"], attrs["after"], typed(node.description.fill, x.dtype))
     return x.apply(node.op, *weights, **attrs.replace(before=none, after=none))
 
 
@@ -170,7 +170,7 @@ def _integer_conv(node: Node, x: Tensor, w: Tensor) -> Tensor:
     if is_integer_product(node) or largest > LARGEST_WHOLE_FLOAT32:
         return _unpadded(node, x, w)
     attrs, none = dict(node.attrs), (0,) * (x.ndim - 2)
-    x = _padded(x.astype("float32"), attrs["before"], attrs["after"], attrs.pop("fill"))
+    x = padded(x.astype("float32"), attrs["before"], attrs["after"], attrs.pop("fill"))
     return x.apply("Conv", w.astype("float32"), **attrs | {"before": none, "after": none})
 
 
@@ -215,7 +215,7 @@ def _conv_transpose(node: Node, x: Tensor, w: Tensor) -> Tensor:
         *map(_Phases, sizes[2:], w.type.sizes[2:], strides, attrs["dilations"], attrs["before"])
     ]
     after = [axis.end - size for axis, size in zip(axes, x.type.sizes[2:], strict=True)]
-    x = _padded(x, [-axis.first for axis in axes], after, 0)
+    x = padded(x, [-axis.first for axis in axes], after, 0)
     lengths, dilations = [axis.length for axis in axes], tuple(axis.dilation for axis in axes)
     plain = attrs.replace(before=none, after=none, strides=ones, dilations=dilations)
 
@@ -235,7 +235,7 @@ def _conv_transpose(node: Node, x: Tensor, w: Tensor) -> Tensor:
 
 def _with_zeros_between(x: Tensor, strides: Sequence[int]) -> Tensor:
     gaps = [gap for stride in strides for gap in (0, stride - 1)]
-    spread = _padded(x[:, :, *[slice(None), None] * len(strides)], [0] * len(gaps), gaps, 0)
+    spread = padded(x[:, :, *[slice(None), None] * len(strides)], [0] * len(gaps), gaps, 0)
     return spread.reshape(*x.shape[:2], *map(operator.mul, x.shape[2:], strides))
 
 

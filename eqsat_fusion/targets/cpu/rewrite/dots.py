@@ -6,6 +6,7 @@ from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.rewrite.basics import padded_axis, rewritten
 from eqsat_fusion.targets.cpu.rewrite.forms import depth_axis, is_integer_product
+from eqsat_fusion.targets.cpu.rewrite.winograd import by_winograd, suits_winograd
 from eqsat_fusion.targets.host import Core
 
 # The terms that one lane adds at once: of unsigned by signed bytes under VNNI, or of 16 bits.
@@ -25,6 +26,8 @@ def in_dot_products(graph: Graph, core: Core) -> Graph:
         if not is_integer_product(node):
             return repeated(node, *operands)
         (left, right), terms = operands, dot_terms(node, core)
+        if terms == PAIRS and suits_winograd(node):
+            return by_winograd(node, left, right)
         if terms == PAIRS:
             left = left.astype("int16")
         missing = -node.description.extents[-1] % terms

@@ -61,7 +61,16 @@ def permutation(node: Node) -> list[int] | None:
     return node.description.permutation(*node.shapes) if is_candidate else None
 
 
+def channel_axis(convolution: Node) -> int:
+    """Of its output. A batch of Convs has another axis before it."""
+    return column_axis(convolution) or 1
+
+
 def group_size(convolution: Node) -> int:
     """The output channels that read the same input channels."""
     channel = convolution.description.maps[0][1]
-    return channel.group if channel.is_window else convolution.output.type.sizes[1]
+    return (
+        channel.group
+        if channel.is_window
+        else convolution.output.type.sizes[channel_axis(convolution)]
+    )

@@ -25,8 +25,9 @@ from eqsat_fusion.targets.cpu.runtime.memory import (
     allocate_apart,
     allocate_shared,
 )
+from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.layouts import Port
-from eqsat_fusion.targets.cpu.schedule.packing import NIBBLES_IN_A_WORD, Packing, in_words
+from eqsat_fusion.targets.cpu.schedule.packing import Packing, in_words
 
 
 class Compiler:

@@ -36,12 +36,14 @@ class Storage:
     def use_in(self, step: int) -> None:
         self.first, self.last = step if self.first < 0 else self.first, step
 
-    def attach(self, memory: np.ndarray) -> None:
+    def attach(self, memory: np.ndarray, is_lasting: bool = False) -> None:
         """Use the start of a contiguous, writeable array."""
         self.array = memory.reshape(-1).view(self.dtype)[: self.size]
         plain = self.array.view(stored_dtype(self.dtype))
         for arguments, position, view in self.uses:
-            arguments[position] = hl.Buffer(view.of(plain) if view else plain)
+            array = view.of(plain) if view else plain
+            # A Buffer is passed faster than an array, but takes longer to make than one call saves.
+            arguments[position] = hl.Buffer(array) if is_lasting else array
 
     def detach(self) -> None:
         self.array = None
@@ -66,7 +68,7 @@ def allocate_apart(storages: Sequence[Storage]) -> None:
     """In one block, which is large enough for the system to give it huge pages."""
     memory = aligned_bytes(sum(storage.bytes for storage in storages))
     for storage in storages:
-        storage.attach(memory[: storage.bytes])
+        storage.attach(memory[: storage.bytes], is_lasting=True)
         memory = memory[storage.bytes :]
 
 
@@ -79,7 +81,7 @@ def allocate_shared(storages: Sequence[Storage]) -> int:
     }
     memory = aligned_bytes(max((place.end for place in places.values()), default=0))
     for storage, (start, end) in places.items():
-        storage.attach(memory[start:end])
+        storage.attach(memory[start:end], is_lasting=True)
     return memory.size
 
 

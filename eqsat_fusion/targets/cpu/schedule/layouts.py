@@ -9,6 +9,7 @@ from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.strided import Strided, reshape_groups
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.rewrite.forms import (
+    channel_axis,
     depth_axis,
     group_size,
     is_concat,
@@ -134,7 +135,8 @@ class Layouts:
             return plain
         if is_convolution(node):
             if group_size(node) >= CHANNELS_LAST_FROM:
-                return (*(axis for axis in plain if axis != 1), 1)
+                channels = channel_axis(node)
+                return (*(axis for axis in plain if axis != channels), channels)
             operands = operands[:1]
 
         def weight(position: int) -> tuple[int, bool]:

@@ -8,10 +8,10 @@ import numpy as np
 
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.tiles import AxisSplit
 
 WORD = np.dtype("uint32")
-NIBBLES_IN_A_WORD = 8
 
 
 def in_words(nibbles: np.ndarray) -> np.ndarray:

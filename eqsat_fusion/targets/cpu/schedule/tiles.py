@@ -1,6 +1,5 @@
 """Chooses each stage's register tile and the order of its loops."""
 
-import enum
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,21 +9,17 @@ from typing import Any, NamedTuple
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
-from eqsat_fusion.ir.types import FLOAT32, NIBBLES
 from eqsat_fusion.targets.cpu.rewrite.blocking import BLOCK_ROWS, TALL
-from eqsat_fusion.targets.cpu.rewrite.dots import PAIRS, dot_terms
 from eqsat_fusion.targets.cpu.rewrite.forms import (
+    channel_axis,
     column_axis,
-    depth_axis,
     group_size,
     held,
     is_concat,
-    is_conversion,
     is_convolution,
-    is_integer_product,
     is_matmul,
 )
-from eqsat_fusion.targets.cpu.rewrite.views import base_of
+from eqsat_fusion.targets.cpu.schedule.factors import Factors, choose_factors
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.host import Core
@@ -33,6 +28,7 @@ from eqsat_fusion.targets.host import Core
 PANELS, TILES = -1, -2
 # Two FMA units with a latency of four cycles are busy from this many sums on.
 INDEPENDENT_SUMS = 8
+SUMS_OF_SLOWER_TERMS = 6  # where each term takes several instructions
 MOST_ROWS = 14
 # Tiles that run on from one line of an image to the next waste no rows, but leave no loop in which
 # another stage could run.
@@ -46,19 +42,8 @@ CACHE_WAY_BYTES, CACHE_WAYS = 4096, 8
 SHORTEST_ACROSS_LANES = 8
 # In vector operations: less work than this takes about as long as waking a thread.
 SMALLEST_PARALLEL = 20_000
-# For more rows than this, it pays to dequantise weights into a buffer.
-FEW_ROWS = 16
 # An innermost axis of up to so many elements is interleaved from vectors along another.
 MOST_INTERLEAVED = 4
-
-
-class Unpacking(enum.Enum):
-    """Where a product's weights get the type and the order that its instructions take."""
-
-    INLINED = enum.auto()  # in registers, each time that they are read
-    BY_PANEL = enum.auto()  # in a buffer, which all rows then pass
-    AT_ONCE = enum.auto()  # in one small buffer, before the loops
-    LEVELS = enum.auto()  # nowhere: quantised levels are summed, and each block's sum is scaled
 
 
 class AxisSplit(NamedTuple):
@@ -99,8 +84,7 @@ class RegisterTile:
     parallel: int | None  # the loop that threads share
     summed_lanes: int  # not 0 where the vectors lie along a reduced axis
     prefetches: bool  # the next panel of the weights
-    dot: int  # the terms of a product that one instruction adds to a lane
-    unpacking: Unpacking
+    factors: Factors
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -125,16 +109,15 @@ def choose_tile(
     order, lanes = layouts.order(stage.result), _lanes(stage, core)
     across_lanes = anchor is not None and _sums_across_lanes(anchor, layouts)
     columns = rows = AxisSplit()
-    dot, unpacking = 1, Unpacking.INLINED
+    factors = Factors()
     if order and not across_lanes:
         columns = AxisSplit(order[-1], lanes).within(sizes[order[-1]])
         if anchor is not None and is_concat(anchor):
             rows = AxisSplit(anchor.attrs["axis"] if anchor.attrs["axis"] in order[:-1] else None)
         elif anchor is not None:
             if column_axis(anchor) == columns.axis:
-                dot = _dot(anchor, core)
-                unpacking = _unpacking(stage, layouts, dot, core, is_exact)
-            columns, rows = _register_tile(anchor, layouts, order, columns, core, dot, unpacking)
+                factors = choose_factors(stage, layouts, core, is_exact)
+            columns, rows = _register_tile(anchor, layouts, order, columns, core, factors)
         elif (axis := _transposed_axis(stage, layouts)) is not None:
             rows = AxisSplit(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
             if sizes[order[-1]] <= MOST_INTERLEAVED < sizes[axis]:
@@ -146,8 +129,7 @@ def choose_tile(
     for loop, cut in ((TILES, rows), (PANELS, columns)):
         extents[loop] = cut.pieces(cut.size(sizes))
     loops = list(extents)
-    goes_by_panels = unpacking in (Unpacking.BY_PANEL, Unpacking.LEVELS)
-    if anchor is not None and (goes_by_panels or _has_large_weights(anchor, core)):
+    if anchor is not None and (factors.goes_by_panels or _has_large_weights(anchor, core)):
         # A panel of the weights then stays in the cache while all rows pass it.
         batch = _kept_outside(anchor)
         loops.sort(key=lambda loop: (loop not in batch, loop != PANELS))
@@ -158,65 +140,7 @@ def choose_tile(
     ordered = {loop: extents[loop] for loop in loops}
     prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 2
     prefetches &= anchor is not None and _has_large_weights(anchor, core)
-    return RegisterTile(
-        columns, rows, ordered, parallel, lanes * across_lanes, prefetches, dot, unpacking
-    )
-
-
-def _dot(product: Node, core: Core) -> int:
-    if not is_integer_product(product):
-        return 1
-    terms = dot_terms(product, core)
-    return terms if product.description.extents[-1] % terms == 0 else 1
-
-
-def _unpacking(stage: Stage, layouts: Layouts, dot: int, core: Core, is_exact: bool) -> Unpacking:
-    assert stage.anchor is not None
-    product, weights = stage.anchor, stage.anchor.inputs[1]
-    if (
-        not layouts.is_unpacked(weights)
-        or (source := base_of(weights).producer) not in stage.inlined
-    ):
-        return (
-            Unpacking.BY_PANEL
-            if dot > 1 and not layouts.is_constant(weights)
-            else Unpacking.INLINED
-        )
-    if is_conversion(source) and layouts.is_constant(source.inputs[0]):
-        return Unpacking.INLINED
-    rows = product.output.type.size * product.taps // weights.type.size
-    if rows <= FEW_ROWS and dot == 1:
-        return (
-            Unpacking.LEVELS
-            if not is_exact and _sums_levels(product, layouts)
-            else Unpacking.INLINED
-        )
-    is_small = weights.type.size * weights.dtype.itemsize <= core.cache_bytes // 4
-    is_alone = all(
-        x.producer in stage.inlined or layouts.is_constant(x)
-        for node in stage.inlined
-        if layouts.is_unpacked(node.output)
-        for x in node.inputs
-    )
-    return Unpacking.AT_ONCE if is_small and is_alone else Unpacking.BY_PANEL
-
-
-def _sums_levels(product: Node, layouts: Layouts) -> bool:
-    """Whether rows alone meet constant levels, in blocks that share a scale and a zero point."""
-    weights, depth = product.inputs[1], depth_axis(product, 1)
-    if not weights.producer.spec.unpacks or weights.dtype != FLOAT32:
-        return False
-    levels, *parameters = weights.producer.inputs
-    size, place = weights.type.sizes[depth], depth - weights.ndim
-    return (
-        is_convolution(product)
-        and product.attrs["groups"] == 1
-        and math.prod(product.output.type.sizes[2:]) == 1
-        and layouts.is_constant(levels)
-        and levels.shape == weights.shape
-        and (size % 8 == 0 or levels.dtype not in NIBBLES)
-        and all(x.ndim < -place or x.shape[place] == 1 for x in parameters)
-    )
+    return RegisterTile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches, factors)
 
 
 def _lanes(stage: Stage, core: Core) -> int:
@@ -268,26 +192,25 @@ def _register_tile(
     order: tuple[int, ...],
     columns: AxisSplit,
     core: Core,
-    dot: int,
-    unpacking: Unpacking,
+    factors: Factors,
 ) -> tuple[AxisSplit, AxisSplit]:
     """The vectors and rows that take the fewest cycles."""
     sizes, shared = anchor.output.type.sizes, _kept_outside(anchor)
     is_product = is_matmul(anchor)
-    if is_convolution(anchor) and columns.axis == 1 and (group := group_size(anchor)) > 1:
-        is_product = group == sizes[1]
+    is_by_channels = is_convolution(anchor) and columns.axis == channel_axis(anchor)
+    if is_by_channels and (group := group_size(anchor)) > 1:
+        is_product = group == sizes[channel_axis(anchor)]
         if not is_product:  # a vector must not straddle two groups
-            columns = AxisSplit(1, math.gcd(columns.width, group))
+            columns = AxisSplit(columns.axis, math.gcd(columns.width, group))
     free = sorted(axis for axis in order[:-1] if axis not in shared)
     length = sizes[order[-1]]
-    if is_convolution(anchor) and columns.axis != 1 and columns.pieces(length) >= INDEPENDENT_SUMS:
+    if is_convolution(anchor) and not is_by_channels and columns.pieces(length) >= INDEPENDENT_SUMS:
         free = []  # a stencil goes line by line, so that others can run in step with it
     axis = free[-1] if free else None
     mergers = {(), tuple(free[:-1])} if is_product else {()}
 
-    # For a product before it is added, or for a mask.
-    spare = 3 if unpacking is Unpacking.LEVELS else int(dot == PAIRS and not core.has_vnni)
-    busy = INDEPENDENT_SUMS + 1 if not spare else 6
+    spare = factors.spare_registers(core)
+    busy = SUMS_OF_SLOWER_TERMS if spare else INDEPENDENT_SUMS + 1
 
     def fits(across: int, down: int, height: int) -> bool:
         if is_product:
@@ -309,7 +232,11 @@ def _register_tile(
         for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
         if fits(across, down, rows.size(sizes))
     ]
-    return min(options, key=cost)
+    across, down = min(options, key=cost)
+    if is_product and factors.dot > 1 and across.runs % 2 == 0 and 2 * across.width <= length:
+        # Two vectors as one: requantising is a long chain, and two halves narrow in one step.
+        across = across._replace(width=2 * across.width, runs=across.runs // 2)
+    return across, down
 
 
 def _kept_outside(anchor: Node) -> set[int | None]:
