@@ -69,7 +69,7 @@ def test_integer_products_take_dot_products(
 ):
     monkeypatch.setattr("eqsat_fusion.targets.cpu.codegen.kernels.host_core", lambda: core)
     graph, geometry = ef.Graph(), {"dilations": (1, 1), "before": (1, 1), "after": (1, 1)}
-    x = graph.input("x", (1, 64, 7 * stride, 7 * stride), "uint8")
+    x = graph.input("x", (1, 64, 5 * stride, 5 * stride), "uint8")
     w = graph.constant("w", np.ones((64, 64, 3, 3), "int8"))
     graph.output("y", x.apply("ConvInteger", w, strides=(stride, stride), **geometry))
     loop = inner_loop(graph, dot, features)

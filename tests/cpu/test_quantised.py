@@ -93,7 +93,7 @@ def test_winograd_is_exact_up_to_the_largest_sums(dtype, monkeypatch):
     monkeypatch.setattr(
         "eqsat_fusion.targets.cpu.codegen.kernels.host_core", lambda: CORES["pairs"]
     )
-    x, w = levels(dtype, 1, 304, 12, 15), levels("int8", 48, 304, 3, 3)
+    x, w = levels(dtype, 1, 522, 6, 15), levels("int8", 48, 522, 3, 3)
     x[:, :, :4], w[0], w[1] = 255 if dtype == "uint8" else -128, -128, 127
     geometry = {"strides": (1, 1), "dilations": (1, 1), "before": (1, 1), "after": (1, 0)}
     graph = applied("ConvInteger", {"x": x}, [w], **geometry)

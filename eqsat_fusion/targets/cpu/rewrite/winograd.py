@@ -16,7 +16,7 @@ from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.rewrite.basics import padded
 
-# Four outputs are OUTPUTS · ((INPUTS · six inputs) ⊙ (WEIGHTS · three weights)) / DIVISOR.
+# Four outputs are OUTPUTS · ((INPUTS · six inputs) ⊙ (WEIGHTS · three weights)) / 24.
 INPUTS = np.array(
     [
         [4, 0, -5, 0, 1, 0],
@@ -31,10 +31,12 @@ WEIGHTS = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [1, 2, 4], [1, -2, 4], [0,
 OUTPUTS = np.array(
     [[6, -4, -4, 1, 1, 0], [0, -4, 4, 2, -2, 0], [0, -4, -4, 4, 4, 0], [0, -4, 4, 8, -8, 24]]
 )
-DIVISOR = 24
+# The 3 in 24 has an inverse modulo 2³², and the 8 is a shift.
+THIRDS, SHIFT = (OUTPUTS * pow(3, -1, 2**32) % 2**32).astype("uint32"), 3
+GROWTH = 14  # no sum on the way exceeds the plain Conv's largest by more
 STEP, POINTS = OUTPUTS.shape
 # With fewer channels, or fewer groups of four outputs, the transforms cost what it saves.
-FEWEST_CHANNELS, FEWEST_GROUPS = 48, 48
+FEWEST_CHANNELS, FEWEST_GROUPS = 48, 12
 MOST_PRODUCTS = 0.6  # of the plain Conv's, since a line is rounded up to whole groups
 
 
@@ -48,7 +50,7 @@ def suits_winograd(node: Node) -> bool:
     largest_sum = node.taps * math.prod(max(each.max, -each.min) for each in limits)
     return (
         (attrs["groups"], attrs["strides"][1], attrs["dilations"][1], w.shape[3]) == (1, 1, 1, 3)
-        and DIVISOR * largest_sum < 2**31
+        and GROWTH * largest_sum < 2**31
         and x.type.sizes[1] % 2 == 0
         and min(x.type.sizes[1], filters) >= FEWEST_CHANNELS
         and batch * height * groups >= FEWEST_GROUPS
@@ -73,10 +75,9 @@ def by_winograd(node: Node, x: Tensor, w: Tensor) -> Tensor:
         _mixed(WEIGHTS, filter_taps, 4),
         **attrs.replace(before=(0, 0), after=(0, 0)),
     )
-    points = [sums[:, point : point + 1].transpose(0, 3, 4, 1, 2) for point in range(POINTS)]
-    y = (
-        _mixed(OUTPUTS, points, 1)
-        .apply("Div", DIVISOR)
-        .reshape(batch, height, STEP * groups, filters)
-    )
+    sums = sums.transpose(0, 3, 4, 1, 2)
+    points = [sums[..., point : point + 1, :].astype("uint32") for point in range(POINTS)]
+    # Only unsigned numbers can be shifted, so an offset goes on and comes off again.
+    y = (_mixed(THIRDS, points, 1) + 2**31).apply("BitShift", SHIFT, direction="RIGHT")
+    y = (y.astype("int32") - (2**31 >> SHIFT)).reshape(batch, height, STEP * groups, filters)
     return y[:, :, :width].transpose(0, 3, 1, 2)
