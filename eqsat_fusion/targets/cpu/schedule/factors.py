@@ -10,6 +10,7 @@ from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.types import FLOAT32, NIBBLES
 from eqsat_fusion.targets.cpu.rewrite.dots import PAIRS, dot_terms
 from eqsat_fusion.targets.cpu.rewrite.forms import (
+    column_axis,
     depth_axis,
     is_conversion,
     is_convolution,
@@ -63,7 +64,9 @@ def choose_factors(stage: Stage, layouts: Layouts, core: Core, is_exact: bool) -
         sums_levels = not is_exact and _can_sum_levels(product, layouts)
         return Factors(dot, Unpacking.LEVELS if sums_levels else Unpacking.INLINED)
     is_small = weights.type.size * weights.dtype.itemsize <= core.cache_bytes // 4
-    return Factors(dot, Unpacking.AT_ONCE if is_small else Unpacking.BY_PANEL)
+    # What a batch of weights is computed from may itself run in the batch's loop.
+    is_single = {region.axis for region in product.regions[1]} <= {None, column_axis(product)}
+    return Factors(dot, Unpacking.AT_ONCE if is_small and is_single else Unpacking.BY_PANEL)
 
 
 def _dot(product: Node, core: Core) -> int:
