@@ -17,6 +17,7 @@ from eqsat_fusion.api import summary
 from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.api.outcome import Outcome
 from eqsat_fusion.display import Drawable
+from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import write_gym
 from eqsat_fusion.files import PathLike, require_unread
 from eqsat_fusion.fusion.run import Executor
@@ -122,6 +123,8 @@ class Result(Outcome, Drawable):
 
     @no_full_collections()
     def _runtime_graph(self, opset: Opset, dialect: str) -> Graph:
+        if absence := self.saturated.graph.absence():
+            raise Error(absence)
         snapshot = self.saturated.symbolic_snapshot
         started, limit = time.monotonic(), self._request.time_limit
         graph = runtime_graph(snapshot, opset, dialect, limit)

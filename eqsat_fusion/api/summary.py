@@ -7,7 +7,6 @@ from typing import Any
 
 from eqsat_fusion.api.outcome import Outcome, op_count
 from eqsat_fusion.fusion.plan import Role, host_reason
-from eqsat_fusion.ir.constants import absence_of
 
 GROWTH_RULE = "allow-larger-weights"
 
@@ -97,7 +96,7 @@ def notes(result: Outcome, is_exported: bool = False) -> list[tuple[str, str]]:
     by_label: dict[str, list[str]] = {}
     for rule, label in result.rules.items():
         by_label.setdefault(label, []).append(rule)
-    absence = absence_of(eclass.constant for eclass in saturated.snapshot.classes)
+    absence = saturated.graph.absence()
     gap = "" if result.gap is None else f", gap {result.gap:.2%}"
     late = " and ".join(_out_of_time(result, is_exported))
     advice = "the result is valid, but a higher --time-limit or time_limit= may find a better one"

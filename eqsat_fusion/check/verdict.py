@@ -79,6 +79,8 @@ def check_runner(
     tolerance: float | None = None,
 ) -> Comparison:
     """As `check_export`, for a program that takes only the sizes of `graph`."""
+    if absence := graph.absence():
+        raise Error(absence)
     with _folder() as folder:
         original = Subject(model, folder)
         trials = Trials(original)

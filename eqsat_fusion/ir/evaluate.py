@@ -12,7 +12,7 @@ from eqsat_fusion.ir.graph import Graph, Node, RunBody
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.passes.primitives import add_primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import Attrs, TensorType, bits
+from eqsat_fusion.ir.types import FLOAT8S, Attrs, TensorType, bits
 from eqsat_fusion.kernel.interpreter import Frame
 
 
@@ -56,6 +56,12 @@ def bind_sizes(tensor_type: TensorType, value: Any, sizes: dict[str, int]) -> No
                 sizes[dim.name] = size
 
 
+def _typed(tensor: Tensor, value: Any) -> Any:
+    """ONNX Runtime hands float8 over as bytes."""
+    is_float8 = tensor.type.known_dtype is not None and tensor.dtype in FLOAT8S
+    return value.view(tensor.dtype) if is_float8 else value
+
+
 def evaluate_node(
     node: Node, inputs: Sequence[Any], sizes: dict[str, int], run_body: RunBody
 ) -> Sequence[Any]:
@@ -64,7 +70,7 @@ def evaluate_node(
         bind_sizes(tensor.type, value, sizes)
     try:
         if node.foreign is not None:
-            outputs = node.foreign.evaluate(inputs, run_body)
+            outputs = list(map(_typed, node.outputs, node.foreign.evaluate(inputs, run_body)))
         else:
             attrs = Attrs(**{key: substitute(value, sizes) for key, value in node.attrs.items()})
             outputs = [evaluate_op(node.op, attrs, [np.asarray(value) for value in inputs])]

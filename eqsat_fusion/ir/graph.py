@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from eqsat_fusion.display import Drawable, view_of
 from eqsat_fusion.errors import Error, unknown
-from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.constants import Constant, absence_of
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbol
 from eqsat_fusion.ir.ops import OPS, OpSpec
 from eqsat_fusion.ir.tensor import Tensor, as_dtype, copied, whole_numbers
@@ -204,6 +204,13 @@ class Graph(Drawable):
         self.nominal_sizes = sizes
         for body in (body for node in self.nodes for body in node.bodies):
             body.set_nominal_sizes(sizes)
+
+    def absence(self) -> str:
+        """Why some weight that it reads has no values; empty if all have."""
+        nodes = self.live_nodes()
+        read = [*(x for node in nodes for x in node.inputs), *(x for _, x in self.outputs)]
+        inner = (body.absence() for node in nodes for body in node.bodies)
+        return absence_of(x.constant for x in read) or next(filter(None, inner), "")
 
     def live_nodes(self) -> list[Node]:
         """The nodes that an output depends on, in order."""

@@ -1,5 +1,6 @@
 """A model whose weights are absent is planned and timed as it is with them."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -74,3 +75,15 @@ def test_everything_else_works(built, tmp_path):
 def test_a_weight_has_fixed_sizes(shape):
     with pytest.raises(ef.Error, match="the shape of 'w'"):
         ef.Graph().weight("w", shape)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("side", [0, 1])
+def test_an_absent_zero_point_is_never_guessed_for_a_value(dtype, side):
+    m = Model()
+    zeros = [np.array(7, dtype), np.array(7, dtype)]
+    a, w = m.input(m.levels(dtype, 4, 8)), m.levels(dtype, 8, 3) // 4
+    model = m.proto(m("MatMulInteger", a, w, *zeros))
+    model.graph.initializer[1 + side].ClearField("raw_data")
+    with pytest.raises(ef.Error, match=f"the tensor 'w{1 + side}'"):
+        ef.optimize(model).simulate(m.feed)

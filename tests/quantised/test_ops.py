@@ -208,3 +208,43 @@ def test_a_group_may_be_larger_than_sram():
     x, w = m.input(m.levels("uint8", 1, 256, 4, 4)), m.levels("int8", 64, 128, 3, 3)
     small = ef.Hardware.load("npu").with_values({"sram.bytes": 16384})
     assert_right(m, m("ConvInteger", x, w, np.uint8(7), group=2, pads=[1] * 4), hardware=small)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "has_zero"),
+    [
+        ("int4", 4, False),
+        ("uint4", 4, True),
+        ("uint8", 4, True),
+        ("uint8", 4, False),
+        ("uint8", 8, False),
+    ],
+)
+def test_a_gather_of_blocks(dtype, bits, has_zero):
+    m, packing = Model(), 2 if (dtype, bits) == ("uint8", 4) else 1
+    table, zero = m.levels(dtype, 50, 48 // packing), m.levels(dtype, 50, -(-3 // packing))
+    operands = (
+        table,
+        m.input(np.array([[3, 49], [0, -2]])),
+        m.scales(50, 3),
+        zero if has_zero else "",
+    )
+    y = m("ms.GatherBlockQuantized", *operands, block_size=16, bits=bits)
+    assert_right(m, y, oracle=runtimes.onnxruntime)
+
+
+def test_an_opaque_op_may_give_float8():
+    m = Model()
+    x = np.array([-2, 0.5, 1, 3], "float32")
+    y = m("DequantizeLinear", m("Cast", m.input(x), to=17), np.float32(2))
+    result = ef.optimize(m.proto(y))
+    for got in (result.run(m.feed), result.simulate(m.feed).outputs, result.compile(1)(m.feed)):
+        assert np.array_equal(got[y], 2 * x)
+
+
+def test_a_bias_is_not_folded_into_an_accumulator_that_it_would_overflow():
+    m = Model()
+    a, w = m.input(m.levels("uint8", 3, 16)), m.levels("int8", 16, 5) // 2
+    scales = np.float32(2**-15), np.uint8(0), w, np.float32(2**-15), np.int8(0)
+    y = m("Add", m("ms.QGemm", a, *scales, np.full(5, 2e9, "int32")), np.float32(0.25))
+    assert_right(m, y, oracle=runtimes.onnxruntime, within=1e-5)

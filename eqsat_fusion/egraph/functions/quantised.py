@@ -138,7 +138,7 @@ def _of_raw_levels(
 ) -> int:
     """Σ (x − z) · w = Σ x · w − z · Σ w. It holds modulo 2³², whatever the sums between."""
     w = _centred(terms, w, w_zero)
-    is_known = terms.is_constant(x_zero)
+    is_known = terms.is_constant(x_zero) and not _absence(terms, x_zero)
     if is_known and not _values(terms, x_zero).astype(INT32).any():
         return terms.add(op, attrs, (x, w))
     require(terms.is_constant(w), "the sums of the second operand are known only when it runs")
@@ -177,19 +177,25 @@ def _negated_sums(terms: Terms, w: int, axes: tuple[int, ...]) -> int:
 
 def _centred(terms: Terms, w: int, zero: int) -> int:
     """w less its zero point, in no more bits: uint8 around 128 is int8."""
-    if zero == ABSENT or not _values(terms, zero).astype(INT32).any():
+    if zero == ABSENT:
+        return w
+    is_symmetric = not _values(terms, zero).astype(INT32).any()
+    if (absence := _absence(terms, w, zero)) and terms.is_constant(w):
+        # The result is absent too, so that a guess at the zero point never gives a value.
+        dtype = terms[w].type.dtype
+        signed = TensorType(terms.shape(w), NIBBLES[0] if dtype in NIBBLES else BYTES[0])
+        return terms.constant(Constant.absent(signed, absence), ("centred", w, zero))
+    require(not absence, "the zero point has no values")
+    if is_symmetric:
         return w
     require(terms[w].type.dtype in BYTES, "the weights would need more bits")
     weights, shift = terms[terms.find(w)].constant, _values(terms, zero).astype("int16")
     differences = _values(terms, w) - shift
-    absence = _absence(terms, w, zero)
-    fits = absence or np.array_equal(differences, differences.astype("int8"))
+    fits = np.array_equal(differences, differences.astype("int8"))
     require(fits and differences.shape == terms.shape(w), "the weights would need more bits")
     assert weights is not None
     centred = Constant(
-        TensorType(terms.shape(w), BYTES[0]),
-        lambda: (weights.value() - shift).astype("int8"),
-        absence=absence,
+        TensorType(terms.shape(w), BYTES[0]), lambda: (weights.value() - shift).astype("int8")
     )
     return terms.constant(centred, key=("centred", weights, terms.find(zero)))
 
@@ -211,11 +217,26 @@ def _steps(terms: Terms, bias: int, scale: int) -> int | None:
     return _constant(terms, steps.astype(INT32)) if fits else None
 
 
-@function(TENSOR, TENSOR)
-def in_steps(terms: Terms, bias: int, scale: int) -> int:
+@function(TENSOR, TENSOR, TENSOR)
+def with_bias_in_steps(terms: Terms, total: int, bias: int, scale: int) -> int:
+    """total + bias / scale"""
     if (steps := _steps(terms, bias, scale)) is None:
         raise Refused("the bias is no whole number of the accumulator's steps")
-    return steps
+    require(_most(terms, total) + _most(terms, steps) < 1 << 31, "the sum could overflow an int32")
+    return accumulated(terms, total, steps)
+
+
+def _most(terms: Terms, total: int) -> float:
+    """A bound on the size of an integer product, a constant, or a sum of these."""
+    if terms.is_constant(total):
+        return float(np.abs(_values(terms, total).astype(np.float64)).max(initial=0))
+    for node in terms.nodes(total, *PRODUCTS):
+        operands = [terms[child].type for child in node.children[:2]]
+        depth = OPS[node.op or ""].taps(node.attrs, node.type.shape, *(x.shape for x in operands))
+        spans = (high - low for low, high in (level_range(x.dtype) for x in operands))
+        return depth * math.prod(spans) if isinstance(depth, int) else math.inf
+    added = terms.oldest(total, "Add")
+    return sum(_most(terms, child) for child in added.children) if added else math.inf
 
 
 @function(TENSOR, TENSOR)

@@ -19,7 +19,7 @@ from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import ceil_div, conflict
 from eqsat_fusion.ir.ops.quantised import BYTES
-from eqsat_fusion.ir.quantisation import along_axis, check_scale
+from eqsat_fusion.ir.quantisation import along_axis, check_scale, in_blocks
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, NIBBLES, TensorType
 
@@ -185,3 +185,44 @@ def _blocked_product(site: Site) -> Tensor:
         zero = _by_depth(site, zero, columns, (blocks, 1), width if zero.dtype in BYTES else 0)
     y = site.add("MatMulNBits", x, q, scale, zero)
     return y if (bias := site.input(5)) is None else site.add("Add", y, bias)
+
+
+def _nibbles(site: Site, packed: Tensor, length: int) -> Tensor:
+    """Bytes that hold two elements each along the last axis, as uint4."""
+    if (stored := packed.constant) is None:
+        raise Inexpressible(AT_RUN_TIME)
+    if packed.shape[-1] != ceil_div(length, 2):
+        raise Error(f"{packed.name!r} is {packed.type}, which does not hold {length} values a row")
+    result = TensorType((*packed.shape[:-1], length), _LEVELS[4])
+
+    def load() -> np.ndarray:
+        data = stored.value()
+        pairs = np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)
+        return np.ascontiguousarray(pairs[..., :length]).view(result.dtype)
+
+    return site.constant(Constant(result, load, absence=stored.absence))
+
+
+@_converts("GatherBlockQuantized")
+def _blocked_gather(site: Site) -> Tensor:
+    q, indices, scale, zero = site.x, _given(site, 1), _given(site, 2), site.input(3)
+    gathered, axis = site.axes(
+        [site.attrs.get("gather_axis", 0), site.attrs.get("quantize_axis", 1)]
+    )
+    size, width = _whole_number(site, "block_size", 128), _whole_number(site, "bits", 4)
+    site.require(gathered != axis, "it gathers along the axis of its blocks")
+    site.require(width in _LEVELS, f"its weights have {width} bits")
+    site.require(q.type.is_static and scale.type.is_static, AT_RUN_TIME)
+    check_scale(scale)
+    middle = 0
+    if q.dtype == BYTES[1]:
+        middle = 1 << (width - 1)
+        if width == 4:
+            q = _nibbles(site, q, 2 * q.type.sizes[-1])
+            zero = None if zero is None else _nibbles(site, zero, scale.type.sizes[-1])
+    given = (q, scale) if zero is None else (q, scale, zero)
+    q, *parameters = (site.add("Gather", each, indices, axis=gathered) for each in given)
+    if zero is None:
+        parameters.append(site.constant(np.array(middle, q.dtype)))
+    axis += indices.ndim - 1 if axis > gathered else 0
+    return in_blocks(site.add, "DequantizeLinear", q, parameters, axis, size)
