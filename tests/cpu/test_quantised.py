@@ -210,3 +210,15 @@ def test_half_precision_rounds_at_casts_and_stores_unless_exact(math, through, e
     graph.output("y", square / x)
     program = compile_plan(one_kernel(graph), 1, math)
     assert (program({"x": np.full(8, 300, "float16")})["y"] == expected).all()
+
+
+def test_decisions_see_rounded_half_precision():
+    graph, inputs = ef.Graph(), {"x": (400 * weights(8, 64)).astype("float16")}
+    y = graph.input("x", (8, 64), "float16") * 7.3
+    graph.output("equal", y.apply("Equal", graph.input("stored", (8, 64), "float16")))
+    graph.output("floor", y.apply("Floor"))
+    graph.output("whole", y.astype("int32"))
+    inputs["stored"] = inputs["x"] * np.float16(7.3)
+    found = run_as_one_kernel(graph, inputs)
+    for name, expected in evaluate(graph, inputs).items():
+        np.testing.assert_array_equal(found[name], expected, name)

@@ -5,20 +5,24 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.copying import repeated
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import HALVES, widened
+from eqsat_fusion.ir.types import FLOATS, HALVES, widened
 from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
 from eqsat_fusion.targets.cpu.rewrite.forms import is_conversion
 
 COPYING = (Kind.VIEW, Kind.MOVE, Kind.GATHER)
+# By name: a body does not show that it jumps, so that the last bit of an operand matters.
+STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")
 
 
 def in_single_precision(graph: Graph, is_exact: bool) -> Graph:
-    """Only a Cast and a store then round. If `is_exact`, each op's result does."""
+    """Only Casts, stores and decisions then round. If `is_exact`, each op's result does."""
     unrounded: dict[Tensor, Tensor] = {}  # by the tensors of `graph`
 
     def visit(node: Node, *operands: Tensor) -> Tensor:
         dtype = node.output.dtype
-        precise = [*map(unrounded.get, node.inputs, operands)]
+        # A decision must come out the same on a stored value and on one that is computed again.
+        decides = dtype not in FLOATS or node.op in STEPPED
+        precise = operands if decides else [*map(unrounded.get, node.inputs, operands)]
         if is_conversion(node):
             return precise[0].astype(dtype)
         is_copy = node.spec.kind in COPYING and not any(x in unrounded for x in node.inputs)
