@@ -30,13 +30,26 @@ SEEDS = range(3)
 METHOD = """## Quantised and half-precision models
 
 The models of `bench/make_deployed.py`, at batch 1 and 128 tokens; the decoders take one step on a
-cache of 127. Launches and bytes are simulated on `npu`, beside those of the float original.
+cache of 127 random tokens. Launches and bytes are simulated on `npu`, beside the float original's.
 
 An error is the root mean square of the first output's difference from the float original's, over
 {seeds} random inputs, as a share of that output's. ONNX Runtime's is with its optimisations off,
 since its integer kernels saturate on some processors; ours are ratios to it. The last column is the
 input's time over our ONNX output's, under ONNX Runtime with its optimisations on and one thread,
 and then the input's over its own in a second session."""
+
+
+def feed_for(original: Path, dims: Any, seed: int = 0) -> dict[str, Any]:
+    """Random inputs. A decoder's cache is what its float original makes of a random prompt."""
+    feed = sample_inputs(original, dims, seed=seed)
+    if caches := [name for name in feed if name.startswith("past_key_values")]:
+        length = feed[caches[0]].shape[2]
+        prompt = sample_inputs(
+            original, dict(zip(STEP, (length, 0, length), strict=True)), seed=seed
+        )
+        prompt["attention_mask"][:] = feed["attention_mask"][:] = 1
+        feed.update(zip(caches, runtimes.onnxruntime(original)(prompt)[1:], strict=True))
+    return feed
 
 
 def _errors(
@@ -65,7 +78,7 @@ def cells(path: Path, original: Path, folder: Path) -> Iterator[str]:
     yield f"{ours.dram_bytes / 1e6:.1f} / {plain.dram_bytes / 1e6:.1f}"
     yield f"{plain.cycles / ours.cycles:.2f}×"
     yield str(sum(node.foreign is not None for node in saturated.graph.live_nodes()))
-    feeds = [sample_inputs(path, dims, seed=seed) for seed in SEEDS]
+    feeds = [feed_for(original, dims, seed) for seed in SEEDS]
     yield from _errors(path, original, results, feeds)
     ef.optimize(path).save_onnx(written := folder / "ours.onnx")
     sessions = [runtimes.onnxruntime_optimizing(file) for file in (path, written, path)]

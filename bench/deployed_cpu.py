@@ -10,9 +10,8 @@ import onnx
 
 import eqsat_fusion as ef
 from bench.common import parser, publish, table
-from bench.deployed import ORIGINALS, STEP
+from bench.deployed import ORIGINALS, STEP, feed_for
 from eqsat_fusion.check.peer import optimized_onnxruntime
-from eqsat_fusion.check.samples import sample_inputs
 from eqsat_fusion.check.timing import latencies
 from eqsat_fusion.frontends.onnx.file.model import read_model
 from eqsat_fusion.targets.host import host_core
@@ -46,7 +45,7 @@ def _at_level_4(path: Path) -> onnx.ModelProto | None:
 def rows(path: Path, original: Path, dims: Any, threads: Sequence[int]) -> Iterator[list[str]]:
     sizes = read_model(path).unbound() | dims
     result, plain = (ef.optimize(x, "cpu", dims=sizes, time_limit=60) for x in (path, original))
-    inputs = sample_inputs(path, sizes)
+    inputs = feed_for(original, sizes)
     wanted, theirs = (runtimes.onnxruntime(x)(inputs)[0] for x in (original, path))
     level_4 = _at_level_4(path)
     for count in threads:

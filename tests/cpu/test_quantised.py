@@ -203,13 +203,27 @@ def test_every_code_and_every_tie(dtype):
         ("reassociate", "float32", np.inf),
     ],
 )
-def test_half_precision_rounds_at_casts_and_stores_unless_exact(math, through, expected):
+def test_half_precision_rounds_at_casts_and_outputs_unless_exact(math, through, expected):
     graph = ef.Graph()
     x = graph.input("x", (8,), "float16")
     square = (x * x).astype(through).astype("float16")
     graph.output("y", square / x)
     program = compile_plan(one_kernel(graph), 1, math)
     assert (program({"x": np.full(8, 300, "float16")})["y"] == expected).all()
+
+
+def test_half_precision_passes_between_kernels_unrounded():
+    graph = ef.Graph()
+    x = graph.input("x", (4, 8), "float16")
+    graph.output("y", (x * x).named("square").reshape(8, 4).T / x)
+    graph.output("shown", (x + x).named("sum").reshape(-1))
+    outputs = ef.optimize(graph, keep=["square", "sum"]).compile(1)(
+        {"x": np.full((4, 8), 300, "f2")}
+    )
+    assert {name: (y.dtype.name, y.min(), y.max()) for name, y in outputs.items()} == {
+        "y": ("float16", 300, 300),
+        "shown": ("float16", 600, 600),
+    }
 
 
 def test_decisions_see_rounded_half_precision():

@@ -20,7 +20,7 @@ from eqsat_fusion.targets.cpu.rewrite.blocking import in_row_blocks
 from eqsat_fusion.targets.cpu.rewrite.cropping import cropped
 from eqsat_fusion.targets.cpu.rewrite.dequantising import with_blocks_as_windows
 from eqsat_fusion.targets.cpu.rewrite.dots import in_dot_products
-from eqsat_fusion.targets.cpu.rewrite.halves import in_single_precision
+from eqsat_fusion.targets.cpu.rewrite.halves import Unrounded, in_single_precision
 from eqsat_fusion.targets.cpu.rewrite.narrowing import narrowed
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, with_views_last
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, Port
@@ -52,10 +52,11 @@ class CompiledKernel(NamedTuple):
 
 
 def compile_kernel(
-    graph: Graph, ports: Sequence[Port], threads: int, is_exact: bool
+    graph: Graph, ports: Sequence[Port], wide: Unrounded, threads: int, is_exact: bool
 ) -> CompiledKernel:
     core = host_core()
-    graph = in_dot_products(with_blocks_as_windows(in_single_precision(graph, is_exact)), core)
+    graph = in_single_precision(graph, is_exact, wide)
+    graph = in_dot_products(with_blocks_as_windows(graph), core)
     for rewrite in (in_basic_ops, narrowed, cropped, in_row_blocks, with_views_last):
         graph = rewrite(graph)
     layouts = Layouts(graph, ports)

@@ -1,12 +1,14 @@
-"""Computes half precision in float32, from a kernel's loads to its stores."""
+"""Computes half precision in float32, in a kernel and from one kernel to the next."""
+
+from typing import NamedTuple
 
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
-from eqsat_fusion.ir.passes.copying import repeated
+from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOATS, HALVES, widened
-from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
+from eqsat_fusion.ir.types import FLOAT32, FLOATS, HALVES, TensorType, widened
+from eqsat_fusion.targets.cpu.rewrite.basics import SharingGraph
 from eqsat_fusion.targets.cpu.rewrite.forms import is_conversion
 
 COPYING = (Kind.VIEW, Kind.MOVE, Kind.GATHER)
@@ -14,9 +16,26 @@ COPYING = (Kind.VIEW, Kind.MOVE, Kind.GATHER)
 STEPPED = ("Floor", "Ceil", "Round", "Sign", "Mod")
 
 
-def in_single_precision(graph: Graph, is_exact: bool) -> Graph:
-    """Only Casts, stores and decisions then round. If `is_exact`, each op's result does."""
+class Unrounded(NamedTuple):
+    """By position, a kernel's half-precision inputs that come as float32, and outputs that may."""
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
+def in_single_precision(graph: Graph, is_exact: bool, wide: Unrounded) -> Graph:
+    """Only Casts, other outputs and decisions then round. If `is_exact`, each op's result does."""
+    # The parts of a composite op round as the op table says.
+    graph, result = primitives(graph) if is_exact else graph, SharingGraph()
     unrounded: dict[Tensor, Tensor] = {}  # by the tensors of `graph`
+    copies: dict[Tensor, Tensor] = {}
+    for at, x in enumerate(graph.inputs):
+        given = result.add_input(
+            x.name, TensorType(x.shape, FLOAT32) if at in wide.inputs else x.type
+        )
+        copies[x] = given.astype(x.dtype)
+        if at in wide.inputs:
+            unrounded[x] = given
 
     def visit(node: Node, *operands: Tensor) -> Tensor:
         dtype = node.output.dtype
@@ -34,5 +53,8 @@ def in_single_precision(graph: Graph, is_exact: bool) -> Graph:
             unrounded[node.output] = single
         return single.astype(dtype)
 
-    # The parts of a composite op round as the op table says.
-    return rewritten(primitives(graph) if is_exact else graph, visit)
+    copy_graph(graph, result, visit, copies)
+    for at in wide.outputs:
+        name, rounded = result.outputs[at]
+        result.outputs[at] = name, unrounded.get(graph.outputs[at][1], rounded)
+    return result

@@ -15,9 +15,10 @@ from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.moves import in_range
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import TensorType, bits
+from eqsat_fusion.ir.types import HALVES, TensorType, bits
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, indexed_axes
 from eqsat_fusion.targets.cpu.codegen.kernels import CompiledKernel, compile_kernel
+from eqsat_fusion.targets.cpu.rewrite.halves import Unrounded
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.cpu.runtime.memory import (
     Storage,
@@ -35,8 +36,8 @@ class Compiler:
 
     def __init__(self, threads: int, is_exact: bool) -> None:
         self.threads = threads
-        self.kernel: Callable[[Graph, tuple[Port, ...]], CompiledKernel] = functools.cache(
-            functools.partial(compile_kernel, threads=threads, is_exact=is_exact)
+        self.kernel: Callable[[Graph, tuple[Port, ...], Unrounded], CompiledKernel] = (
+            functools.cache(functools.partial(compile_kernel, threads=threads, is_exact=is_exact))
         )
         self.reshape = functools.cache(_reshape)
 
@@ -74,10 +75,20 @@ class Linker:
         return self.launch(graph, [source], ())[0]
 
     def launch(
-        self, graph: Graph, inputs: Sequence[StorageView], origins: Sequence[str]
+        self,
+        graph: Graph,
+        inputs: Sequence[StorageView],
+        origins: Sequence[str],
+        inner: Sequence[int] = (),
     ) -> list[StorageView]:
+        """Only other kernels read the outputs that are `inner`, so these need not be rounded."""
+        pairs = enumerate(zip(graph.inputs, inputs, strict=True))
+        wide = Unrounded(
+            tuple(at for at, (x, given) in pairs if x.dtype != given.storage.dtype),
+            tuple(at for at in inner if graph.outputs[at][1].dtype in HALVES),
+        )
         ports = tuple(Port(view, storage.load is not None) for storage, view in inputs)
-        layouts, pipelines = self.compiler.kernel(graph, ports)
+        layouts, pipelines = self.compiler.kernel(graph, ports, wide)
         storages = {x: given.storage for x, given in zip(layouts.graph.inputs, inputs, strict=True)}
 
         def stored(tensor: Tensor) -> StorageView:

@@ -13,6 +13,15 @@ from eqsat_fusion.targets.cpu.runtime.linking import Compiler, Linker
 from eqsat_fusion.targets.cpu.runtime.memory import OutputPool, Storage, StorageView
 
 
+def _handed_over(plan: Plan) -> set[str]:
+    """The tensors that the caller or the reference reads, under any shape."""
+    names = {name for _, name in plan.outputs}
+    for step in reversed(plan.steps):
+        if step.role is Role.HOST or (step.role is Role.ALIAS and step.outputs[0] in names):
+            names.update(step.inputs)
+    return names
+
+
 class _Routine(Executor):
     """A plan or a body, as calls of native kernels."""
 
@@ -22,6 +31,7 @@ class _Routine(Executor):
         # What the caller or the reference makes is attached as it comes.
         self._attached: dict[str, Storage] = {}
         self._pools: list[OutputPool] = []
+        self._handed_over = _handed_over(plan)
         super().__init__(plan, is_repeated=True, calls=self._linker.calls)
         self.scratch_bytes = self._linker.allocate()
         self.calls[:0] = [(pool.attach, []) for pool in self._pools]
@@ -42,7 +52,8 @@ class _Routine(Executor):
         if step.graph is None:
             outputs = [self._linker.reshape(inputs[0], self.plan.types[step.outputs[0]].sizes)]
         else:
-            outputs = self._linker.launch(step.graph, inputs, step.origins)
+            inner = [at for at, name in enumerate(step.outputs) if name not in self._handed_over]
+            outputs = self._linker.launch(step.graph, inputs, step.origins, inner)
         self._stored.update(zip(step.outputs, outputs, strict=True))
 
     def provide(self, name: str, value: Any) -> None:
