@@ -10,7 +10,7 @@ from bench.common import ROOT, parser
 
 ON_MODELS = (
     "algebra", "deployed", "models", "speed", "extractors", "saturation", "latency", "peers",
-    "exports", "accuracy", "simulator", "cpu", "deployed_cpu", "sweep", "faults",
+    "exports", "accuracy", "simulator", "cpu", "deployed_cpu", "sweep", "faults", "machines",
 )  # fmt: skip
 ON_THEIR_OWN = (
     "spellings", "laws", "calibration", "opsets", "conformance", "fuzz", "systolic", "matmuls",

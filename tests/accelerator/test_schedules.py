@@ -114,6 +114,15 @@ def test_predicted_cycles(build, shapes, values):
     assert simulation.total.predicted.cycles == pytest.approx(simulation.cycles, 0.06)
 
 
+def test_more_sram_does_not_slow_a_banked_product():
+    machines = [
+        NPU.with_values({"array.dataflow": "weight_stationary", "sram.bytes": kibibytes << 10})
+        for kibibytes in (1024, 1536, 2048)
+    ]
+    cycles = [one_kernel(matmul(512, 512, 512), each).simulate().cycles for each in machines]
+    assert max(cycles) <= 1.01 * cycles[0]
+
+
 def attention(q, k, v, mask):
     return ops.softmax(q @ k.T * 0.125 + mask) @ v
 
@@ -126,6 +135,8 @@ def test_long_rows_of_scores_do_not_crowd_out_the_queries(keys, products):
     assert sum(bool(step.product) for step in steps) == products
     assert any(step.own_loops and not step.product for step in steps)
     program = one_kernel(graph, small)
+    shown = program.simulate().kernels[0]
+    assert one_kernel(graph, small, tiles=shown.tiling).simulate().cycles == shown.cycles
     program.verify()
     inputs = inputs_for(program)
     expected = evaluate(graph, inputs)["y0"]

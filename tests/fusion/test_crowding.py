@@ -76,5 +76,6 @@ def test_two_equal_programs_in_one_graph_cost_what_the_better_does_alone(seed, t
     # The laws would derive other forms from the two together than from each.
     result = ef.optimize(both, rules=[either], without=["laws"], time_limit=600)
     alone = min(ef.optimize(model, without=["laws"]).cost.cycles for model in pair.models())
-    assert result.cost.cycles <= alone, kernel_ops(result)
+    # Only so many cuts are priced for each tensor, so a near tie may go to the other program.
+    assert result.cost.cycles <= 1.005 * alone, kernel_ops(result)
     assert_right(result, both)

@@ -4,6 +4,7 @@ The cost model calls these on arrays of tilings, and the simulator on single uOp
 """
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.types import FLOAT32, bits
 from eqsat_fusion.targets.npu.hardware.machine import Hardware
-from eqsat_fusion.targets.npu.hardware.sections import Table
+from eqsat_fusion.targets.npu.hardware.sections import Energy, Sram, Table
 from eqsat_fusion.targets.npu.hardware.silicon import arithmetic_scale, sram_scale
 
 _ROUNDING_NOISE = 1e-3
@@ -28,6 +29,8 @@ class Usage(enum.Enum):
     ACCUMULATOR = "accumulator_bytes"
     RESULT = "result_bytes"
 
+    __hash__ = object.__hash__  # Enum's own is slow
+
 
 class Layout(enum.Enum):
     """How a transfer's elements lie in DRAM, for its timing."""
@@ -35,6 +38,8 @@ class Layout(enum.Enum):
     STRIDED = "strided"  # as its view says
     PACKED = "packed"  # side by side
     PIXELS = "pixels"  # a run for each pixel, along axis 1
+
+    __hash__ = object.__hash__
 
 
 def itemsize(hardware: Hardware, dtype: np.dtype, usage: Usage = Usage.ACTIVATION) -> float:
@@ -133,13 +138,23 @@ def energy_pj(
     operands: Sequence[Any] = (),
 ) -> Any:
     """The `operands` of the MACs or vector ops have a dtype and an itemsize. If none, float32."""
-    energy = hardware.energy
+    kinds = tuple([(each.dtype, each.itemsize) for each in operands])
+    mac_pj, vector_pj, sram_pj = _unit_energies(hardware.energy, hardware.sram, kinds)
+    computing = macs * mac_pj + vector_ops * vector_pj
+    return computing + sram_bytes * sram_pj + dram_bytes * hardware.energy.dram_byte_pj
+
+
+@functools.lru_cache(256)
+def _unit_energies(
+    energy: Energy, sram: Sram, operands: tuple[tuple[np.dtype, float], ...]
+) -> tuple[float, float, float]:
+    """Of a MAC, a vector op and a byte of SRAM."""
+    operands = operands or ((FLOAT32, FLOAT32.itemsize),)
     mac_pj, vector_pj, sram_pj = energy.mac_pj, energy.vector_pj, energy.sram_byte_pj
     if energy.scales:
-        widths = [each.itemsize / len(each.dtype.names or [each]) for each in operands] or [4]
+        widths = [size / len(dtype.names or [dtype]) for dtype, size in operands]
         mac_pj *= arithmetic_scale(widths[:2])
         vector_pj *= arithmetic_scale([max(widths)])
-        sram_pj *= sram_scale(hardware.sram)
-    dtypes = [each.dtype for each in operands] or [FLOAT32]
-    computing = macs * max(_by_type(energy.mac_pj_by_type, dtypes, mac_pj)) + vector_ops * vector_pj
-    return computing + sram_bytes * sram_pj + dram_bytes * energy.dram_byte_pj
+        sram_pj *= sram_scale(sram)
+    dtypes = [dtype for dtype, _ in operands]
+    return max(_by_type(energy.mac_pj_by_type, dtypes, mac_pj)), vector_pj, sram_pj

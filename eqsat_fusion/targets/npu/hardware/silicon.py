@@ -3,7 +3,6 @@
 docs/hardware.md gives their sources.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -19,7 +18,6 @@ SRAM_BIT_UM2 = 0.37
 REFERENCE_SRAM_BYTES = 1 << 20
 
 
-@functools.lru_cache(256)
 def _at_widths(figures: tuple[float, ...], *widths: float) -> float:
     """On a log scale between the published widths. Beyond them it grows as a multiplier does."""
     width = math.prod(widths) ** (1 / len(widths))

@@ -1,5 +1,6 @@
 """The array's cycles for one EXEC. Sizes are numbers, or arrays over uOps or over tilings."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ def window_of(description: Description, product: Product) -> Window | None:
     return Window(math.prod(sizes), sizes[-1], spatial[-1].scale)
 
 
+@functools.lru_cache(64)
 def is_plain(array: Array) -> bool:
     """Whether it holds outputs or weights, and has no structure beyond SCALE-Sim's."""
     basic = array.rows, array.cols, array.dataflow, array.fill_and_drain, array.macs_per_cell

@@ -135,9 +135,17 @@ class Extents:
         itemsize: float,
         layout: rates.Layout,
     ) -> Any:
-        longest = [self.lengths(interval).longest for interval in access]
-        run = np.maximum(rates.contiguous_run(longest, strides, layout), 1)
+        lengths = [*map(self._usual_length, access)]
+        run = np.maximum(rates.contiguous_run(lengths, strides, layout), 1)
         return rates.channel_cycles(self.hardware, amount, run * itemsize)
+
+    @_remembered
+    def _usual_length(self, interval: Interval) -> Any:
+        """The longest; but a halo that reaches both ends of its axis does so in only some tiles."""
+        _, longest, _, mean = self.lengths(interval)
+        if interval.region is None or interval.region.width <= interval.region.scale:
+            return longest
+        return np.where(longest == interval.size, np.floor(mean), longest)
 
 
 def _product(factors: list[Any]) -> Any:

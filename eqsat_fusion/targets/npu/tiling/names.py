@@ -49,7 +49,8 @@ def loop_names(nest: Nest) -> list[str]:
         if loop.kind in (LoopKind.MICRO_PANEL, LoopKind.STRIP):
             part = "panel" if loop.kind is LoopKind.MICRO_PANEL else "strip"
             part = "bank" if nest.banking and number == nest.banking.strips else part
-            name = part if loop.refines == NO_LOOP else f"{names[loop.refines]}.{part}"
+            whole = "columns" if loop.owner and loop.owner.product else "row"
+            name = f"{whole if loop.refines == NO_LOOP else names[loop.refines]}.{part}"
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
     return names

@@ -95,11 +95,7 @@ class Step:
     depth: int = NO_LOOP  # a product's loop over chunks; its own, unless its sums are spilled
     sums: Step | None = None  # a product's load of its tile of the output, which it starts from
     is_in_place: bool = False  # a load of what lies densely in SRAM already, which moves nothing
-
-    @property
-    def sources(self) -> list[Step]:
-        steps = [operand.step for operand in self.operands if operand.step is not None]
-        return steps if self.sums is None else [*steps, self.sums]
+    sources: list[Step] = field(default_factory=list)  # the steps of its operands, and `sums`
 
     @property
     def operand_dtypes(self) -> list[np.dtype]:
@@ -144,10 +140,12 @@ def build_nest(
     products runs in strips along that axis of the output.
     """
     nest = _Builder(graph, rows, on_chip).build(strip_axis)
+    sizes: dict[tuple[np.dtype, Usage], float] = {}
     for step in nest.steps:
-        usage = Usage.RESULT if step.engine is Engine.STORE else step.usage
-        step.itemsize = itemsize(hardware, step.dtype, usage)
-    _lay_out(nest, hardware)
+        kind = step.dtype, Usage.RESULT if step.engine is Engine.STORE else step.usage
+        step.itemsize = sizes.get(kind) or sizes.setdefault(kind, itemsize(hardware, *kind))
+    if hardware.dram.packed_weights or hardware.dram.channels_last:
+        _lay_out(nest, hardware)
     return nest
 
 
@@ -401,8 +399,9 @@ def _undo(node: Node | None, view: Strided) -> Strided | None:
 
 def _visit(step: Step, order: dict[Step, None]) -> None:
     if step not in order:
+        step.sources = [operand.step for operand in step.operands if operand.step is not None]
         for source in step.sources:
             _visit(source, order)
         order[step] = None
         if step.store is not None:
-            order[step.store] = None
+            step.store.sources, order[step.store] = [step], None

@@ -54,6 +54,7 @@ class Busy:
     store: Any = 0
     staged_load: Any = 0  # the part of the early work in buffers that the array does not read
     staged_vector: Any = 0
+    chained_matrix: Any = 0  # of the products whose results another product needs
     banked_load: Any = 0  # of a banked product's left operand
 
 
@@ -61,6 +62,7 @@ PART_OF = {
     "staged_load": "early_load",
     "staged_vector": "early_vector",
     "banked_load": "early_load",
+    "chained_matrix": "matrix",
 }
 
 
@@ -169,6 +171,15 @@ class Predictor:
             for buffer in buffers
             if Engine.STORE in buffer.engines
         }
+        operands = [b for b in buffers if Engine.MATRIX in b.engines and b.steps[0] in self.early]
+        self.prepares_in_place = any(
+            b.steps[0].engine is Engine.LOAD and b.steps[1:] for b in operands
+        )
+        # Whether each product's result has left its buffer before the next product runs.
+        read = {source for step in self.nest.steps if step.product for source in step.sources}
+        self.relays = self.has_chained_products and not any(
+            b.side is Side.ACCUMULATOR and not read.isdisjoint(b.steps) for b in operands
+        )
         self.staged = {
             step
             for buffer in buffers
@@ -191,6 +202,8 @@ class Predictor:
             part = step.engine.value
             if self.nest.banking and step is self.nest.banking.held:
                 part = "banked_load"
+            elif self.relays and step.product and step in self.early:
+                part = "chained_matrix"
             elif step in self.staged:
                 part = f"staged_{part}"
             elif step.engine in (Engine.LOAD, Engine.VECTOR):
@@ -213,8 +226,11 @@ class Predictor:
             spared = when(turns, self.fitting(self.workload.share_spared(banking)))
         busy, dram_bytes = self._busy(tree, spared)
         timings: dict[int, LoopTiming] = {}
+        freed = 0  # the channel's cycles that the turns spare
+        if banking and not is_zero(spared):
+            freed = spared * busy[banking.depth].banked_load
         for loop in reversed(tree.runs):
-            timings[loop] = inner = self._inside(loop, tree, timings)
+            timings[loop] = inner = self._inside(loop, tree, timings, freed)
             if loop in busy and loop != NO_LOOP:
                 own = busy[loop]
                 timings[loop] = timing = self._loop(loop, tree, own, inner, doubled)
@@ -257,14 +273,17 @@ class Predictor:
                 extra[level][region] = total(extra[level][region], when(held, size))
         doubled, spare = {}, dict(self.spare)
         for level, sizes in extra.items():
-            fits = (settled(size <= spare[region]) for region, size in sizes.items())
-            doubled[level] = functools.reduce(both, fits, True)
+            fits: Any = True
             for region, size in sizes.items():
-                if not is_zero(size):
-                    spare[region] = spare[region] - when(doubled[level], size)
+                fits = both(fits, settled(size <= spare[region]))
+            for region, size in sizes.items():
+                spare[region] = spare[region] - when(fits, size)
+            doubled[level] = fits
         return doubled
 
-    def _inside(self, parent: int, tree: LoopTree, timings: dict[int, LoopTiming]) -> LoopTiming:
+    def _inside(
+        self, parent: int, tree: LoopTree, timings: dict[int, LoopTiming], freed: Any
+    ) -> LoopTiming:
         """The loops inside `parent`, which run one after another."""
         found = [
             timings[loop] if there is True else LoopTiming(*(when(there, x) for x in timings[loop]))
@@ -278,10 +297,13 @@ class Predictor:
         if (banking := self.nest.banking) and parent == banking.columns:
             # Banks drain beside the last chunk and the next block's first, as the channel allows.
             chunks, draining = timings[banking.depth], timings[banking.strips].steady
-            window = minimum(1, 2 / self.trips[banking.depth]) * (
+            beside = 2 - 1 / tree.runs[banking.columns]  # the last block has no next
+            window = minimum(1, beside / self.trips[banking.depth]) * (
                 1 - 1 / self.trips[banking.micro_panels]
             )
-            steady = steady - minimum(draining, (chunks.steady - chunks.channel) * window)
+            # What the turns spare all falls within that window.
+            idle = maximum(chunks.steady - chunks.channel - freed, 0) * window + freed
+            steady = steady - minimum(draining, idle)
         return LoopTiming(steady, most(*ramps), *(total(*parts) for parts in others))
 
     def _loop(
@@ -302,7 +324,7 @@ class Predictor:
                 period = maximum(period, either(doubled[Buffering.OPERANDS], 0, refill))
             period = period + self._stalls(own, inner, runs, doubled, tree.has_inner_grid[loop])
             # Even with two copies, each is filled, used by the inner loops and emptied in turn.
-            turnaround = most(_filling(own, wait), _finishing(own, wait))
+            turnaround = most(_filling(own, wait, self.prepares_in_place), _finishing(own, wait))
             period = maximum(period, total(turnaround, own.matrix, inner.steady) / 2)
             held, refilling = either(nested, period, held), either(nested, delayed, refilling)
         steady = most(channel, held, matrix, vector)
@@ -333,7 +355,9 @@ class Predictor:
             contended = minimum(own.early_load, own.store) * (2 - copies)
             moving = most(filling, draining) + contended
             return total(own.early_vector, own.late_vector, moving) / copies
-        filling, finishing = _filling(own, wait), _finishing(own, wait)
+        filling, finishing = _filling(own, wait, self.prepares_in_place), _finishing(own, wait)
+        if not is_zero(first := own.chained_matrix):  # no buffer is held through both products
+            own = replace(own, matrix=maximum(first, own.matrix - first))
         if not is_zero(staging := total(_awaited(own.staged_load, wait), own.early_vector)):
             filling = maximum(filling, staging - own.matrix)
         if Engine.MATRIX in self.stored:
@@ -359,10 +383,11 @@ class Predictor:
         return stalls
 
 
-def _filling(own: Busy, wait: Any) -> Any:
+def _filling(own: Busy, wait: Any, is_in_place: bool) -> Any:
     """Making the array's operands ready in their buffers."""
     load = own.early_load if is_zero(own.staged_load) else own.early_load - own.staged_load
-    return total(_awaited(load, wait), own.early_vector - own.staged_vector)
+    parts = _awaited(load, wait), own.early_vector - own.staged_vector
+    return total(*parts) if is_in_place else most(*parts)
 
 
 def _finishing(own: Busy, wait: Any) -> Any:
@@ -370,4 +395,6 @@ def _finishing(own: Busy, wait: Any) -> Any:
 
 
 def _awaited(transfer: Any, wait: Any) -> Any:
-    return total(transfer, when(transfer > 0, wait))
+    if type(transfer) is not np.ndarray:  # mostly a plain 0
+        return transfer + wait if transfer else 0
+    return transfer + (transfer > 0) * wait

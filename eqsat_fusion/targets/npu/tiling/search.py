@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ WORTH_ANOTHER_ORDER = 1.04
 WORTH_STRIPS = 1.1
 WORTH_BANKING = 1.15  # of its bytes
 WORTH_OTHER_ROWS = 1.5  # of its bytes
+WORTH_SQUARE_TILES = 1.5  # of its bytes
 # Of the slower tilings, one is offered for each such factor that they save in bytes or energy.
 TRADEOFF_STEP = 1.03
 # With room for this many array tiles, smaller blocks are tried only if nothing else fits.
@@ -113,20 +115,20 @@ class Option:
 
     def __init__(self, prediction: Prediction, scores: Any, index: int) -> None:
         self.prediction, self.index, predictor = prediction, index, prediction.predictor
-        self.score, self.nest = self._of(scores), predictor.nest
-        self.cycles = round(self._of(prediction.cycles))
-        self.dram_bytes = rates.whole_bytes(self._of(prediction.dram_bytes))
+        self.score, self.nest = self.of(scores), predictor.nest
+        self.cycles = round(self.of(prediction.cycles))
+        self.dram_bytes = rates.whole_bytes(self.of(prediction.dram_bytes))
         self.splits = tuple(
             knob.splits[predictor.settings[knob.axis][index]] for knob in predictor.workload.knobs
         )
 
     def tiling(self, is_naive: bool) -> Tiling:
         prediction = self.prediction
-        doubled = sum(level for level, fits in prediction.doubled.items() if self._of(fits))
-        cost = Cost(1, self.dram_bytes, self.cycles, round(self._of(prediction.energy_pj)))
+        doubled = sum(level for level, fits in prediction.doubled.items() if self.of(fits))
+        cost = Cost(1, self.dram_bytes, self.cycles, round(self.of(prediction.energy_pj)))
         return Tiling(self.nest, self.splits, prediction.order, Buffering(doubled), cost, is_naive)
 
-    def _of(self, values: Any) -> float:
+    def of(self, values: Any) -> float:
         return float(values[self.index] if getattr(values, "ndim", 0) else values)
 
 
@@ -172,11 +174,11 @@ class _Search:
         ):
             self.efforts.insert(0, Effort.COARSE)
 
-    def best(self, nest: Nest) -> Option | None:
+    def best(self, nest: Nest, efforts: Sequence[Effort] = ()) -> Option | None:
         if self.hardware.sram.loads_sums:
             nest = with_loaded_sums(nest, self.on_chip)
         buffers = assign_buffers(nest)
-        for effort in self.efforts:
+        for effort in efforts or self.efforts:
             choices = choices_for(nest, self.hardware, effort)
             workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
             pipeline = Predictor(workload, buffers, self.reserved)
@@ -192,6 +194,8 @@ class _Search:
 
     def refined(self, best: Option) -> Option:
         """Tries the other nests that might mend what the plain one's best tiling loses."""
+        if self._is_slowed_by_halos(best):
+            best = min(best, self.best(best.nest, [Effort.FINE]) or best, key=lambda it: it.score)
         stores_whole_tiles = self.hardware.sram.loads_sums
         columns = None if stores_whole_tiles else banking_axis(best.nest)
         if not stores_whole_tiles and (axis := self._strip_axis(best)) is not None:
@@ -212,6 +216,19 @@ class _Search:
         except Unschedulable:
             return best
         return other if other and other.score < best.score else best
+
+    def _is_slowed_by_halos(self, best: Option) -> bool:
+        """The coarse search has only long, thin tiles, which re-read much around a window."""
+        return (
+            Effort.COARSE in self.efforts
+            and best.dram_bytes > WORTH_SQUARE_TILES * self.least.dram_bytes
+            and best.cycles > WORTH_STRIPS * self.least.cycles
+            and any(
+                step.product and step.node and step.node.description.windows
+                for step in best.nest.steps
+            )
+            and 2 * best.of(best.prediction.channel_cycles) > best.cycles
+        )
 
     def _is_worth_banking(self, best: Option) -> bool:
         is_rereading = best.dram_bytes > WORTH_BANKING * self.least.dram_bytes

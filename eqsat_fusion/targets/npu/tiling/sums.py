@@ -16,6 +16,7 @@ def with_loaded_sums(nest: Nest, on_chip: frozenset[int]) -> Nest:
     step.sums = Step(Engine.LOAD, store.tensor, step.access, step.loops, step.dtype)
     step.sums.written, step.sums.itemsize = step.access, step.itemsize
     step.sums.port, step.sums.view, step.sums.layout = store.port, store.view, store.layout
+    step.sources.append(step.sums)
     nest.steps.insert(nest.steps.index(step), step.sums)
     return nest
 

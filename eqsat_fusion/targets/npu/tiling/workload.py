@@ -217,7 +217,7 @@ def indexed_axes(gather: Step) -> list[bool]:
 def _upstream(step: Step) -> set[Step]:
     """The steps that run inside its own loops."""
     found: set[Step] = set()
-    pending = step.sources
+    pending = list(step.sources)
     while pending:
         source = pending.pop()
         if source not in found and not source.loops.isdisjoint(step.own_loops):
