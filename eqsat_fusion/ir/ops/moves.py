@@ -221,3 +221,15 @@ define(
         tuple(in_range(indices[..., axis], data.shape[axis]) for axis in range(indices.shape[-1]))
     ],
 )
+
+
+define(
+    "Iota",  # start + i · step, for its scalar operand `step`. It makes a tensor of symbolic sizes.
+    Kind.MOVE,
+    1,
+    defaults={"start": 0, "size": REQUIRED},
+    infer=lambda attrs, step: TensorType((attrs["size"],), step.dtype),
+    description=lambda *_: Description([[]]),
+    move=lambda attrs, frame, step: attrs["start"] + np.arange(*frame.output[0]) * step,
+    internal=True,
+)
