@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from eqsat_fusion.api.collector import no_full_collections
@@ -18,7 +19,9 @@ from eqsat_fusion.fusion.explain import explain
 from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan
 from eqsat_fusion.fusion.planner import Planner, Request
+from eqsat_fusion.fusion.symbolic import symbolic_plan
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.prices import Processor
 from eqsat_fusion.targets.npu.hardware import Hardware
 
 
@@ -44,6 +47,17 @@ class Outcome:
     @property
     def plan(self) -> Plan:
         return self._selection.plan
+
+    @cached_property
+    @no_full_collections()
+    def native_plan(self) -> Plan:
+        """The plan to compile. Unbound sizes, and those that data decides, stay symbolic in it."""
+        if not self.saturated.has_symbolic_ops:
+            return self.plan
+        snapshot = self.saturated.native_snapshot
+        hardware = self.hardware if self.hardware.target == "cpu" else Hardware.load("cpu")
+        target = Processor(hardware, snapshot.graph.nominal_sizes)
+        return symbolic_plan(snapshot, replace(self._request, target=target))
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -15,8 +15,8 @@ from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.egraph import Limits, saturate_graph
 from eqsat_fusion.egraph.snapshot import Snapshot
 from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source, read_model
-from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph, load_near
-from eqsat_fusion.ir.dims import Symbolic
+from eqsat_fusion.frontends.onnx.load import load_for_export, load_for_native, load_graph, load_near
+from eqsat_fusion.ir.dims import Symbolic, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.quantisation import holds_quantised
 
@@ -58,6 +58,15 @@ def _axis_sizes(symbolic: Graph, sized: Graph) -> dict[str, int]:
         for dim, size in zip(one.type.known_shape or (), other.type.known_shape or (), strict=True)
         if isinstance(dim, Symbolic) and dim.name is not None and isinstance(size, int)
     }
+
+
+def _has_symbolic_ops(graph: Graph) -> bool:
+    return any(
+        any(map(_has_symbolic_ops, node.bodies))
+        if node.foreign is not None
+        else bool(symbols(node.shapes))
+        for node in graph.live_nodes()
+    )
 
 
 class Saturation:
@@ -121,6 +130,19 @@ class Saturation:
             self.settings, without=(*self.settings.without, "split-norm", "quantised")
         )
         return settings.saturate(graph, fusion=False)
+
+    @property
+    def has_symbolic_ops(self) -> bool:
+        """Whether a dimension is unbound, or an op of the table has a size that data decides."""
+        return bool(self.nominal_sizes) or _has_symbolic_ops(self.graph)
+
+    @cached_property
+    def native_snapshot(self) -> Snapshot:
+        """The e-graph of kernels that take their sizes when they run."""
+        log.info("saturating with symbolic sizes")
+        graph = load_for_native(self.model, self.dims, self.shapes)
+        graph.set_nominal_sizes(dict(self.nominal_sizes))
+        return self.settings.saturate(graph)
 
     def resized(self, dims: dict[str, int]) -> Self:
         """The same model with unbound dimensions at other sizes."""

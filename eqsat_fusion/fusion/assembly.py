@@ -79,6 +79,7 @@ def assemble(
         constants,
         tuple(kernels),
         tuple((name, names[eclass]) for name, eclass in results),
+        graph.nominal_sizes,
     )
 
 

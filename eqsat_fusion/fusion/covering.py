@@ -6,9 +6,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from eqsat_fusion.egraph.snapshot import Snapshot
 from eqsat_fusion.extract import Choice, Problem
 from eqsat_fusion.fusion.passes import Pool
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
+from eqsat_fusion.ir.dims import symbols
 
 # Between plans of equal cost, take fewer ops, and then the input's own. Both are exact in binary.
 OP_COST = 2**-6
@@ -43,18 +45,30 @@ def _cost(candidate: Candidate, pricer: Pricer) -> float:
     return pricer.objective.of(pricer.kernel(candidate), candidate.cost)
 
 
+def revealing(snapshot: Snapshot) -> dict[str, int]:
+    """For each size that data decides and that an op's attributes name, the class that has it."""
+    revealers = snapshot.graph.revealers()
+    named = {name for n in snapshot.graph.live_nodes() for name in n.symbols} if revealers else ()
+    return {name: snapshot.class_of[x] for name, x in revealers.items() if name in named}
+
+
 def covering(pool: Pool) -> Covering:
     forms, names = pool.forms, list(pool.pricer.names)
     nodes: list[Choice] = []
     candidates: list[Candidate | None] = []
     layer_ends = []
+    revealers = revealing(forms.snapshot)
     for index, candidate in enumerate(pool.found):
         if index in pool.layer_ends:
             layer_ends.append(len(nodes))
         if (cost := _cost(candidate, pool.pricer)) == math.inf:
             continue
         eclass = candidate.cut.root.eclass
-        children = tuple(dict.fromkeys(c for c in candidate.inputs if c in forms.nodes))
+        needed = list(candidate.inputs)
+        if revealers:  # a kernel waits for its sizes as it does for its operands
+            named = symbols(tuple(v for node in candidate.nodes for v in node.attrs.values()))
+            needed += [revealers[name] for name in sorted(named & revealers.keys())]
+        children = tuple(dict.fromkeys(c for c in needed if c in forms.nodes))
         owner = eclass if len(candidate.outputs) == 1 else len(names)
         nodes.append(Choice(owner, cost, children, "+".join(n.op for n in candidate.nodes)))
         candidates.append(candidate)

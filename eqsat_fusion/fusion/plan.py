@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Shape
+from eqsat_fusion.ir.dims import Shape, nominal, product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
@@ -92,15 +92,17 @@ class Kernel:
 
 @functools.lru_cache(1)  # a cost function asks again for each schedule of a kernel
 def _macs(graph: Graph) -> int:
-    nodes = primitives(graph).nodes
-    return sum(
-        node.output.type.size * node.taps for node in nodes if node.spec.kind is Kind.CONTRACTION
-    )
+    nodes = (node for node in primitives(graph).nodes if node.spec.kind is Kind.CONTRACTION)
+    return sum(nominal(product(n.output.shape) * n.taps, graph.nominal_sizes) for n in nodes)
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Tensors go by name. Each is an input, a constant, or the output of one earlier step."""
+    """Tensors go by name. Each is an input, a constant, or the output of one earlier step.
+
+    Each symbol in a kernel is an axis of an input, of an earlier host step's output, or is known in
+    the enclosing plan.
+    """
 
     types: dict[str, TensorType]
     inputs: tuple[str, ...]
@@ -108,6 +110,8 @@ class Plan:
     constants: dict[str, Constant]
     steps: tuple[Kernel, ...]
     outputs: tuple[tuple[str, str], ...]  # (the output's name, the tensor that holds it)
+    # At which symbolic kernels were priced. Any other symbol was taken as `NOMINAL_SIZE`.
+    nominal_sizes: dict[str, int] = field(default_factory=dict)
 
     @property
     def cost(self) -> Cost:

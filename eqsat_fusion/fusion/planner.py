@@ -14,7 +14,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import Extraction, Infeasible, Problem, extract
 from eqsat_fusion.fusion.assembly import Steps, assemble
 from eqsat_fusion.fusion.candidates import DEFAULT_CUTS
-from eqsat_fusion.fusion.covering import Covering, covering
+from eqsat_fusion.fusion.covering import Covering, covering, revealing
 from eqsat_fusion.fusion.cuts import joins
 from eqsat_fusion.fusion.names import places
 from eqsat_fusion.fusion.objective import SPEED, Objective
@@ -117,7 +117,7 @@ class Planner:
         keep = [eclass for scope, eclass in self.kept if scope is snapshot]
         inline = [eclass for scope, eclass in self.inlined if scope is snapshot]
         outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
-        roots, request = [*outputs, *keep, *also], self.request
+        roots, request = [*outputs, *keep, *also, *revealing(snapshot).values()], self.request
         pricer = Pricer(snapshot, request.target, request.objective, request.keep)
         return Pool(pricer, roots, keep, inline, request.cuts, self.enumeration_deadline)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,10 @@ from eqsat_fusion.fusion.names import class_names
 from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel, Role
 from eqsat_fusion.fusion.target import WEIGHT_PREFIX, Target, Unschedulable
-from eqsat_fusion.ir.dims import Symbolic
+from eqsat_fusion.ir.dims import NOMINAL_SIZE, Dim, Symbolic, nominal
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.types import TensorType
-
-UNKNOWN_SIZE = 128  # assumed for an axis whose size depends on the data
 
 
 @dataclass(eq=False, slots=True)
@@ -59,10 +58,10 @@ class Pricer:
         self.snapshot, self.target, self.objective = snapshot, target, objective
         self.names = class_names(snapshot, preferred)
         classes = snapshot.classes
+        self._size = functools.cache(self._assumed_size)
         self.bytes = [self._bytes(eclass.type, bool(eclass.constant)) for eclass in classes]
         self._is_tileable = [
-            eclass.type.is_regular and eclass.type.is_static and eclass.type.size > 0
-            for eclass in classes
+            eclass.type.is_regular and 0 not in eclass.type.shape for eclass in classes
         ]
         self._prefixes = [
             WEIGHT_PREFIX if eclass.constant and target.tells_weights_apart else "in"
@@ -82,8 +81,7 @@ class Pricer:
     def alone(self, node: ENode) -> Candidate:
         """A Reshape for free, an op on the host, or a kernel of one op."""
         cut, outputs = Cut.of(node), (node.eclass,)
-        classes = (node.eclass, *node.children)
-        if kind_of(node) is None or not all(self._is_tileable[each] for each in classes):
+        if not self._has_kernel(node):
             cost = self._host(node)
             measure = self.objective.measure(cost)
             return Candidate(cut, [node], node.children, outputs, Role.HOST, cost, measure=measure)
@@ -143,6 +141,13 @@ class Pricer:
             ),
         )
 
+    def _has_kernel(self, node: ENode) -> bool:
+        classes = (node.eclass, *node.children)
+        if kind_of(node) is None or not all(self._is_tileable[each] for each in classes):
+            return False
+        types = [self.snapshot.classes[each].type for each in classes]
+        return self.target.has_kernel(node.op, node.attrs, types)
+
     def _results(self, root: ENode, outputs: Sequence[int]) -> list[TensorType]:
         """A foreign node's class stands for all its outputs."""
         if root.is_foreign and root.source is not None:
@@ -157,6 +162,7 @@ class Pricer:
         self, nodes: Sequence[ENode], inputs: Sequence[int], outputs: Sequence[int]
     ) -> Graph:
         classes, graph = self.snapshot.classes, Graph("kernel")
+        graph.nominal_sizes = self.snapshot.graph.nominal_sizes
         tensors = {
             eclass: graph.add_input(f"{self._prefixes[eclass]}{index}", classes[eclass].type)
             for index, eclass in enumerate(inputs)
@@ -189,5 +195,12 @@ class Pricer:
     def _bytes(self, tensor_type: TensorType, is_weight: bool = False) -> int:
         if tensor_type.known_shape is None or tensor_type.known_dtype is None:
             return 0
-        sizes = (UNKNOWN_SIZE if isinstance(dim, Symbolic) else dim for dim in tensor_type.shape)
-        return self.target.stored_bytes(math.prod(sizes), tensor_type.dtype, is_weight)
+        elements = math.prod(map(self._size, tensor_type.shape))
+        return self.target.stored_bytes(elements, tensor_type.dtype, is_weight)
+
+    def _assumed_size(self, dim: Dim) -> int:
+        if not isinstance(dim, Symbolic):
+            return dim
+        if not self.target.takes_symbols:
+            return NOMINAL_SIZE
+        return max(1, nominal(dim, self.snapshot.graph.nominal_sizes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.plan import Kernel, Plan, Role
+from eqsat_fusion.ir.dims import substitute
 from eqsat_fusion.ir.evaluate import bind_sizes, evaluate_in_order, evaluate_node, ordered_inputs
 from eqsat_fusion.ir.types import TensorType
 
@@ -65,10 +67,10 @@ class Executor:
     def add_kernel(self, step: Kernel) -> None:
         """Append the calls of a step that is not on the host."""
         if step.graph is not None:
-            self.add_call(step, functools.partial(evaluate_in_order, step.graph))
+            graph = step.graph
+            self.add_call(step, lambda operands: evaluate_in_order(graph, operands, self.sizes))
         else:
-            shape = self.plan.types[step.outputs[0]].sizes
-            self.add_call(step, lambda operands: [np.reshape(operands[0], shape)])
+            self.add_call(step, functools.partial(self._reshaped, step.outputs[0]))
 
     def add_call(self, step: Kernel, compute: Callable[[list[Any]], Sequence[Any]]) -> None:
         readers = [self.reader(name) for name in step.inputs]
@@ -105,6 +107,12 @@ class Executor:
             actual = TensorType(array.shape, array.dtype)
             raise Error(f"{name!r} turned out as {actual}, but the model declares {expected}")
         return array
+
+    def _reshaped(self, name: str, operands: list[Any]) -> list[Any]:
+        x, shape = np.asarray(operands[0]), substitute(self.plan.types[name].shape, self.sizes)
+        if min(shape, default=0) < 0 or math.prod(shape) != x.size:
+            raise Error(f"{name!r}: the shape {list(x.shape)} cannot be reshaped to {list(shape)}")
+        return [x.reshape(shape)]
 
     def _on_host(self, step: Kernel, bodies: list[Executor], operands: list[Any]) -> Sequence[Any]:
         assert step.node is not None

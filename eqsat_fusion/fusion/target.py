@@ -9,7 +9,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import bits
+from eqsat_fusion.ir.types import Attrs, TensorType, bits
 
 WEIGHT_PREFIX = "weight:"  # of the inputs of a kernel's graph that are constants of the model
 
@@ -32,12 +32,17 @@ class Unschedulable(Exception):
 
 class Target(ABC):
     tells_weights_apart = False  # if not, kernels that differ only in that share a graph
+    takes_symbols = False  # if not, an op on tensors of symbolic sizes runs on the host
 
     def __init__(self, launch_cycles: int, latency_cycles: int) -> None:
         self.launch = Cost(1, 0, launch_cycles)
         self.latency = Cost(cycles=latency_cycles)  # before a transfer's first byte
         # By a kernel's signature, so that equal kernels share a graph and are priced once.
         self.priced: dict[Hashable, tuple[Graph, Sequence[Cost]] | Unschedulable] = {}
+
+    def has_kernel(self, op: str, attrs: Attrs, types: Sequence[TensorType]) -> bool:
+        """Whether it runs an op of the table. The types are the output's, then the inputs'."""
+        return all(each.is_static for each in types)
 
     def stored_bytes(self, elements: int, dtype: np.dtype, is_weight: bool) -> int:
         return -(-elements * bits(dtype) // 8)

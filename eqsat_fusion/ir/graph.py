@@ -13,7 +13,7 @@ from onnx import NodeProto
 from eqsat_fusion.display import Drawable, view_of
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.constants import Constant, absence_of
-from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbol
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, symbol, symbols
 from eqsat_fusion.ir.ops import OPS, OpSpec
 from eqsat_fusion.ir.tensor import Tensor, as_dtype, copied, whole_numbers
 from eqsat_fusion.ir.types import Attrs, TensorType
@@ -70,6 +70,11 @@ class Node:
     def shapes(self) -> tuple[Any, ...]:
         """The output's, then the inputs'."""
         return tuple([tensor.type.known_shape for tensor in (self.outputs[0], *self.inputs)])
+
+    @property
+    def symbols(self) -> set[str]:
+        """Those in its attributes. It needs their sizes, even if no operand has them."""
+        return symbols(tuple(self.attrs.values()))
 
     @property
     def description(self) -> Description:
@@ -215,12 +220,25 @@ class Graph(Drawable):
     def live_nodes(self) -> list[Node]:
         """The nodes that an output depends on, in order."""
         needed = {tensor for _, tensor in self.outputs}
-        live = []
+        live, revealers = [], self.revealers()
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
                 live.append(node)
                 needed.update(node.inputs)
+                if revealers:
+                    needed.update(revealers[name] for name in node.symbols & revealers.keys())
         return live[::-1]
+
+    def revealers(self) -> dict[str, Tensor]:
+        """For each size that data decides, the output of a foreign node that first has it."""
+        found: dict[str, Tensor] = {}
+        outputs = [x for node in self.nodes if node.foreign is not None for x in node.outputs]
+        known = symbols(tuple(x.type.known_shape for x in self.inputs)) if outputs else set()
+        for tensor in outputs:
+            for dim in tensor.type.known_shape or ():
+                if isinstance(dim, Symbolic) and dim.name and dim.name not in known:
+                    found.setdefault(dim.name, tensor)
+        return found
 
     def _append(
         self,

@@ -41,11 +41,21 @@ def load_graph(
     model = read_model(source)
     if nominal:
         return load_near(model, dims, shapes, model.unbound(dims, shapes))[0]
+    return _loaded(model, dims, shapes)
+
+
+def load_for_native(model: Model, dims: Dims = None, shapes: Shapes = None) -> Graph:
+    """`load_graph`, in which ops on symbolic sizes become ops of the table, by way of Iota."""
+    return _loaded(model, dims, shapes, is_native=True)
+
+
+def _loaded(model: Model, dims: Dims, shapes: Shapes, is_native: bool = False) -> Graph:
     sizes = model.sizes(dims, shapes)
     with _naming_the_file(model):
         if isinstance(model.content, Graph):
             return rebuilt(model.content, sizes)
-        return _imported(model, model.content, sizes, model.bound_types(sizes, shapes))
+        types = model.bound_types(sizes, shapes)
+        return _imported(model, model.content, sizes, types, is_native=is_native)
 
 
 def load_for_export(model: Model, dims: Dims = None, shapes: Shapes = None) -> Graph:
@@ -109,11 +119,12 @@ def _imported(
     sizes: dict[str, int],
     types: dict[str, TensorType],
     keeps_quantised: bool = False,
+    is_native: bool = False,
 ) -> Graph:
     graph = Graph(proto.graph.name)
     graph.source, graph.defaults = model, dict(model.defaults)
     named = symbols(tuple(declared.known_shape for declared in types.values()))
-    run = Import(model, sizes, named, keeps_quantised)
+    run = Import(model, sizes, named, keeps_quantised, is_native)
     scope = Scope(run, graph)
     for value in (value for value in proto.graph.input if value.name in types):
         tensor = scope.tensors[value.name] = graph.add_input(value.name, types[value.name])

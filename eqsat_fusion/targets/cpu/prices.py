@@ -4,16 +4,19 @@ No schedule is searched: the code generator chooses register tiles and loops lat
 What two kernels both compute is paid for in each.
 """
 
+import functools
+import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.fusion.target import Target
-from eqsat_fusion.ir.dims import ceil_div
+from eqsat_fusion.ir.dims import Dim, Symbolic, ceil_div, nominal, symbols
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import bits
+from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType, bits
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 
@@ -23,10 +26,19 @@ REREADING = (Kind.CONTRACTION, Kind.WINDOW, Kind.GATHER)
 
 
 class Processor(Target):
-    def __init__(self, hardware: Hardware) -> None:
+    """With `nominal_sizes`, it also runs kernels of symbolic sizes, and prices them at those."""
+
+    def __init__(self, hardware: Hardware, nominal_sizes: Mapping[str, int] | None = None) -> None:
         super().__init__(hardware.launch_cycles, hardware.dram.latency_cycles)
         self.hardware = hardware
         self._cached = int(CACHED_SHARE * hardware.sram.bytes)
+        self.takes_symbols = nominal_sizes is not None
+        self._nominal = functools.cache(lambda dim: max(1, nominal(dim, nominal_sizes or {})))
+
+    def has_kernel(self, op: str, attrs: Attrs, types: Sequence[TensorType]) -> bool:
+        if not self.takes_symbols:
+            return super().has_kernel(op, attrs, types)
+        return not _needs_fixed_sizes(op, attrs, *types[:2])
 
     def transfer(self, size: int) -> Cost:
         """Of a tensor between kernels, the cache holds the first bytes and memory the rest."""
@@ -39,17 +51,18 @@ class Processor(Target):
         graph = primitives(kernel)
         outputs = dict.fromkeys(tensor for _, tensor in graph.outputs)
         readers = _readers(graph)
-        costs = [self.transfer(_bytes(tensor)) for tensor in outputs]
-        costs += [self.transfer(_bytes_read(tensor, graph)) for tensor in graph.inputs]
+        costs = [self.transfer(self._bytes(tensor)) for tensor in outputs]
+        costs += [self.transfer(self._bytes_read(tensor, graph)) for tensor in graph.inputs]
         for node in graph.nodes:
             if node.spec.kind is not Kind.VIEW:
                 costs.append(self._arithmetic(node))
                 if node.output not in outputs:
                     costs.append(self._handover(node, readers[node.output]))
-            elif node.output.type.size > node.inputs[0].type.size and any(
+            elif self._size(node.output) > self._size(node.inputs[0]) and any(
                 reader.spec.kind is Kind.CONTRACTION for reader in readers[node.output]
             ):
-                costs.append(self.transfer(_bytes(node.output)))  # a product reads each repeat anew
+                # A product reads each repeat anew.
+                costs.append(self.transfer(self._bytes(node.output)))
         return [sum(costs, self.launch)]
 
     def _in_cache(self, size: int) -> Cost:
@@ -57,7 +70,7 @@ class Processor(Target):
         return Cost(0, 0, round(cycles), round(rates.energy_pj(self.hardware, sram_bytes=size)))
 
     def _arithmetic(self, node: Node) -> Cost:
-        hardware, work = self.hardware, node.output.type.size * node.taps
+        hardware, work = self.hardware, self._size(node.output) * self._count(node.taps)
         if node.spec.kind is Kind.CONTRACTION:
             cycles = work / rates.peak_macs(hardware, [x.dtype for x in node.inputs])
             return Cost(0, 0, round(cycles), round(rates.energy_pj(hardware, macs=work)))
@@ -68,12 +81,12 @@ class Processor(Target):
         """An inner value stays in registers, unless loops of their own make it and read it."""
         if node.spec.unpacks and all(_is_weight(node.output, reader) for reader in readers):
             return Cost()  # the product unpacks them as it goes
-        size = _bytes(node.output)
+        size = self._bytes(node.output)
         if any(map(self._has_large_weights, readers)):
             # Its reader passes over all of it for each panel of the weights, so it is stored whole.
             return self.transfer(size) * 2 + Cost(cycles=self.launch.cycles)
         is_reread = any(
-            reader.spec.kind in REREADING or reader.output.type.size > node.output.type.size
+            reader.spec.kind in REREADING or self._size(reader.output) > self._size(node.output)
             for reader in readers
         )
         is_reduced = any(reader.spec.kind is Kind.REDUCTION for reader in readers)
@@ -83,14 +96,44 @@ class Processor(Target):
 
     def _has_large_weights(self, node: Node) -> bool:
         """Those of one product count, and not those of a whole batch."""
-        if not (product := node.spec.product(node.attrs, *node.shapes)) or product.columns is None:
+        if not (found := node.spec.product(node.attrs, *node.shapes)) or found.columns is None:
             return False
-        weights = product.depth * node.output.type.sizes[product.columns]
+        weights = self._count(found.depth * node.output.shape[found.columns])
         return weights * node.inputs[1].dtype.itemsize > self._cached
 
+    def _count(self, dim: Dim) -> int:
+        return self._nominal(dim) if isinstance(dim, Symbolic) else dim
 
-def _bytes(tensor: Tensor) -> int:
-    return ceil_div(tensor.type.size * bits(tensor.dtype), 8)
+    def _size(self, tensor: Tensor) -> int:
+        return math.prod(map(self._count, tensor.shape))
+
+    def _bytes(self, tensor: Tensor) -> int:
+        return ceil_div(self._size(tensor) * bits(tensor.dtype), 8)
+
+    def _bytes_read(self, tensor: Tensor, graph: Graph) -> int:
+        """A view or a gather reads no more than it gives."""
+        parts = (
+            node.output if node.spec.kind in (Kind.VIEW, Kind.GATHER) else tensor
+            for node in graph.nodes
+            if tensor in node.inputs
+        )
+        return min(self._bytes(tensor), sum(map(self._bytes, parts)))
+
+
+def _needs_fixed_sizes(op: str, attrs: Attrs, y: TensorType, x: TensorType) -> bool:
+    """By name: the code of these holds tables or counts that are made from the sizes."""
+    match op:
+        case "Resize":
+            axes = zip(x.shape, y.shape, attrs["scales"], strict=True)
+            return any(symbols((old, new)) for old, new, scale in axes if old != new or scale != 1)
+        case "Pad" if attrs["mode"] == "reflect":
+            axes = zip(x.shape, attrs["before"], attrs["after"], strict=True)
+            return any(symbols(axis) for axis in axes if any(axis[1:]))
+        case "ReduceMean" if x.dtype not in FLOATS:
+            return any(symbols(x.shape[axis]) for axis in attrs["axes"])
+        case "AveragePool" if not attrs["count_include_pad"]:
+            return bool(symbols(x.shape[2:]))
+    return False
 
 
 def _is_weight(tensor: Tensor, reader: Node) -> bool:
@@ -104,13 +147,3 @@ def _readers(graph: Graph) -> dict[Tensor, list[Node]]:
         for operand in dict.fromkeys(node.inputs):
             readers[operand] += readers[node.output] if node.spec.kind is Kind.VIEW else [node]
     return readers
-
-
-def _bytes_read(tensor: Tensor, graph: Graph) -> int:
-    """A view or a gather reads no more than it gives."""
-    parts = (
-        node.output if node.spec.kind in (Kind.VIEW, Kind.GATHER) else tensor
-        for node in graph.nodes
-        if tensor in node.inputs
-    )
-    return min(_bytes(tensor), sum(map(_bytes, parts)))

@@ -107,7 +107,10 @@ def _range(site: Site) -> Tensor:
     (start,), (limit,), step = site.sizes(0) or (), site.sizes(1) or (), site.number(2)
     if step == 0:
         raise Error("its delta is zero")
-    raise Inexpressible(NOT_IN_TABLE, TensorType((_count(start, limit, step),), site.x.dtype))
+    count = _count(start, limit, step)
+    if site.run.is_native and symbols_in((start, count)):
+        return site.iota(count, start, step, site.x.dtype)
+    raise Inexpressible(NOT_IN_TABLE, TensorType((count,), site.x.dtype))
 
 
 @converts("Tile")
@@ -116,14 +119,16 @@ def _tile(site: Site) -> Tensor:
     if repeats is None or len(repeats) != site.x.ndim:
         raise Inexpressible(AT_RUN_TIME)
     shape = tuple(dim * count for dim, count in zip(site.x.shape, repeats, strict=True))
-    if site.opset < _EXPAND_OPSET or 0 in shape:
+    is_written = not site.run.is_native
+    if (is_written and site.opset < _EXPAND_OPSET) or 0 in shape:
         raise Inexpressible(
             "it is no broadcast that its opset can write", TensorType(shape, site.x.dtype)
         )
     pairs = list(zip(repeats, site.x.shape, strict=True))
     if all(1 in pair for pair in pairs):
         return site.x if shape == site.x.shape else site.add("Expand", site.x, shape=shape)
-    if site.opset < _ALLOWZERO_OPSET and sum(isinstance(dim, Symbolic) for dim in shape) > 1:
+    symbolic = sum(isinstance(dim, Symbolic) for dim in shape)
+    if is_written and site.opset < _ALLOWZERO_OPSET and symbolic > 1:
         reason = "its opset cannot reshape it where a size is 0"
         raise Inexpressible(reason, TensorType(shape, site.x.dtype))
     # Each count gets an axis of its own, before the one that it repeats.
@@ -233,7 +238,9 @@ def _sliced(site: Site, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
     starts, sizes, steps = zip(*chosen, strict=True)
     # The node as it stands needs no arithmetic on shapes when it is written out again.
     cuts = [(entry, full[1]) for entry, full in zip(chosen, whole, strict=True) if entry != full]
-    if any(symbols_in(cut) and not (cut[2] == 1 and end_count(dim, *cut[:2])) for cut, dim in cuts):
+    if not site.run.is_native and any(
+        symbols_in(cut) and not (cut[2] == 1 and end_count(dim, *cut[:2])) for cut, dim in cuts
+    ):
         site.require(site.op == "Slice", SYMBOLIC)
         raise Inexpressible(SYMBOLIC, TensorType(sizes, site.x.dtype))
     return site.add("Slice", site.x, starts=starts, sizes=sizes, steps=steps)

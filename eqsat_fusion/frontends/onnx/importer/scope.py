@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,7 @@ from eqsat_fusion.ir.dims import Dim, Symbolic, symbol, symbols
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.types import INT64, TensorType
 
 # The usual reasons for which a node stays opaque.
 NOT_IN_TABLE = "it is not in the op table"
@@ -49,6 +50,7 @@ class Import:
     sizes: dict[str, int]
     input_symbols: set[str]
     keeps_quantised: bool = False  # as opaque ops, which an export writes back as they were
+    is_native: bool = False  # for kernels that take sizes when they run; no export holds Iota
     folder: Folder = field(default_factory=Folder)
     folded: dict[Hashable, Constant] = field(default_factory=dict)
     symbolic_values: dict[Tensor, np.ndarray] = field(default_factory=dict)
@@ -180,21 +182,14 @@ class Site:
             )
             # A size that data decides is known only downstream of the node that revealed it.
             reachable = self.run.input_symbols | symbols(tuple(t.shape for t in inputs))
-            if not symbols(tuple(complete.values())) <= reachable:
+            if not (self.run.is_native or symbols(tuple(complete.values())) <= reachable):
                 raise Inexpressible(AT_RUN_TIME, result)
         constants = [tensor.constant for tensor in inputs if tensor.constant is not None]
         if len(constants) == len(inputs) and not symbols(tuple(complete.values())):
             folded = self.run.folder.table_op(op, complete, constants)
             if folded is not None:
                 return self.constant(folded)
-
-        def append() -> Tensor:
-            names = {"name": self.node_name(), "output": self.tensor_name()}
-            tensor = self.scope.graph.add(op, inputs, complete, origins=(self.name,), **names)
-            tensor.producer.source = self.proto
-            self.made.append(tensor)
-            return tensor
-
+        append = functools.partial(self._append, op, inputs, complete)
         if any(tensor in self.run.symbolic_values for tensor in inputs):
             arrays = [array for array in map(self.values, inputs) if array is not None]
             if len(arrays) == len(inputs) and not symbols(tuple(complete.values())):
@@ -202,6 +197,25 @@ class Site:
                 if values is not None:
                     return self.known(values, result.dtype, append)
         return append()
+
+    def _append(self, op: str, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
+        names = {"name": self.node_name(), "output": self.tensor_name()}
+        tensor = self.scope.graph.add(op, inputs, attrs, origins=(self.name,), **names)
+        tensor.producer.source = self.proto
+        self.made.append(tensor)
+        return tensor
+
+    def iota(self, size: Dim, start: Dim = 0, step: int = 1, dtype: np.dtype = INT64) -> Tensor:
+        """start + i · step for each i below `size`. Only for a native import."""
+        return self.add("Iota", self.constant(np.array(step, dtype)), start=start, size=size)
+
+    def _listed(self, values: np.ndarray, dtype: np.dtype) -> Tensor:
+        """A tensor of sizes that reads no other tensor."""
+        parts = [self.iota(1, value, dtype=dtype) for value in values.flat]
+        flat = parts[0] if len(parts) == 1 else self._append("Concat", parts, {"axis": 0})
+        return (
+            flat if values.ndim == 1 else self._append("Reshape", [flat], {"shape": values.shape})
+        )
 
     def known(self, values: np.ndarray, dtype: np.dtype, compute: Any) -> Tensor:
         """A tensor of sizes: a constant, an earlier tensor of the same value, or `compute()`."""
@@ -211,7 +225,7 @@ class Site:
             return self.constant(values.astype(dtype))
         key = (dtype, values.shape, tuple(values.flat))
         if key not in self.scope.shared:
-            tensor = compute()
+            tensor = self._listed(values, dtype) if self.run.is_native else compute()
             self.scope.shared[key] = [tensor]
             self.run.symbolic_values[tensor] = values
         return self.scope.shared[key][0]
