@@ -81,6 +81,7 @@ _SORTS = {bool: "bool", int: "i64", float: "f64", str: "String"}
 _ATTRIBUTE_SORTS = {
     "axis": "i64",
     "groups": "i64",
+    "size": "i64",
     "to": "String",
     "direction": "String",
     "min": "f64",
