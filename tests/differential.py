@@ -11,7 +11,14 @@ import eqsat_fusion as ef
 from eqsat_fusion.check.comparison import coarsest_float, compare
 from eqsat_fusion.egraph import saturate_graph
 from eqsat_fusion.frontends.onnx.file.model import read_model
-from eqsat_fusion.frontends.onnx.load import load_for_export, load_graph
+from eqsat_fusion.frontends.onnx.load import load_for_export, load_for_native, load_graph
+from eqsat_fusion.fusion.plan import Role
+from eqsat_fusion.fusion.planner import Request
+from eqsat_fusion.fusion.run import Executor
+from eqsat_fusion.fusion.symbolic import symbolic_plan
+from eqsat_fusion.ir.dims import symbols
+from eqsat_fusion.targets.cpu.prices import Processor
+from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.onnx.export import runtime_graph
 from eqsat_fusion.targets.onnx.write.model import to_model
 from tests import runtimes
@@ -120,6 +127,61 @@ def faults(case):
             check()
         except Exception as error:
             found[stage] = f"{type(error).__name__}: {error}"
+    return found
+
+
+def require_revealed(plan, outer=frozenset()):
+    """Each symbol of a kernel is an axis of an input, or of an earlier host step's output."""
+
+    def axes(names):
+        shapes = (plan.types[name].known_shape or () for name in names)
+        return {getattr(dim, "name", None) for shape in shapes for dim in shape}
+
+    known = outer | axes(plan.inputs)
+    for step in plan.steps:
+        if step.role is Role.HOST:
+            for body in step.bodies:
+                require_revealed(body, known)
+            known |= axes(step.outputs)
+            continue
+        used = symbols(tuple(plan.types[name].shape for name in (*step.inputs, *step.outputs)))
+        for node in step.graph.nodes if step.graph else ():
+            used |= node.symbols | symbols(node.shapes)
+        assert used <= known, f"{step.ops} runs before {used - known} is known"
+
+
+def native_faults(case, draws=6):
+    """What goes wrong with the symbolic plan, by the sizes at which ONNX Runtime runs the model."""
+    symbolic, choose = with_symbols(case.model, case.seed), random.Random(case.seed)
+    dims = (dim for value in symbolic.graph.input for dim in value.type.tensor_type.shape.dim)
+    own = {dim.dim_param: int(dim.dim_param[1:]) for dim in dims if dim.dim_param}
+    for value in (*symbolic.graph.output, *symbolic.graph.value_info):
+        value.type.tensor_type.ClearField("shape")
+    # The nominal sizes of the result need not fit the model's constants, but its own do.
+    graph = load_for_native(read_model(symbolic))
+    graph.set_nominal_sizes(own)
+    plan = symbolic_plan(saturate_graph(graph), Request(Processor(Hardware.load("cpu"), own)))
+    require_revealed(plan)
+    run, found = Executor(plan), {}
+    for draw in range(draws if own else 1):
+        sizes = own | {
+            name: choose.choice((0, 1, 1, size + 1))
+            for name, size in own.items()
+            if draw and choose.random() < 0.5
+        }
+        sized, other = copy.deepcopy(symbolic), copy.copy(case)
+        for dim in (d for value in sized.graph.input for d in value.type.tensor_type.shape.dim):
+            dim.dim_value = sizes.get(dim.dim_param, dim.dim_value)
+        other.inputs = random_inputs(sized, case.seed)
+        try:
+            load_graph(sized)  # ONNX Runtime lets some wrong shapes pass where a tensor is empty
+            other.expected = runtimes.onnxruntime(sized)(other.inputs)
+        except Exception:  # the model does not take these sizes
+            continue
+        try:
+            other.require_equal(run(other.inputs).values())
+        except Exception as error:
+            found[str(sizes)] = f"{type(error).__name__}: {error}"
     return found
 
 

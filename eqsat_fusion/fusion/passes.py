@@ -14,7 +14,7 @@ from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 
 from eqsat_fusion.egraph.language.rulebook import read_book, rule_files
-from eqsat_fusion.egraph.snapshot import ENode, Snapshot
+from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.candidates import Enumeration
 from eqsat_fusion.fusion.cuts import ANCHORS
 from eqsat_fusion.fusion.forms import Forms, greedy_program, is_reduction, kind_of
@@ -59,7 +59,7 @@ class Pool:
                 run(narrow, earlier)
 
         snapshot = pricer.snapshot
-        layers = _layers(snapshot)
+        layers = _layers(pricer)
         first, *further = (layer for layer, _ in itertools.groupby(layers))
         plain = Forms(snapshot, roots, first)
         latest = run(plain)
@@ -99,8 +99,9 @@ def _default_rules() -> dict[str, str]:
     return {clause.name: Path(clause.path).stem for clause in read_book(rule_files()).clauses}
 
 
-def _layers(snapshot: Snapshot) -> list[set[ENode]]:
+def _layers(pricer: Pricer) -> list[set[ENode]]:
     """The plain nodes; those and what the laws add; those and what `rules=` adds."""
+    snapshot = pricer.snapshot
     added = snapshot.labels.keys() - _default_rules().keys()
     laws = {name for name, file in _default_rules().items() if file == LAWS}
 
@@ -110,6 +111,8 @@ def _layers(snapshot: Snapshot) -> list[set[ENode]]:
         return node.source is None and not added.isdisjoint(rules[-1:])
 
     every = set(snapshot.nodes)
+    if pricer.target.takes_symbols:  # no rewrite is worth leaving native code for
+        every = {n for n in every if n.source or kind_of(n) is None or pricer.has_kernel(n)}
     default = {node for node in every if not is_added(node)}
     plain = {node for node in default if node.source or laws.isdisjoint(node.rules)}
     return [without_superseded(snapshot, layer) for layer in (plain, default, every)]

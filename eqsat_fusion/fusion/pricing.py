@@ -81,7 +81,7 @@ class Pricer:
     def alone(self, node: ENode) -> Candidate:
         """A Reshape for free, an op on the host, or a kernel of one op."""
         cut, outputs = Cut.of(node), (node.eclass,)
-        if not self._has_kernel(node):
+        if not self.has_kernel(node):
             cost = self._host(node)
             measure = self.objective.measure(cost)
             return Candidate(cut, [node], node.children, outputs, Role.HOST, cost, measure=measure)
@@ -141,7 +141,7 @@ class Pricer:
             ),
         )
 
-    def _has_kernel(self, node: ENode) -> bool:
+    def has_kernel(self, node: ENode) -> bool:
         classes = (node.eclass, *node.children)
         if kind_of(node) is None or not all(self._is_tileable[each] for each in classes):
             return False

@@ -7,7 +7,7 @@ import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant, Recipe, absence_of
-from eqsat_fusion.ir.dims import Symbolic, substitute
+from eqsat_fusion.ir.dims import Symbolic, substitute, symbols
 from eqsat_fusion.ir.graph import Graph, Node, RunBody
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.passes.primitives import add_primitives
@@ -62,6 +62,14 @@ def _typed(tensor: Tensor, value: Any) -> Any:
     return value.view(tensor.dtype) if is_float8 else value
 
 
+def _as_declared(tensor: Tensor, value: Any, sizes: Mapping[str, int]) -> Any:
+    """A loop that makes no trip has no row to show the other sizes of what it stacks."""
+    if not isinstance(value, np.ndarray) or value.size or not tensor.type.known_shape:
+        return value
+    shape = substitute(tensor.shape, sizes)
+    return value.reshape(shape) if 0 in shape and not symbols(shape) else value
+
+
 def evaluate_node(
     node: Node, inputs: Sequence[Any], sizes: dict[str, int], run_body: RunBody
 ) -> Sequence[Any]:
@@ -71,6 +79,10 @@ def evaluate_node(
     try:
         if node.foreign is not None:
             outputs = list(map(_typed, node.outputs, node.foreign.evaluate(inputs, run_body)))
+            if node.bodies:
+                outputs = [
+                    _as_declared(*pair, sizes) for pair in zip(node.outputs, outputs, strict=True)
+                ]
         else:
             attrs = Attrs(**{key: substitute(value, sizes) for key, value in node.attrs.items()})
             outputs = [evaluate_op(node.op, attrs, [np.asarray(value) for value in inputs])]

@@ -5,20 +5,16 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from eqsat_fusion.egraph.store.terms import Term, Terms
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.dims import Shape, Symbolic, exact_quotient
+from eqsat_fusion.ir.dims import Shape, exact_quotient
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import OPS, Kind
-from eqsat_fusion.ir.ops.moves import resize_taps
+from eqsat_fusion.ir.ops.moves import repeats_in_order
 from eqsat_fusion.ir.passes.primitives import add_primitives
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
 from eqsat_fusion.kernel.description import MEAN, SUM, AccessMap, Description, identity
-
-PROBED_SIZE = 61  # stands for a symbolic size, to see which pixels a Resize takes
 
 
 class Application(NamedTuple):
@@ -173,15 +169,8 @@ def repeat_counts(applied: Application) -> Shape | None:
 
 def _takes_in_order(resize: Application, axis: int, count: Any) -> bool:
     size, attrs = resize.operands[0].shape[axis], resize.attrs
-    if not isinstance(count, int) or attrs["scales"][axis] != count:
-        return False
-    if isinstance(size, Symbolic):
-        if attrs["coordinates"] == "align_corners" and count != 1:  # its picks vary with the size
-            return False
-        size = PROBED_SIZE
-    attrs = attrs.replace(sizes=(size * count,) * len(attrs["sizes"]))
-    ((index, _),) = resize_taps(attrs, axis, size)
-    return np.array_equal(index, np.arange(size * count) // count)
+    is_whole = isinstance(count, int) and attrs["scales"][axis] == count
+    return is_whole and repeats_in_order(attrs, size, count)
 
 
 def with_result_shape(attrs: Attrs, shape: Shape) -> Attrs:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error, unknown
-from eqsat_fusion.ir.dims import Shape, Symbolic, conflict, symbols
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, conflict, is_nonnegative, symbols
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, check_axes, define
 from eqsat_fusion.ir.types import INTEGERS, Attrs, TensorType, common_dtype
 from eqsat_fusion.kernel.description import WHOLE, AccessMap, Description
@@ -55,7 +55,9 @@ def _pad_type(attrs: Attrs, x: TensorType) -> TensorType:
         raise unknown("mode", attrs["mode"], PAD_MODES)
     if not len(attrs["before"]) == len(attrs["after"]) == x.rank:
         raise Error(f"the pads need one entry for each axis of {x}")
-    if attrs["mode"] != "constant" and min(attrs["before"] + attrs["after"], default=0) < 0:
+    if attrs["mode"] != "constant" and not all(
+        map(is_nonnegative, attrs["before"] + attrs["after"])
+    ):
         raise Error("negative pads need the mode 'constant'")
     shape = tuple(map(sum, zip(x.shape, attrs["before"], attrs["after"], strict=True)))
     if any(not isinstance(dim, Symbolic) and dim < 0 for dim in shape):
@@ -80,6 +82,7 @@ define(
     description=_pad,
 )
 
+_PROBED_SIZE = 61  # stands for a symbolic size, to see which pixels a Resize takes
 RESIZE_CHOICES = {
     "mode": ("nearest", "linear"),
     "coordinates": ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"),
@@ -118,6 +121,18 @@ def resize_taps(attrs: Attrs, axis: int, size: int) -> list[tuple[np.ndarray, np
         "round_prefer_ceil": np.floor(position + 0.5),
     }[attrs["rounding"]]
     return [(nearest.astype(int), np.ones(length, np.float32))]
+
+
+def repeats_in_order(attrs: Attrs, size: Dim, count: int) -> bool:
+    """Whether resizing an axis by this factor only takes each element so many times in a row."""
+    if attrs["mode"] != "nearest":
+        return False
+    if isinstance(size, Symbolic):
+        if attrs["coordinates"] == "align_corners" and count != 1:  # its picks vary with the size
+            return False
+        size = _PROBED_SIZE
+    ((index, _),) = resize_taps(attrs.replace(sizes=(size * count,), scales=(count,)), 0, size)
+    return np.array_equal(index, np.arange(size * count) // count)
 
 
 def _resize_bounds(attrs: Attrs, output: Any, x: Any) -> Description:

@@ -2,10 +2,13 @@
 
 from eqsat_fusion.frontends.onnx.convert import (  # noqa: F401
     arithmetic,
+    indexing,
     layout,
     ort_quantised,
     quantised,
     recurrent,
+    resizing,
+    signals,
     windows,
 )
 from eqsat_fusion.frontends.onnx.convert.registry import CONVERTERS

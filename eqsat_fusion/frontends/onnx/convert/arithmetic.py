@@ -9,10 +9,10 @@ from eqsat_fusion.errors import unknown
 from eqsat_fusion.frontends.onnx.convert.registry import converts
 from eqsat_fusion.frontends.onnx.importer.scope import SYMBOLIC, Site
 from eqsat_fusion.frontends.onnx.protos import attribute_kinds, numpy_dtype
-from eqsat_fusion.ir.dims import Symbolic
+from eqsat_fusion.ir.dims import Symbolic, product
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import BOOL, DTYPES, FLOATS, widened
+from eqsat_fusion.ir.types import BOOL, DTYPES, FLOATS, INT64, widened
 from eqsat_fusion.kernel.description import identity
 
 _CHOICES = {"approximate": ("none", "tanh"), "direction": ("LEFT", "RIGHT")}
@@ -137,6 +137,10 @@ def _reduce(site: Site) -> Tensor:
         site.require(0 not in description.extents, "it is undefined over an empty axis")
         # On integers, a finish that uses the count expands with it as a constant.
         is_counted = x.dtype not in FLOATS and not description.reducer.selects
+        if is_counted and site.run.is_native and site.op == "ReduceMean":
+            total = site.add("ReduceSum", site.cast(x, INT64), **attrs)
+            count = site.scalar(product(description.extents))
+            return site.cast(site.add("Div", total, count), x.dtype)
         site.require(not is_counted or x.type.is_static, SYMBOLIC)
     return site.add(site.op, x, **attrs)
 

@@ -23,7 +23,7 @@ from eqsat_fusion.ir.dims import (
     Dim,
     Symbolic,
     call,
-    ceil_div,
+    conflict,
     exact_quotient,
     is_nonnegative,
     product,
@@ -103,6 +103,8 @@ def _shape(site: Site) -> Tensor:
 
 @converts("Range")
 def _range(site: Site) -> Tensor:
+    if site.run.is_native and site.x.dtype.kind == "f":
+        return _range_of_floats(site)
     site.require(site.x.dtype.kind == "i", NOT_IN_TABLE)
     (start,), (limit,), step = site.sizes(0) or (), site.sizes(1) or (), site.number(2)
     if step == 0:
@@ -111,6 +113,16 @@ def _range(site: Site) -> Tensor:
     if site.run.is_native and symbols_in((start, count)):
         return site.iota(count, start, step, site.x.dtype)
     raise Inexpressible(NOT_IN_TABLE, TensorType((count,), site.x.dtype))
+
+
+def _range_of_floats(site: Site) -> Tensor:
+    """As one of integers, if the bounds are sizes and the step is whole."""
+    given = [site.ratios(tensor) for tensor in site.operands]
+    whole = [a.item().above for a in given if a is not None and a.size == 1 == a.item().below]
+    site.require(len(whole) == 3 and symbols_in(tuple(whole)), NOT_IN_TABLE)
+    start, limit, step = whole
+    site.require(isinstance(step, int) and step, NOT_IN_TABLE)
+    return site.cast(site.iota(_count(start, limit, step), start, step), site.x.dtype)
 
 
 @converts("Tile")
@@ -211,11 +223,13 @@ def _count(start: Dim, stop: Dim, step: int) -> Dim:
     return call("max", (span + abs(step) - 1) // abs(step), 0)
 
 
-def _position(index: Dim, size: Dim, lowest: int, highest: Dim) -> Dim:
+def _position(site: Site, index: Dim, size: Dim, lowest: int, highest: Dim) -> Dim:
     """A slice's bound, counted from the front and clamped."""
     if isinstance(index, Symbolic):
         if not is_nonnegative(index):
-            raise Inexpressible(SYMBOLIC)
+            site.require(site.run.is_native, SYMBOLIC)
+            is_negative = call("min", call("max", -index, 0), 1)
+            index = call("max", index + is_negative * size, lowest)
     elif isinstance(size, Symbolic) and abs(index) >= _ENDLESS:
         return highest if index > 0 else call("min", lowest, highest)
     elif index < 0:
@@ -265,8 +279,8 @@ def _slice(site: Site) -> Tensor:
                 step > 0 or isinstance(end, Symbolic) or end < _ENDLESS,
                 "runtimes disagree with the standard on its end",
             )
-            first = _position(start, size, 0, last)
-            stop = _position(end, size, 0 if step > 0 else -1, last)
+            first = _position(site, start, size, 0, last)
+            stop = _position(site, end, size, 0 if step > 0 else -1, last)
             ranges[axis] = (first, _count(first, stop, step), step)
             if isinstance(size, Symbolic) and step == 1 and not symbols_in((start, end)):
                 is_first, is_last = start == 0 and 0 < end < _ENDLESS, start < 0 and end >= _ENDLESS
@@ -282,13 +296,13 @@ def _slice(site: Site) -> Tensor:
 def _split(site: Site) -> Sequence[Tensor]:
     (axis,) = site.axes([site.attrs.get("axis", 0)])
     total, count = site.x.shape[axis], len(site.proto.output)
-    if isinstance(total, Symbolic):
-        raise Inexpressible(SYMBOLIC)
-    sizes = site.numbers(1, "split")
+    site.require(site.run.is_native or not isinstance(total, Symbolic), SYMBOLIC)
+    sizes = site.sizes(1, "split") if site.run.is_native else site.numbers(1, "split")
     if not sizes:
-        each = ceil_div(total, count)
+        each = (total + count - 1) // count
         sizes = (*[each] * (count - 1), total - each * (count - 1))
-    if len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
+    is_negative = any(is_nonnegative(-size - 1) for size in sizes)
+    if len(sizes) != count or conflict(sum(sizes), total) or is_negative:
         raise Error(f"axis {axis} of {site.x.type} does not split into {count} of {list(sizes)}")
     starts = itertools.accumulate(sizes, initial=0)
     return [_sliced(site, {axis: (at, size, 1)}) for at, size in zip(starts, sizes, strict=False)]
@@ -309,23 +323,51 @@ def _gather_nd(site: Site) -> Tensor:
     return site.add("GatherND", *site.operands)
 
 
+def _reflected(site: Site, x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
+    """x between mirror images of its ends, which unlike a Gather leaves its rows contiguous."""
+
+    def along(value: Dim, others: Sequence[Dim]) -> tuple[Dim, ...]:
+        return (*others[:axis], value, *others[axis + 1 :])
+
+    def mirrored(start: Dim, count: Dim) -> list[Tensor]:
+        starts, steps = along(start, [0] * x.ndim), along(-1, [1] * x.ndim)
+        sizes = along(count, x.shape)
+        return [site.add("Slice", x, starts=starts, sizes=sizes, steps=steps)] if count else []
+
+    if not (before or after):
+        return x
+    if not symbols_in((x.shape[axis], before, after)):
+        none = [0] * x.ndim
+        return site.add(
+            "Pad", x, before=along(before, none), after=along(after, none), mode="reflect"
+        )
+    parts = [*mirrored(before, before), x, *mirrored(x.shape[axis] - 2, after)]
+    return site.add("Concat", *parts, axis=axis)
+
+
 @converts("Pad")
 def _pad(site: Site) -> Tensor:
     x, mode = site.x, site.attrs.get("mode", "constant")
-    pads, given = site.numbers(1, "pads") or (), site.numbers(3)
+    pads = (site.sizes if site.run.is_native else site.numbers)(1, "pads") or ()
+    given = site.numbers(3)
     axes = site.axes(range(x.ndim) if given is None else given)
     if len(pads) != 2 * len(axes):
         raise Error(f"the pads {list(pads)} need two entries for each of {len(axes)} axes")
     if not any(pads):
         return x
     site.require(
-        mode in PAD_MODES and (mode == "constant" or (min(pads) >= 0 and 0 not in x.shape)),
+        mode in PAD_MODES
+        and (mode == "constant" or (all(map(is_nonnegative, pads)) and 0 not in x.shape)),
         "it wraps, or crops as it reflects or repeats",
     )
     before, after = (
         tuple(dict(zip(axes, side, strict=True)).get(axis, 0) for axis in range(x.ndim))
         for side in (pads[: len(axes)], pads[len(axes) :])
     )
+    if mode == "reflect" and site.run.is_native and symbols_in((x.shape, pads)):
+        for axis, amounts in enumerate(zip(before, after, strict=True)):
+            x = _reflected(site, x, axis, *amounts)
+        return x
     value = site.number(2, "value") if mode == "constant" else None
     return site.add(
         "Pad", x, before=before, after=after, mode=mode, value=0 if value is None else value

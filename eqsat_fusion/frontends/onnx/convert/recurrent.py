@@ -1,13 +1,16 @@
-"""LSTM, as a loop over one cell of table ops."""
+"""LSTM and CumSum, as loops over one cell of table ops."""
 
 from collections.abc import Sequence
 
+from onnx import helper
+
 from eqsat_fusion import ops
-from eqsat_fusion.frontends.onnx.convert.registry import converts
-from eqsat_fusion.frontends.onnx.foreign import Lstm
+from eqsat_fusion.frontends.onnx.convert.registry import converts, converts_natively
+from eqsat_fusion.frontends.onnx.foreign import Lstm, Scan
 from eqsat_fusion.frontends.onnx.importer.opaque import add_foreign, foreign_for, output_types
-from eqsat_fusion.frontends.onnx.importer.scope import Site
+from eqsat_fusion.frontends.onnx.importer.scope import NOT_IN_TABLE, Site
 from eqsat_fusion.frontends.onnx.limits import ASSUMED_TRIPS
+from eqsat_fusion.frontends.onnx.protos import onnx_dtype
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic
 from eqsat_fusion.ir.evaluate import fold
@@ -80,3 +83,33 @@ def _lstm(site: Site) -> Sequence[Tensor | None]:
     bodies = [_cell(site.name, batch, parameters, side) for side in range(sides)]
     foreign = foreign_for(site, Lstm, body_trips=(trips,) * sides)
     return add_foreign(site, foreign, site.operands, types, bodies)
+
+
+@converts_natively("CumSum")
+def _cumulative_sum(site: Site) -> Tensor:
+    """A Scan adds in the order that runtimes do, and is linear in the length as no mask is."""
+    x = site.x
+    site.require(x.dtype not in HALVES and x.ndim and 0 not in x.shape, NOT_IN_TABLE)
+    (axis,) = site.axes([site.number(1)])
+    perm = (axis, *(other for other in range(x.ndim) if other != axis))
+    rows = site.add("Transpose", x, perm=perm) if axis else x
+    row = TensorType(rows.shape[1:], x.dtype)
+    cell = Graph(site.name)
+    before = cell.add_input("total", row)
+    after = cell.add("Add", [before, cell.add_input("x", row)], origins=(site.name,))
+    cell.output("next_total", after)
+    cell.output("y", before if site.attrs.get("exclusive") else after)
+    way = [int(bool(site.attrs.get("reverse")))]
+    directions = {"scan_input_directions": way, "scan_output_directions": way}
+    names = [site.tensor_name() + suffix for suffix in (":total", ":sums")]
+    proto = helper.make_node("Scan", ["total", "x"], names, num_scan_inputs=1, **directions)  # type: ignore[arg-type]
+    scan = Scan(proto, site.run.model.opsets)
+    scan.body_trips = (
+        ASSUMED_TRIPS if isinstance(x.shape[axis], Symbolic) else x.type.sizes[axis],
+    )
+    scan.stacked = [(onnx_dtype(x.dtype), [d if isinstance(d, int) else None for d in row.shape])]
+    zeros = site.add("Expand", site.scalar(0, x.dtype), shape=row.shape)
+    _, sums = add_foreign(site, scan, [zeros, rows], [row, rows.type], [cell])
+    assert sums is not None
+    back = tuple(map(perm.index, range(x.ndim)))
+    return site.add("Transpose", sums, perm=back) if axis else sums

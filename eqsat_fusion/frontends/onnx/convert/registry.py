@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from eqsat_fusion.frontends.onnx.importer.scope import Inexpressible, Site
+from eqsat_fusion.frontends.onnx.importer.scope import NOT_IN_TABLE, Inexpressible, Site
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import DTYPES
 
@@ -34,6 +34,23 @@ def converts(
             return converter(site)
 
         CONVERTERS.update(dict.fromkeys(ops, converter if any_type else on_regular_types))
+        return converter
+
+    return register
+
+
+def converts_natively(*ops: str) -> Callable[[Converter], Converter]:
+    """For ops that an export keeps whole, and native code computes in parts."""
+
+    def register(converter: Converter) -> Converter:
+        def if_native(site: Site) -> Tensor | Sequence[Tensor | None]:
+            types = [tensor.type for tensor in site.operands]
+            is_plain = all(each.is_regular and each.dtype in DTYPES for each in types)
+            is_folded = all(tensor.constant is not None for tensor in site.operands)
+            site.require(site.run.is_native and is_plain and not is_folded, NOT_IN_TABLE)
+            return converter(site)
+
+        CONVERTERS.update(dict.fromkeys(ops, if_native))
         return converter
 
     return register

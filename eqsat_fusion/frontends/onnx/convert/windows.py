@@ -1,5 +1,6 @@
-"""Convolutions, pooling and resizing."""
+"""Convolutions and pooling."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,16 +8,16 @@ import numpy as np
 
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.frontends.onnx.convert.registry import converts
-from eqsat_fusion.frontends.onnx.importer.scope import DISPUTED, SYMBOLIC, Inexpressible, Site
-from eqsat_fusion.ir.dims import Dim, Symbolic
-from eqsat_fusion.ir.ops.moves import RESIZE_CHOICES
+from eqsat_fusion.frontends.onnx.importer.scope import DISPUTED, SYMBOLIC, Site
+from eqsat_fusion.ir.dims import Symbolic, symbols
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOATS
+from eqsat_fusion.ir.types import FLOATS, widened
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
+def geometry(site: Site, kernel: Sequence[Any], may_vary: bool = False) -> dict[str, Any]:
+    """The window's attributes. If they `may_vary`, its pads can be symbolic: see `_padded`."""
     count, auto_pad = len(kernel), site.attrs.get("auto_pad") or "NOTSET"
     site.require(
         Symbolic not in map(type, kernel) and 0 not in site.x.shape[1:],
@@ -42,12 +43,14 @@ def geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
             site.x.shape[2:], kernel, strides, dilations, strict=True
         ):
             if isinstance(size, Symbolic):
-                site.require(stride == 1, SYMBOLIC)
-                size = 1
-            totals.append((width - 1) * dilation - (size - 1) % stride)
+                site.require(stride == 1 or may_vary, SYMBOLIC)
+                # Its least, for a size that is not known.
+                site.require((width - 1) * dilation >= stride - 1, DISPUTED)
+            totals.append((width - 1) * dilation - (size - 1 - (size - 1) // stride * stride))
         # Runtimes disagree with the standard on dilated pools and on strides wider than the window.
         site.require(
-            min(totals) >= 0 and (site.op.endswith(("Conv", "ConvInteger")) or max(dilations) == 1),
+            all(isinstance(total, Symbolic) or total >= 0 for total in totals)
+            and (site.op.endswith(("Conv", "ConvInteger")) or max(dilations) == 1),
             DISPUTED,
         )
         small = tuple(total // 2 for total in totals)
@@ -61,10 +64,20 @@ def geometry(site: Site, kernel: Sequence[Any]) -> dict[str, Any]:
     return {"strides": strides, "dilations": dilations, "before": before, "after": after}
 
 
+def _padded(site: Site, op: str, x: Tensor, *weights: Tensor, **attrs: Any) -> Tensor:
+    """A window's own pads are numbers, so symbolic ones become a Pad before it."""
+    if symbols((attrs["before"], attrs["after"])):
+        lowest = -math.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min
+        pads = {side: (0, 0, *attrs[side]) for side in ("before", "after")}
+        x = site.add("Pad", x, value=lowest if op == "MaxPool" else 0, **pads)
+        attrs |= dict.fromkeys(pads, (0,) * (x.ndim - 2))
+    return site.add(op, x, *weights, **attrs)
+
+
 @converts("Conv")
 def _conv(site: Site) -> Tensor:
-    window = geometry(site, site.operands[1].shape[2:])
-    return site.add("Conv", *site.operands, groups=site.attrs.get("group", 1), **window)
+    window = geometry(site, site.operands[1].shape[2:], site.run.is_native)
+    return _padded(site, "Conv", *site.operands, groups=site.attrs.get("group", 1), **window)
 
 
 @converts("ConvTranspose")
@@ -85,7 +98,10 @@ def _ceiling_pads(site: Site, kernel: Sequence[int], window: dict[str, Any]) -> 
     for axis, size in enumerate(site.x.shape[2:]):
         stride, dilation, before, after = (values[axis] for values in window.values())
         if isinstance(size, Symbolic):
-            raise Inexpressible(SYMBOLIC)
+            site.require(site.run.is_native and not symbols((before, after)), SYMBOLIC)
+            # The most that any size needs, short of a window that starts in the padding.
+            pads.append(max(after, min(after + stride - 1, (kernel[axis] - 1) * dilation)))
+            continue
         span = size + before + after - (kernel[axis] - 1) * dilation - 1
         extra = -span % stride
         starts_in_padding = span + extra >= size + before
@@ -101,7 +117,7 @@ def _pool(site: Site) -> Tensor:
 def pooled(site: Site, op: str, x: Tensor) -> Tensor:
     kernel = site.attrs["kernel_shape"]
     site.require(site.only_first_output_is_used(), "its indices are read")
-    attrs = geometry(site, kernel)
+    attrs = geometry(site, kernel, site.run.is_native)
     counts_pads = bool(site.attrs.get("count_include_pad"))
     if site.attrs.get("ceil_mode"):
         after = _ceiling_pads(site, kernel, attrs)
@@ -112,73 +128,23 @@ def pooled(site: Site, op: str, x: Tensor) -> Tensor:
         attrs["after"] = after
     site.require(
         all(
-            max(pads) < width
+            symbols(tuple(pads)) or max(pads) < width
             for width, *pads in zip(kernel, attrs["before"], attrs["after"], strict=True)
         ),
         "a window lies wholly in the padding",
     )
-    if op == "AveragePool":
-        attrs["count_include_pad"] = counts_pads
-    return site.add(op, x, kernel=kernel, **attrs)
 
+    def pool(image: Tensor, **more: bool) -> Tensor:
+        return _padded(site, op, image, kernel=kernel, **attrs, **more)
 
-def _scaled(size: Dim, scale: float) -> Dim:
-    if not 0 < scale < float("inf"):
-        raise Error(f"the scale {scale} must be above zero")
-    if not isinstance(size, Symbolic):
-        return int(np.float32(size) * np.float32(scale))
-    if not scale.is_integer():
-        raise Inexpressible(SYMBOLIC)
-    return size * int(scale)
-
-
-@converts("Resize", "Upsample")
-def _resize(site: Site) -> Tensor:
-    x, given, is_old = site.x, site.attrs, site.opset < 11
-    attrs = {
-        "mode": given.get("mode", "nearest"),
-        "coordinates": given.get("coordinate_transformation_mode", "half_pixel"),
-        "rounding": given.get("nearest_mode", "round_prefer_floor"),
-    }
-    if is_old:
-        attrs |= {"coordinates": "asymmetric", "rounding": "floor"}
-    site.require(
-        all(attrs[key] in choices for key, choices in RESIZE_CHOICES.items()),
-        "the op table lacks its mode or coordinates",
-    )
-    site.require(
-        not given.get("antialias") and not given.get("exclude_outside"),
-        "it antialiases, or excludes the outside",
-    )
-    site.require(
-        given.get("keep_aspect_ratio_policy", "stretch") == "stretch", "it keeps the aspect ratio"
-    )
-    site.require(
-        0 not in x.shape and (attrs["mode"] == "nearest" or x.dtype in FLOATS),
-        "it interpolates integers, or its input is empty",
-    )
-    axes = site.axes(given.get("axes", range(x.ndim)))
-    sizes, scales = list(x.shape), [1.0] * x.ndim
-    factors, targets = site.numbers(1 if is_old else 2, "scales"), site.sizes(3)
-    if len(factors or targets or ()) != len(axes):
-        raise Error(f"it needs scales or sizes, one for each of {len(axes)} axes")
-    for position, axis in enumerate(axes):
-        size = x.shape[axis]
-        if factors:
-            scales[axis] = factors[position]
-            sizes[axis] = _scaled(size, scales[axis])
-            # Where the scaled size is no whole number, runtimes disagree on the corners.
-            is_whole = isinstance(size, Symbolic) or sizes[axis] == size * scales[axis]
-            site.require(
-                is_whole or (attrs["coordinates"] != "align_corners" and sizes[axis] != size),
-                DISPUTED,
-            )
-        elif targets and targets[position] != size:
-            site.require(Symbolic not in (type(size), type(targets[position])), SYMBOLIC)
-            sizes[axis] = targets[position]
-            scales[axis] = float(np.float32(targets[position]) / np.float32(size))  # type: ignore[arg-type]
-    site.require(
-        0 not in sizes and (not is_old or min(scales, default=1) >= 1),
-        "its result is empty, or it shrinks before opset 11",
-    )
-    return site.add("Resize", x, sizes=tuple(sizes), scales=tuple(scales), **attrs)
+    if op != "AveragePool":
+        return pool(x)
+    if counts_pads or not (site.run.is_native and symbols(x.shape[2:])):
+        return pool(x, count_include_pad=counts_pads)
+    if not any((*attrs["before"], *attrs["after"])):
+        return pool(x, count_include_pad=True)
+    # The mean of ones is the share of each window that lies inside.
+    wide = site.cast(x, widened(x.dtype))
+    ones = site.add("Expand", site.scalar(1, wide.dtype), shape=(1, 1, *x.shape[2:]))
+    means = (pool(each, count_include_pad=True) for each in (wide, ones))
+    return site.cast(site.add("Div", *means), x.dtype)

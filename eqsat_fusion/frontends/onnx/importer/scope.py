@@ -20,13 +20,14 @@ from eqsat_fusion.frontends.onnx.importer.folding import (
     is_unwieldy,
     on_sizes,
 )
+from eqsat_fusion.frontends.onnx.importer.ratios import as_ratios, on_ratios
 from eqsat_fusion.frontends.onnx.protos import attributes
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbol, symbols
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import INT64, TensorType
+from eqsat_fusion.ir.types import FLOATS, INT64, Attrs, TensorType
 
 # The usual reasons for which a node stays opaque.
 NOT_IN_TABLE = "it is not in the op table"
@@ -54,6 +55,7 @@ class Import:
     folder: Folder = field(default_factory=Folder)
     folded: dict[Hashable, Constant] = field(default_factory=dict)
     symbolic_values: dict[Tensor, np.ndarray] = field(default_factory=dict)
+    ratios: dict[Tensor, np.ndarray] = field(default_factory=dict)  # the same, of floats
     container_types: dict[Tensor, TypeProto] = field(default_factory=dict)
     nodes_read: int = 0
     _counter: itertools.count[int] = field(default_factory=itertools.count)
@@ -92,6 +94,13 @@ class Scope:
         if name not in self.tensors:
             raise Error(f"nothing defines {name!r}: it is no input, initializer or node's output")
         return self.tensors[name]
+
+
+def _only_element(x: Tensor) -> Tensor | None:
+    """The constant of one element that x is, or is an Expand of."""
+    if x.producer is not None and x.producer.op == "Expand" and x.producer.foreign is None:
+        x = x.producer.inputs[0]
+    return x if x.constant is not None and x.type.size == 1 else None
 
 
 class Site:
@@ -190,6 +199,9 @@ class Site:
             if folded is not None:
                 return self.constant(folded)
         append = functools.partial(self._append, op, inputs, complete)
+        for follow in (self._uniform, self._in_floats) if self.run.is_native else ():
+            if (followed := follow(op, complete, inputs, result)) is not None:
+                return followed
         if any(tensor in self.run.symbolic_values for tensor in inputs):
             arrays = [array for array in map(self.values, inputs) if array is not None]
             if len(arrays) == len(inputs) and not symbols(tuple(complete.values())):
@@ -198,12 +210,57 @@ class Site:
                     return self.known(values, result.dtype, append)
         return append()
 
+    def ratios(self, tensor: Tensor) -> np.ndarray | None:
+        """A short tensor's numbers and sizes as ratios, if they are known."""
+        values = None if tensor in self.run.ratios else self.values(tensor)
+        return self.run.ratios.get(tensor) if values is None else as_ratios(values)
+
+    def _uniform(
+        self, op: str, attrs: Attrs, inputs: Sequence[Tensor], result: TensorType
+    ) -> Tensor | None:
+        """The op's result as one number expanded, if its operands are that: a mask of ones."""
+        spec, numbers = OPS[op], [x for x in map(_only_element, inputs) if x is not None]
+        is_pointwise = spec.kind is Kind.ELEMENTWISE and not spec.is_quantised
+        if len(numbers) < len(inputs) or not (is_pointwise or spec.kind is Kind.VIEW):
+            return None
+        if all(x.constant is not None for x in inputs):
+            return None
+        scalars = [self.reshaped(x, ()) for x in numbers]
+        value = self.add(op, *scalars, **attrs) if is_pointwise else scalars[0]
+        return self.add("Expand", value, shape=result.shape)
+
+    def _in_floats(
+        self, op: str, attrs: Attrs, inputs: Sequence[Tensor], result: TensorType
+    ) -> Tensor | None:
+        """The op's result, if it computes with sizes in floating point."""
+        is_entering = op == "Cast" and inputs[0] in self.run.symbolic_values
+        if not (is_entering and result.dtype in FLOATS) and self.run.ratios.keys().isdisjoint(
+            inputs
+        ):
+            return None
+        arrays = [array for array in map(self.ratios, inputs) if array is not None]
+        values = on_ratios(op, attrs, arrays, result) if len(arrays) == len(inputs) else None
+        if values is None:
+            return None
+        append = functools.partial(self._append, op, inputs, attrs)
+        if result.dtype not in FLOATS:
+            return self.known(values, result.dtype, append)
+        tensor = append()
+        self.run.ratios[tensor] = values
+        return tensor
+
     def _append(self, op: str, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
         names = {"name": self.node_name(), "output": self.tensor_name()}
         tensor = self.scope.graph.add(op, inputs, attrs, origins=(self.name,), **names)
         tensor.producer.source = self.proto
         self.made.append(tensor)
         return tensor
+
+    def scalar(self, value: Dim | float, dtype: np.dtype = INT64) -> Tensor:
+        """A number or, in a native import, a symbolic size."""
+        if not isinstance(value, Symbolic):
+            return self.constant(np.array(value, dtype))
+        return self.cast(self.reshaped(self.iota(1, value), ()), dtype)
 
     def iota(self, size: Dim, start: Dim = 0, step: int = 1, dtype: np.dtype = INT64) -> Tensor:
         """start + i · step for each i below `size`. Only for a native import."""
