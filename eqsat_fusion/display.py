@@ -1,13 +1,17 @@
 """The hook by which objects of any layer draw themselves in a notebook."""
 
 import functools
+import importlib
 from typing import Any
 
 
 @functools.singledispatch
 def view_of(subject: object, *options: Any) -> Any:
     """`explore` stands above what it draws, and registers a view here for each type."""
-    raise NotImplementedError(f"a {type(subject).__name__} has no view")
+    importlib.import_module("eqsat_fusion.explore")  # the package imports its parts on first use
+    if (view := view_of.dispatch(type(subject))) is view_of.dispatch(object):
+        raise NotImplementedError(f"a {type(subject).__name__} has no view")
+    return view(subject, *options)
 
 
 class Drawable:

@@ -22,9 +22,9 @@ from eqsat_fusion.extract import write_gym
 from eqsat_fusion.files import PathLike, require_unread
 from eqsat_fusion.fusion.run import Executor
 from eqsat_fusion.fusion.target import Target, Unschedulable
-from eqsat_fusion.ir.evaluate import bind_sizes, ordered_inputs
+from eqsat_fusion.ir.arguments import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.graph import Graph
-from eqsat_fusion.targets.cpu import compile_plan
+from eqsat_fusion.targets.cpu import NativeProgram, checked_threads, compile_plan
 from eqsat_fusion.targets.cpu.prices import Processor
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.program import Program
@@ -117,9 +117,12 @@ class Result(Outcome, Drawable):
         log.info("writing %s", path)
         explore.write_report(self, path, around)
 
-    def compile(self, threads: int | None = None) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        """The same plan as native code."""
-        return compile_plan(self.plan, threads, self.saturated.settings.math)
+    def compile(self, threads: int | None = None) -> NativeProgram:
+        """Native code, which takes any size of each unbound dimension."""
+        threads = checked_threads(threads)
+        program = compile_plan(self.native_plan, threads, self.saturated.settings.math)
+        program.sources = self._sources
+        return program
 
     @no_full_collections()
     def _runtime_graph(self, opset: Opset, dialect: str) -> Graph:

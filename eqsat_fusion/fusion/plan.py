@@ -70,7 +70,7 @@ class Kernel:
     @property
     def macs(self) -> int:
         """The multiply-adds of its matrix products and convolutions."""
-        return _macs(self.graph) if self.graph else 0
+        return macs_in(self.graph) if self.graph else 0
 
     @property
     def trips(self) -> tuple[int, ...]:
@@ -91,7 +91,7 @@ class Kernel:
 
 
 @functools.lru_cache(1)  # a cost function asks again for each schedule of a kernel
-def _macs(graph: Graph) -> int:
+def macs_in(graph: Graph) -> int:
     nodes = (node for node in primitives(graph).nodes if node.spec.kind is Kind.CONTRACTION)
     return sum(nominal(product(n.output.shape) * n.taps, graph.nominal_sizes) for n in nodes)
 

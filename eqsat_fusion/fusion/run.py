@@ -11,8 +11,9 @@ import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.plan import Kernel, Plan, Role
+from eqsat_fusion.ir.arguments import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.dims import substitute
-from eqsat_fusion.ir.evaluate import bind_sizes, evaluate_in_order, evaluate_node, ordered_inputs
+from eqsat_fusion.ir.evaluate import evaluate_in_order, evaluate_node
 from eqsat_fusion.ir.types import TensorType
 
 Calls = list[tuple[Callable[..., Any], list[Any]]]  # functions with their arguments

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.arguments import bind_sizes, ordered_inputs
 from eqsat_fusion.ir.constants import Constant, Recipe, absence_of
-from eqsat_fusion.ir.dims import Symbolic, substitute, symbols
+from eqsat_fusion.ir.dims import substitute, symbols
 from eqsat_fusion.ir.graph import Graph, Node, RunBody
 from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.ir.passes.primitives import add_primitives
@@ -46,14 +47,6 @@ def keeps_packed(op: str, inputs: Sequence[Constant]) -> bool:
 
 def value_of(tensor: Tensor, values: Mapping[Tensor, Any]) -> Any:
     return values[tensor] if tensor.constant is None else tensor.constant.value()
-
-
-def bind_sizes(tensor_type: TensorType, value: Any, sizes: dict[str, int]) -> None:
-    """Note the size of each symbol that names an axis of `value`."""
-    if isinstance(value, np.ndarray) and not tensor_type.is_static:
-        for dim, size in zip(tensor_type.known_shape or (), value.shape, strict=False):
-            if isinstance(dim, Symbolic) and dim.name is not None:
-                sizes[dim.name] = size
 
 
 def _typed(tensor: Tensor, value: Any) -> Any:
@@ -118,37 +111,6 @@ def evaluate_in_order(
             if last_reader[tensor] is node and tensor not in kept:
                 values.pop(tensor, None)
     return [value_of(tensor, values) for _, tensor in graph.outputs]
-
-
-def ordered_inputs(
-    types: Mapping[str, TensorType], defaults: Mapping[str, Constant], given: Mapping[str, Any]
-) -> list[Any]:
-    """A caller's inputs in the order of `types`, checked against them, with defaults filled in."""
-    if not isinstance(given, Mapping):
-        raise Error(f"inputs must be a dict of arrays with the keys {list(types)}")
-    for name in given:
-        if name not in types:
-            raise Error(f"there is no input {name!r}; the inputs are {list(types)}")
-    values = []
-    sizes: dict[str, int] = {}
-    for name, expected in types.items():
-        if name not in given and name not in defaults:
-            raise Error(f"the input {name!r} is missing; give it as {expected}")
-        value = given[name] if name in given else defaults[name].value()
-        if expected.is_regular:
-            try:
-                value = np.asarray(value)
-            except (ValueError, TypeError, RuntimeError):
-                raise Error(f"the input {name!r} is no array; give it as {expected}") from None
-            earlier = dict(sizes)
-            bind_sizes(expected, value, sizes)
-            shape = substitute(expected.shape, sizes | earlier)
-            if value.dtype != expected.dtype or value.shape != shape:
-                actual = TensorType(value.shape, value.dtype)
-                wanted = TensorType(substitute(expected.shape, earlier), expected.dtype)
-                raise Error(f"the input {name!r} is {actual}; give it as {wanted}")
-        values.append(value)
-    return values
 
 
 def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Any]:

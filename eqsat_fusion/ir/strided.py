@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from eqsat_fusion.ir.dims import Symbolic
+
 Box: TypeAlias = tuple[tuple[int, int], ...]  # a half-open range for each axis
 
 
@@ -36,6 +38,9 @@ def reshape_groups(
     before: Sequence[int], after: Sequence[int]
 ) -> Iterator[tuple[list[int], list[int]]]:
     """The smallest runs of axes with equal products on both sides. Axes of size 1 are left out."""
+    if Symbolic in map(type, (*before, *after)):
+        yield from _symbolic_groups(before, after)
+        return
     old = [axis for axis, size in reversed(list(enumerate(before))) if size != 1]
     new = [axis for axis, size in reversed(list(enumerate(after))) if size != 1]
     while old:
@@ -46,6 +51,21 @@ def reshape_groups(
             else:
                 right.append(new.pop())
         yield left, right
+
+
+def _symbolic_groups(
+    before: Sequence[int], after: Sequence[int]
+) -> Iterator[tuple[list[int], list[int]]]:
+    """A run ends where all that lies before it, or all that follows, is known to be equal."""
+    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
+    first = other = 0
+    for i, j in itertools.product(range(1, len(old)), range(1, len(new))):
+        sides = (before[: old[i]], after[: new[j]]), (before[old[i] :], after[new[j] :])
+        if i > first and j > other and any(math.prod(a) == math.prod(b) for a, b in sides):
+            yield old[first:i], new[other:j]
+            first, other = i, j
+    if old and new:
+        yield old[first:], new[other:]
 
 
 class Strided(NamedTuple):
@@ -89,6 +109,12 @@ class Strided(NamedTuple):
             self.offset + sum(step for step in steps if step < 0),
             self.offset + sum(step for step in steps if step > 0),
         )
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the last, where no stride is negative."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return sum(((size - 1) * stride for size, stride in steps), 1)
 
     def of(self, storage: np.ndarray) -> np.ndarray:
         """This view of a contiguous array. numpy refuses one that leaves it."""

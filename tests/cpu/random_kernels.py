@@ -11,7 +11,7 @@ SIZES = (1, 2, 3, 5, 8, 12, 16, 17, 24, 35, 48)
 MOST_ELEMENTS = 200_000
 
 
-class _Maker:
+class Maker:
     def __init__(self, seed):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.graph, self.pick = ef.Graph(), self.random.choice
@@ -108,7 +108,7 @@ class _Maker:
 
 
 def random_kernel(seed):
-    maker = _Maker(seed)
+    maker = Maker(seed)
     shape = [maker.pick(SIZES) for _ in range(maker.pick([1, 2, 3, 3]))]
     shape = [maker.pick([1, 1, 2]), *shape] if len(shape) > 1 or seed % 2 else shape
     maker.values.append(maker.graph.input("x", shape))

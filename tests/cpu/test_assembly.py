@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.targets.cpu import compile_plan
+from eqsat_fusion.targets.cpu.driver.routines import compile_image
 from eqsat_fusion.targets.host import Core
 from tests.cpu.plans import one_kernel, run_as_one_kernel, weights
 
@@ -33,12 +33,14 @@ def inner_loop(monkeypatch, tmp_path):
         path, target = tmp_path / "product.s", hl.Target(f"x86-64-linux-no_runtime-{features}")
         blocks = []
 
-        def write_assembly(func, arguments, _):
+        def write_assembly(func, arguments, *_):
             func.compile_to_assembly(str(path), arguments, "product", target)
             blocks.extend(re.split(r"^\.LBB|^\tj\w+", path.read_text(), flags=re.M))
+            return b""
 
-        monkeypatch.setattr(hl.Func, "compile_to_callable", write_assembly)
-        compile_plan(one_kernel(graph), threads)
+        monkeypatch.setenv("EQSAT_FUSION_CACHE", "")
+        monkeypatch.setattr("eqsat_fusion.targets.cpu.codegen.kernels.object_code", write_assembly)
+        compile_image(one_kernel(graph), threads, is_exact=False)
         return max(blocks, key=lambda block: block.count(instruction))
 
     return compiled

@@ -11,7 +11,7 @@ import pytest
 import eqsat_fusion as ef
 from eqsat_fusion.cli import main
 from eqsat_fusion.targets.cpu import compile_plan
-from eqsat_fusion.targets.cpu.runtime import linking
+from eqsat_fusion.targets.cpu.driver import compiler
 from tests.checks import parsed
 from tests.cpu.plans import weights
 from tests.onnx_io.test_traps import TRAPS
@@ -122,9 +122,9 @@ def test_opaque_ops_are_listed():
 
 
 def test_more_layers_take_no_more_compiling_and_no_more_scratch(monkeypatch):
-    compiled, original = [], linking.compile_kernel
+    compiled, original = [], compiler.compile_kernel
     monkeypatch.setattr(
-        linking, "compile_kernel", lambda *a, **k: compiled.append(a) or original(*a, **k)
+        compiler, "compile_kernel", lambda *a, **k: compiled.append(a) or original(*a, **k)
     )
 
     def needs(layers):
@@ -175,6 +175,6 @@ def test_the_command_fails_on_wrong_values(monkeypatch):
     monkeypatch.setattr("eqsat_fusion.cli.run.TIMING_SECONDS", 0)
     monkeypatch.setattr(
         "eqsat_fusion.targets.cpu.schedule.packing.Packing.packed",
-        lambda self, _: np.ones(self.shape),
+        lambda self, _: np.ones(self.shape, "f"),
     )
     assert main(["run", "matmul_relu"]) == 1

@@ -11,7 +11,6 @@ from eqsat_fusion.ir.evaluate import evaluate
 from eqsat_fusion.ir.types import HALVES, NARROW, bits
 from eqsat_fusion.targets.cpu import compile_plan
 from eqsat_fusion.targets.cpu.rewrite.winograd import suits_winograd
-from eqsat_fusion.targets.cpu.runtime import linking
 from eqsat_fusion.targets.host import Core
 from tests.cpu.plans import one_kernel, run_as_one_kernel, weights
 
@@ -164,13 +163,11 @@ def dequantised_transposed(x):
         ("float16", lambda x: x @ weights(256, 96), 16),
     ],
 )
-def test_weights_keep_their_width_in_memory(dtype, build, width, rows, monkeypatch):
-    allocate, held = linking.allocate_apart, []
-    monkeypatch.setattr(linking, "allocate_apart", lambda all: held.extend(all) or allocate(all))
+def test_weights_keep_their_width_in_memory(dtype, build, width, rows):
     graph = ef.Graph()
     graph.output("y", build(graph.input("x", (rows, 256), dtype)))
     program = compile_plan(one_kernel(graph), 1)
-    assert sum(storage.bytes for storage in held) < 1.25 * 256 * 96 * width / 8
+    assert program._image.weights.size < 1.25 * 256 * 96 * width / 8
     assert program.scratch_bytes <= 4 * rows * 256
     inputs = {"x": levels("uint4", rows, 256).astype(dtype)}
     np.testing.assert_allclose(program(inputs)["y"], evaluate(graph, inputs)["y"], 1e-3, 1e-3)

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call, conflict, nominal, product, symbols
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, Sizes, aligned, define
@@ -119,9 +117,14 @@ define(
 
 
 def _expand_strides(attrs: Attrs, view: Strided) -> Strided:
-    shape = np.broadcast_shapes(view.shape, attrs["shape"])
-    kept = [0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True)]
-    return Strided(shape, (*[0] * (len(shape) - len(kept)), *kept), view.offset)
+    shape: Any = broadcast_shapes(view.shape, attrs["shape"])
+    added = len(shape) - len(view.shape)
+    # A symbolic size may turn out as 1, or as the result's.
+    kept: list[Any] = [
+        0 if size == 1 else step if size == length else step * call("min", size - 1, 1)
+        for size, step, length in zip(view.shape, view.strides, shape[added:], strict=True)
+    ]
+    return Strided(shape, (*[0] * added, *kept), view.offset)
 
 
 define(

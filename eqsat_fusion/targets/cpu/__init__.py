@@ -7,13 +7,15 @@ import os
 from typing import TYPE_CHECKING
 
 from eqsat_fusion.errors import Error, import_extra
-from eqsat_fusion.fusion.plan import Plan
+from eqsat_fusion.files import PathLike
+from eqsat_fusion.targets.cpu.runtime.file import read_image
+from eqsat_fusion.targets.cpu.runtime.program import NativeProgram
 
 if TYPE_CHECKING:
-    from eqsat_fusion.targets.cpu.runtime.program import NativeProgram
+    from eqsat_fusion.fusion.plan import Plan
 
-__all__ = ["compile_plan"]
-MOST_THREADS = 256  # in Halide's pool
+__all__ = ["NativeProgram", "compile_plan", "load"]
+MOST_THREADS = 256
 
 
 def checked_threads(threads: int | None) -> int:
@@ -33,6 +35,12 @@ def compile_plan(
 ) -> NativeProgram:
     threads = checked_threads(threads)
     import_extra("halide", "cpu")
-    from eqsat_fusion.targets.cpu.runtime.program import NativeProgram
+    from eqsat_fusion.targets.cpu.driver.routines import compile_image
 
-    return NativeProgram(plan, threads, is_exact=math == "exact")
+    return NativeProgram(compile_image(plan, threads, is_exact=math == "exact"), threads)
+
+
+def load(path: PathLike, threads: int | None = None) -> NativeProgram:
+    """A program that `save` has written. The file is machine code: load only one that you trust."""
+    threads = checked_threads(threads)
+    return NativeProgram(read_image(path), threads)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import halide as hl
 import numpy as np
 
+from eqsat_fusion.ir.dims import Dim
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
@@ -14,8 +15,10 @@ from eqsat_fusion.ir.types import INT64, bits
 from eqsat_fusion.kernel.description import WHOLE, AccessMap
 from eqsat_fusion.targets.cpu.codegen.functions import Math
 from eqsat_fusion.targets.cpu.codegen.quantising import gives_whole_levels, whole_level
+from eqsat_fusion.targets.cpu.codegen.sizes import Sizes
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
-from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
+from eqsat_fusion.targets.cpu.hints import is_fixed
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_counting
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
 from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
@@ -52,21 +55,17 @@ class TilePosition(NamedTuple):
         return [*self[:-1], *self.outer]
 
 
-def position(view: Strided, index: Index) -> Any:
-    steps = zip(index, view.shape, view.strides, strict=True)
-    terms = [at if step == 1 else at * step for at, size, step in steps if size > 1 and step]
-    return terms[0] if len(terms) == 1 and not view.offset else sum(terms, view.offset)
-
-
 class Sources:
     """What the stages of one pipeline can read."""
 
-    def __init__(self, layouts: Layouts, stored: Collection[Tensor]) -> None:
+    def __init__(self, layouts: Layouts, stored: Collection[Tensor], sizes: Sizes) -> None:
         self.layouts = layouts
+        self.sizes = sizes
         self.stored = stored
         self.buffers: dict[Argument, Any] = {}
         self.funcs: dict[Tensor, Any] = {}
         self.zero = hl.Param(hl.UInt(8))
+        self.threads = hl.Param(hl.Int(32))
 
     def buffer(self, argument: Argument) -> Any:
         if argument not in self.buffers:
@@ -75,15 +74,29 @@ class Sources:
         return self.buffers[argument]
 
     def load(self, argument: Argument, view: Strided, index: Index) -> Value:
-        buffer, at = self.buffer(argument), hl.i32(position(view, index))
+        buffer, at = self.buffer(argument), hl.i32(self.sizes.position(view, index))
+        place = at // NIBBLES_IN_A_WORD if argument.is_in_words else at
+        if self.sizes.clamps and argument.packing is None:
+            place = clamped(place, buffer.dim(0).extent())
         if not argument.is_in_words:
-            return Value.loaded(buffer[at], argument.dtype)
-        word, place = buffer[at // NIBBLES_IN_A_WORD], at % NIBBLES_IN_A_WORD
-        return Value.loaded(word >> hl.u32(4 * place), argument.base.dtype)
+            return Value.loaded(buffer[place], argument.dtype)
+        word = buffer[place] >> hl.u32(4 * (at % NIBBLES_IN_A_WORD))
+        return Value.loaded(word, argument.base.dtype)
 
     def arguments_of(self, tensor: Tensor, index: Index) -> list[Any]:
         """A stage's Func has the tensor's long axes, innermost first."""
         return [index[axis] for axis in reversed(self.layouts.order(tensor))] or [0]
+
+    def operand_indices(self, node: Node, index: Index, steps: Index = ()) -> list[list[Any]]:
+        """What the access maps give for an element, and for `steps` along the reduced axes."""
+
+        def coordinate(access: AccessMap, size: int) -> Any:
+            i = 0 if access.axis is None else index[access.axis]
+            at = access.index(i, 0 if access.reduced is None else steps[access.reduced])
+            return clamped(at, self.sizes(size)) if access.border == "edge" else at
+
+        operands = zip(node.description.maps, node.inputs, strict=True)
+        return [[*map(coordinate, maps, x.type.sizes)] for maps, x in operands]
 
 
 class Elements:
@@ -110,6 +123,9 @@ class Elements:
         value = self.sources.load(argument, layouts.view(tensor), index)
         return self.math.guarded(value, tensor.dtype)
 
+    def size(self, dim: Dim, dtype: np.dtype) -> Value:
+        return Value.of(dim, dtype) if is_fixed(dim) else Value(self.sources.sizes(dim), dtype)
+
     def _new(self, tensor: Tensor, index: Index) -> Value:
         base, sources = base_of(tensor), self.sources
         if base.constant is not None and base.type.size == 1:
@@ -117,7 +133,8 @@ class Elements:
         if base.producer is None or base in sources.stored:
             return self.load(tensor, index)
         if is_view(tensor):
-            return self.at(base, [position(view, index) for view in coordinates(tensor) or ()])
+            views = coordinates(tensor) or ()
+            return self.at(base, [sources.sizes.position(view, index) for view in views])
         if tensor in sources.funcs:
             arguments = [hl.i32(at) for at in sources.arguments_of(tensor, index)]
             value = Value.loaded(sources.funcs[tensor][arguments], tensor.dtype)
@@ -125,21 +142,28 @@ class Elements:
         node = tensor.producer
         if is_concat(node):
             value = self._concatenated(node, index)
+        elif is_counting(node):
+            step = self.at(node.inputs[0], [0] * node.inputs[0].ndim)
+            value = self.size(node.attrs["start"], step.dtype) + step * Value(
+                hl.i32(index[0]), step.dtype
+            )
         elif node.spec.kind is Kind.GATHER:
             value = self._gathered(node, index)
         elif gives_whole_levels(node):
             value = whole_level(
-                self.math, node, *map(self.at, node.inputs, operand_indices(node, index))
+                self.math,
+                node,
+                *map(self.at, node.inputs, self.sources.operand_indices(node, index)),
             )
         else:
-            operands = map(self.at, node.inputs, operand_indices(node, index))
+            operands = map(self.at, node.inputs, self.sources.operand_indices(node, index))
             value = self.math.rounded(node.description.body(self.math, *operands), tensor.dtype)
         return self.math.bind(value)
 
     def _concatenated(self, node: Node, index: Index) -> Value:
         axis, start, result = node.attrs["axis"], 0, None
         for part in node.inputs:
-            size = part.type.sizes[axis]
+            size = self.sources.sizes(part.shape[axis])
             inside = clamped(index[axis] - start, size)
             value = self.at(part, [*index[:axis], inside, *index[axis + 1 :]])
             if result is not None:
@@ -151,31 +175,19 @@ class Elements:
 
     def _gathered(self, node: Node, index: Index) -> Value:
         data, indices = node.inputs
-        source, chosen = operand_indices(node, index)
+        source, chosen = self.sources.operand_indices(node, index)
         for axis in indexed_axes(node):
             if WHOLE in node.regions[1]:  # the last axis holds an index for each indexed axis
                 chosen[-1] = axis
-            size = data.type.sizes[axis]
+            size = self.sources.sizes(data.shape[axis])
             at = hl.i32(self.math.cast(self.at(indices, chosen), INT64).expr)
             source[axis] = clamped(hl.select(at < 0, at + size, at), size)
         return self.at(data, source)
 
 
-def clamped(at: Any, size: int) -> Any:
-    return hl.clamp(hl.i32(at), 0, size - 1) if size > 1 else 0
+def clamped(at: Any, size: Any) -> Any:
+    return 0 if isinstance(size, int) and size == 1 else hl.clamp(hl.i32(at), 0, size - 1)
 
 
 def indexed_axes(gather: Node) -> list[int]:
     return [axis for axis, region in enumerate(gather.regions[0]) if region.axis is None]
-
-
-def operand_indices(node: Node, index: Index, steps: Index = ()) -> list[list[Any]]:
-    """What the access maps give for an element, and for `steps` along the reduced axes."""
-
-    def coordinate(access: AccessMap, size: int) -> Any:
-        i = 0 if access.axis is None else index[access.axis]
-        at = access.index(i, 0 if access.reduced is None else steps[access.reduced])
-        return clamped(at, size) if access.border == "edge" else at
-
-    operands = zip(node.description.maps, node.inputs, strict=True)
-    return [[*map(coordinate, maps, x.type.sizes)] for maps, x in operands]

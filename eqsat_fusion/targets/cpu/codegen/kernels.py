@@ -1,22 +1,25 @@
 """Compiles one kernel: a Halide pipeline for each stage that is stored."""
 
-import functools
 import math
-import os
-from collections.abc import Callable, Mapping, Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import halide as hl
-
 from eqsat_fusion.errors import Error
+from eqsat_fusion.ir.dims import Dim, symbols
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.codegen import cache
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, Sources
 from eqsat_fusion.targets.cpu.codegen.nests import StageFunc
+from eqsat_fusion.targets.cpu.codegen.objects import host_target, object_code
+from eqsat_fusion.targets.cpu.codegen.sizes import Sizes
+from eqsat_fusion.targets.cpu.hints import has_fixed_sizes, hint
 from eqsat_fusion.targets.cpu.rewrite.basics import in_basic_ops
 from eqsat_fusion.targets.cpu.rewrite.blocking import in_row_blocks
+from eqsat_fusion.targets.cpu.rewrite.broadcasts import with_explicit_broadcasts
 from eqsat_fusion.targets.cpu.rewrite.cropping import cropped
 from eqsat_fusion.targets.cpu.rewrite.dequantising import with_blocks_as_windows
 from eqsat_fusion.targets.cpu.rewrite.dots import in_dot_products
@@ -33,14 +36,30 @@ from eqsat_fusion.targets.host import host_core
 MOST_ELEMENTS = 2**31 - 1
 # In bytes. The allocator returns more to the system, so each iteration would fault its pages in.
 LARGEST_IN_A_LOOP = 1 << 15
-LLVM_OPTIONS = "HL_LLVM_ARGS"  # read once, when Halide first compiles
+REWRITES = (
+    in_basic_ops,
+    with_explicit_broadcasts,
+    narrowed,
+    cropped,
+    in_row_blocks,
+    with_views_last,
+)
+
+
+class Version(NamedTuple):
+    """`name(team, 0, threads, *sizes, *arguments, result)`, if nothing `assumed` is negative."""
+
+    name: str
+    code: bytes
+    sizes: tuple[Dim, ...]
+    arguments: tuple[Argument, ...]
+    assumed: tuple[Dim, ...]
 
 
 class Pipeline(NamedTuple):
-    """`function(0, *arguments, result)`. The result's buffer is `view` of its storage."""
+    """The first version that applies is run. The result's buffer is `view` of its storage."""
 
-    function: Callable[..., Any]
-    arguments: tuple[Argument, ...]
+    versions: tuple[Version, ...]
     result: Tensor
     view: Strided
     gathers: tuple[Node, ...]  # whose indices are to be checked first
@@ -54,21 +73,18 @@ class CompiledKernel(NamedTuple):
 def compile_kernel(
     graph: Graph, ports: Sequence[Port], wide: Unrounded, threads: int, is_exact: bool
 ) -> CompiledKernel:
-    core = host_core()
+    """The code runs on any number of threads, and is scheduled for `threads`."""
+    core, threads = host_core(), max(threads, 2)
     graph = in_single_precision(graph, is_exact, wide)
     graph = in_dot_products(with_blocks_as_windows(graph), core)
-    for rewrite in (in_basic_ops, narrowed, cropped, in_row_blocks, with_views_last):
+    for rewrite in REWRITES:
         graph = rewrite(graph)
     layouts = Layouts(graph, ports)
     nodes = layouts.graph.live_nodes()
-    tensors = [tensor for node in nodes for tensor in (*node.inputs, node.output)]
-    for tensor in tensors:
-        if tensor.type.size > MOST_ELEMENTS:
-            raise Error(f"{tensor.type} has over {MOST_ELEMENTS:,} elements; use a smaller batch")
-    target = _host_target()
-    reach = [(layouts.view(x).bounds()[1] + 1) * max(x.dtype.itemsize, 4) for x in tensors]
-    if max(reach, default=0) > MOST_ELEMENTS // 2:
-        target = target.with_feature(hl.TargetFeature.LargeBuffers)
+    target = host_target(_has_large_buffers(layouts))
+    description = repr((_as_text(layouts.graph), ports, core, threads, is_exact, str(target)))
+    # A user's op may depend on more than its definition shows.
+    may_cache = not any(node.spec.digest for node in nodes)
     stages = cut_into_stages(layouts)
     tiles = {stage: choose_tile(stage, layouts, core, threads, is_exact) for stage in stages}
     places = place_stages(stages, nodes, tiles, core)
@@ -77,44 +93,78 @@ def compile_kernel(
         return root(places[stage].host) if stage in places else stage
 
     stored: set[Tensor] = set()
+
+    def version(members: Sequence[Stage], is_careful: bool) -> tuple[Version, Strided]:
+        inlined = (node for member in members for node in member.inlined)
+        reads = [x.shape for node in inlined for x in (*node.inputs, node.output)]
+        sizes = Sizes(members[-1].result.shape, reads, is_careful)
+        sources = Sources(layouts, frozenset(stored), sizes)
+        nest = _nested(members, tiles, places, sources)
+        arguments = [sources.zero, sources.threads, *sizes.parameters.values()]
+        arguments += sources.buffers.values()
+        key = cache.digest(f"{description} {len(stored)} {is_careful}")
+        name = f"kernel_{key if may_cache else secrets.token_hex(16)}"
+
+        def make() -> bytes:
+            return object_code(nest.func, arguments, name, target)
+
+        code = cache.cached(key, make) if may_cache else make()
+        assumed = () if is_careful else tuple(sizes.assumed)
+        made = Version(name, code, tuple(sizes.parameters), tuple(sources.buffers), assumed)
+        return made, nest.view
+
     pipelines = []
     for stage in (stage for stage in stages if stage not in places):
         members = [member for member in stages if root(member) is stage]
-        sources = Sources(layouts, frozenset(stored))
-        pipelines.append(_pipeline(members, tiles, places, sources, threads, target))
+        fast, view = version(members, is_careful=False)
+        versions = (fast, version(members, is_careful=True)[0]) if fast.assumed else (fast,)
+        pipelines.append(Pipeline(versions, stage.result, view, _unchecked_gathers(members)))
         stored.add(stage.result)
     return CompiledKernel(layouts, tuple(pipelines))
 
 
-@functools.cache
-def _host_target() -> Any:
-    """Also starts LLVM without its SLP vectoriser, for which Halide has no switch but this.
-
-    That pass moves the addresses of a tile's rows into vectors, and can halve a product's speed.
-    """
-    given = os.environ.get(LLVM_OPTIONS)
-    os.environ.setdefault(LLVM_OPTIONS, "-vectorize-slp=false")
-    try:
-        hl.evaluate(hl.i32(0))
-    finally:
-        if given is None:
-            del os.environ[LLVM_OPTIONS]
-    return hl.get_jit_target_from_environment()
+def _has_large_buffers(layouts: Layouts) -> bool:
+    tensors = [x for node in layouts.graph.live_nodes() for x in (*node.inputs, node.output)]
+    if not has_fixed_sizes(layouts.graph) or symbols(tuple(map(layouts.view, tensors))):
+        return True
+    for tensor in tensors:
+        if tensor.type.size > MOST_ELEMENTS:
+            raise Error(f"{tensor.type} has over {MOST_ELEMENTS:,} elements; use a smaller batch")
+    reach = [(layouts.view(x).bounds()[1] + 1) * max(x.dtype.itemsize, 4) for x in tensors]
+    return max(reach, default=0) > MOST_ELEMENTS // 2
 
 
-def _pipeline(
+def _as_text(graph: Graph) -> str:
+    """All that code is made from. Of constants, only single numbers are built in."""
+    numbers = {x: number for number, x in enumerate(graph.inputs)}
+
+    def named(x: Tensor) -> Any:
+        is_number = x.constant is not None and x.type.size == 1
+        value = x.constant.value().tobytes() if x.constant and is_number else None
+        return numbers.setdefault(x, len(numbers)), str(x.type), value
+
+    nodes = [(n.op, n.attrs, *map(named, (*n.inputs, n.output))) for n in graph.live_nodes()]
+    return repr((nodes, [named(x) for _, x in graph.outputs]))
+
+
+def _unchecked_gathers(members: Sequence[Stage]) -> tuple[Node, ...]:
+    gathers = [node for stage in members for node in stage.inlined if node.spec.kind is Kind.GATHER]
+    # The tables that stand for a Resize or a Pad are in range.
+    return tuple(dict.fromkeys(n for n in gathers if base_of(n.inputs[1]).constant is None))
+
+
+def _nested(
     members: Sequence[Stage],
     tiles: Mapping[Stage, RegisterTile],
     places: Mapping[Stage, Placement],
     sources: Sources,
-    threads: int,
-    target: Any,
-) -> Pipeline:
+) -> StageFunc:
+    """The last member, with the others in its loops."""
     nests = {}
     for stage in members:
         place = places.get(stage)
         slides = place is not None and place.window is not None
-        nests[stage] = StageFunc(stage, tiles[stage], sources, 1 if place else threads, slides)
+        nests[stage] = StageFunc(stage, tiles[stage], sources, place is None, slides)
         sources.funcs[stage.result] = nests[stage].func
     root = nests[members[-1]]
     for stage in members[:-1]:
@@ -124,17 +174,11 @@ def _pipeline(
         if window is not None:
             nests[stage].func.store_at(nests[host].func, nests[host].loop(depth - 1))
             nests[stage].func.fold_storage(nests[stage].axes[window.axis], window.size)
-        pieces = math.prod(stage.result.type.sizes[axis] for axis in axes)
-        if stage.bytes > pieces * LARGEST_IN_A_LOOP:
+        pieces = hint(math.prod(stage.result.type.sizes[axis] for axis in axes))
+        if stage.bytes > pieces * LARGEST_IN_A_LOOP or not stage.result.type.is_static:
             root.allocate_once(nests[stage].func)
-    result, func = root.stage.result, root.func
-    view = root.view
-    for dimension, (size, stride) in enumerate(
-        zip(view.shape[::-1], view.strides[::-1], strict=True)
-    ):
-        func.output_buffer().dim(dimension).set_bounds(0, size).set_stride(stride)
-    function = func.compile_to_callable([sources.zero, *sources.buffers.values()], target)
-    gathers = [node for stage in members for node in stage.inlined if node.spec.kind is Kind.GATHER]
-    # The tables that stand for a Resize or a Pad are in range.
-    checked = (node for node in gathers if base_of(node.inputs[1]).constant is None)
-    return Pipeline(function, tuple(sources.buffers), result, view, tuple(dict.fromkeys(checked)))
+    axes_inside_out = zip(root.view.shape[::-1], root.view.strides[::-1], strict=True)
+    for dimension, (size, stride) in enumerate(axes_inside_out):
+        bounds = root.func.output_buffer().dim(dimension)
+        bounds.set_bounds(0, sources.sizes(size)).set_stride(sources.sizes(stride))
+    return root

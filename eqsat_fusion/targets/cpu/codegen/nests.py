@@ -4,6 +4,7 @@ The tile's loops are a reduction domain, not splits of the Func's variables. Tha
 tile overlap its neighbour while it still knows its number, by which it finds its packed weights.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import halide as hl
@@ -15,9 +16,10 @@ from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, TilePos
 from eqsat_fusion.targets.cpu.codegen.products import Product
 from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, Level, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
+from eqsat_fusion.targets.cpu.hints import elements
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
-from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, RegisterTile
+from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, AxisSplit, RegisterTile
 
 # A smaller share of a Concat, such as its padding, is written by one thread.
 SMALLEST_SHARED_PART = 1 / 8
@@ -25,9 +27,9 @@ SMALLEST_SHARED_PART = 1 / 8
 
 class StageFunc:
     def __init__(
-        self, stage: Stage, tile: RegisterTile, sources: Sources, threads: int, slides: bool
+        self, stage: Stage, tile: RegisterTile, sources: Sources, is_root: bool, slides: bool
     ) -> None:
-        self.stage, self.tile, self.sources, self.threads = stage, tile, sources, threads
+        self.stage, self.tile, self.sources, self.is_root = stage, tile, sources, is_root
         self.slides = slides
         result, anchor = stage.result, stage.anchor
         self.axes = {axis: hl.Var() for axis in reversed(sources.layouts.order(result))}
@@ -37,8 +39,8 @@ class StageFunc:
         self.view = Strided.dense([1])
         if order := sources.layouts.order(result):
             self.view = sources.layouts.view(result).transpose(order)
-        if order[1:] and self.view.strides[-2] > self.view.shape[-1]:
-            self.func.bound_storage(pure[0], self.view.strides[-2])
+        if order[1:] and self.view.strides[-2] != self.view.shape[-1]:
+            self.func.bound_storage(pure[0], sources.sizes(self.view.strides[-2]))
         self._task: Any = None  # the loop over threads
         self._updates = 0
         if anchor is not None and is_concat(anchor):
@@ -62,12 +64,19 @@ class StageFunc:
         else:
             member.hoist_storage(self.func, self._task)
 
+    def _fitted(self, cut: AxisSplit, part: Tensor) -> AxisSplit:
+        size = cut.size(part.type.sizes)
+        width = self.sources.sizes.lanes(size, cut.width)
+        return cut.within(size) if width == cut.width else cut._replace(width=width, runs=1)
+
     def _add_update(self, part: Tensor, start: int) -> None:
         """Write the elements of `part`: the whole result, or from `start` on a Concat's axis."""
-        tile, result, anchor = self.tile, self.stage.result, self.stage.anchor
-        sizes = part.type.sizes
-        columns, rows = (cut.within(cut.size(sizes)) for cut in (tile.columns, tile.rows))
-        panels, tiles = (cut.pieces(cut.size(sizes)) for cut in (columns, rows))
+        result, anchor, number = self.stage.result, self.stage.anchor, self.sources.sizes
+        columns, rows = (self._fitted(cut, part) for cut in (self.tile.columns, self.tile.rows))
+        tile = replace(self.tile, columns=columns, rows=rows)
+        sizes = [*map(number, part.shape)]
+        width, height = (number(cut.size(part.type.sizes)) for cut in (columns, rows))
+        panels, tiles = columns.pieces(width), rows.pieces(height)
         outer = {loop: self.axes[loop] for loop in tile.axes}
 
         def indices(point: TilePosition) -> tuple[list[Any], list[Any]]:
@@ -75,33 +84,33 @@ class StageFunc:
             along = dict(zip(outer, point.outer, strict=True))
             index = [along.get(axis, 0) for axis in range(result.ndim)]
             if columns.axis is not None:
-                first = columns.start(sizes[columns.axis], point.panel, point.vector, hl.min)
+                first = columns.start(width, point.panel, point.vector, hl.min)
                 index[columns.axis] = first + point.lane
-            row = rows.start(rows.size(sizes), point.tile, point.row, hl.min)
+            row = rows.start(height, point.tile, point.row, hl.min)
             for axis in reversed(rows.axes):
                 index[axis] = row if axis == rows.axes[0] else row % sizes[axis]
                 row = row / sizes[axis]
             shifted = list(index)
             if start and anchor is not None:
-                shifted[anchor.attrs["axis"]] += start
+                shifted[anchor.attrs["axis"]] += number(start)
             return index, shifted
 
         point = TilePosition(
             hl.Var(), hl.Var(), hl.Var(), hl.Var(), hl.Var(), tuple(outer.values())
         )
-        elements, accumulators = Elements(self.sources, point.variables), {}
+        values, accumulators = Elements(self.sources, point.variables), {}
         # Halide may start a strided window before the first row, and must not read there.
         safe = tuple(clamped(variable, sizes[axis]) for axis, variable in outer.items())
         inside, index = indices(point._replace(outer=safe) if self.slides else point)
         if anchor is not None and part is not result:
-            elements.assume(anchor.output, index, elements.at(part, inside))
+            values.assume(anchor.output, index, values.at(part, inside))
         elif anchor is not None:
             kind = Product if anchor.description.is_sum_of_products else Accumulator
             total = kind(anchor, tile, self.sources, point, index)
-            elements.assume(anchor.output, index, total.value)
+            values.assume(anchor.output, index, total.value)
             accumulators = total.funcs
         body = hl.Func()
-        body[point.variables] = elements.at(result, index).stored(result.dtype)
+        body[point.variables] = values.at(result, index).stored(result.dtype)
 
         inside_out = list(tile.loops)[::-1]
         extents = {PANELS: panels, TILES: tiles}
@@ -112,7 +121,10 @@ class StageFunc:
         step = TilePosition(
             domain[0], domain[1], domain[2], loops[TILES], loops[PANELS], point.outer
         )
-        target = self.sources.arguments_of(result, indices(step)[1])
+        written = indices(step)[1]
+        for axis in (*columns.axes, *rows.axes) if number.clamps and self.is_root else ():
+            written[axis] = clamped(written[axis], number(result.shape[axis]))
+        target = self.sources.arguments_of(result, written)
         self.func[[hl.i32(at) for at in target]] = body[[hl.i32(v) for v in step.variables]]
 
         update = self.func.update(self._updates).allow_race_conditions()
@@ -120,10 +132,10 @@ class StageFunc:
         update.reorder(*step[:3], *(loops[loop] for loop in inside_out))
         schedule_tile(update, columns.width, *step[:3])
         shared = tile.parallel
-        is_large = part.type.size >= SMALLEST_SHARED_PART * result.type.size
-        if shared is not None and self.threads > 1 and is_large:
-            # As many tasks as threads: the pool is Halide's, and may hold more.
-            share = ceil_div(extents[shared] if shared < 0 else sizes[shared], self.threads)
+        is_large = elements(part) >= SMALLEST_SHARED_PART * elements(result)
+        if shared is not None and self.is_root and is_large:
+            tasks = hl.max(number(tile.is_worth_sharing) * hl.Expr(self.sources.threads), 1)
+            share = hl.max(ceil_div(extents[shared] if shared < 0 else sizes[shared], tasks), 1)
             self._task = hl.RVar() if shared < 0 else hl.Var()
             update.split(
                 loops[shared], self._task, loops[shared], share, hl.TailStrategy.GuardWithIf

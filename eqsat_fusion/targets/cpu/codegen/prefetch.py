@@ -12,7 +12,7 @@ import halide as hl
 
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.targets.cpu.codegen.elements import Argument, Sources, position
+from eqsat_fusion.targets.cpu.codegen.elements import Argument, Sources
 from eqsat_fusion.targets.cpu.codegen.values import Value, as_bits
 
 LINE_BYTES = 64
@@ -32,7 +32,7 @@ class Prefetch:
         depth, width = math.prod(steps), vectors * lanes * terms
         pace = min(ceil_div(width, passes), LINE_BYTES // weights.dtype.itemsize)
         start = index[0] * (depth * width) + hl.min(done * (depth * pace), depth * (width - pace))
-        at = start + position(Strided.dense(steps), index[1:-3]) * pace
+        at = start + sources.sizes.position(Strided.dense(steps), index[1:-3]) * pace
         again = weights._replace(is_prefetched=True)
         self._read = sources.load(again, Strided.dense([panels * depth * width]), [at])
         self._buffer = sources.buffers[again]

@@ -8,7 +8,7 @@ import halide as hl
 
 from eqsat_fusion.ir.types import FLOAT32, INT32, NIBBLES
 from eqsat_fusion.kernel.description import INTEGER_SUM, State
-from eqsat_fusion.targets.cpu.codegen.elements import Elements, Index, clamped, operand_indices
+from eqsat_fusion.targets.cpu.codegen.elements import Elements, Index, clamped
 from eqsat_fusion.targets.cpu.codegen.prefetch import Prefetch
 from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, Level, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import Value
@@ -40,11 +40,11 @@ class Product(Accumulator):
     def _indices(self, steps: Sequence[Any]) -> list[list[Any]]:
         """Of both factors. `steps` are innermost first."""
         steps = steps[::-1]
-        left, right = operand_indices(self.node, self.index, steps)
+        left, right = self.sources.operand_indices(self.node, self.index, steps)
         for axis, access in enumerate(self.description.maps[0]):
             if access.group > 1 and access.axis == self.tile.columns.axis:
                 # A vector lies within one group, so its first lane says which.
-                size = self.node.output.type.sizes[access.axis or 0]
+                size = self.sources.sizes(self.node.output.shape[access.axis or 0])
                 first = clamped(self.index[access.axis or 0] - self.point.lane, size)
                 left[axis] = access.index(first, steps[access.reduced or 0])
         return [left, right]
@@ -97,7 +97,7 @@ class Product(Accumulator):
         variables = [*point.variables, *free]
         terms[variables] = self._term(Elements(self.sources, variables), free)[0].expr
         counts = [extents[0] // dot, *extents[1:]]
-        domain = hl.RDom([(0, count) for count in (dot, *counts)])
+        domain = hl.RDom([(0, self.sources.sizes(count)) for count in (dot, *counts)])
         term, *steps = (domain[number] for number in range(len(counts) + 1))
         func[point.variables] = hl.i32(0)
         func[point.variables] += terms[[*point.variables, steps[0] * dot + term, *steps[1:]]]
@@ -117,7 +117,7 @@ class Product(Accumulator):
         at, index = self._indices(free)
         dequantise, weights = self.node.inputs[1].producer, self._weights(variables, index)
         (q, q_at), *parameters = zip(
-            dequantise.inputs, operand_indices(dequantise, index), strict=True
+            dequantise.inputs, self.sources.operand_indices(dequantise, index), strict=True
         )
         scale, *zero = (weights.math.cast(weights.at(*each), FLOAT32).expr for each in parameters)
         row = [depth, *block, point.row, point.tile]

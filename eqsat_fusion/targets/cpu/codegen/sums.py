@@ -18,11 +18,10 @@ from eqsat_fusion.targets.cpu.codegen.elements import (
     Index,
     Sources,
     TilePosition,
-    operand_indices,
-    position,
 )
 from eqsat_fusion.targets.cpu.codegen.functions import Math
 from eqsat_fusion.targets.cpu.codegen.values import Value
+from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.forms import held
 from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, RegisterTile
 
@@ -62,7 +61,10 @@ class Accumulator:
         state = tuple(
             map(self.math.cast, map(self.math.opaque, state), self.reducer.dtypes(*operands))
         )
-        result = self.reducer.result(self.math, state, math.prod(extents))
+        count: Any = math.prod(extents)
+        if not is_fixed(count):
+            count = Value(sources.sizes(count), state[0].dtype)
+        result = self.reducer.result(self.math, state, count)
         self.value = self.math.bind(self.math.rounded(result, node.output.dtype))
 
     def _loop_order(self) -> list[int]:
@@ -71,17 +73,21 @@ class Accumulator:
         if self.node.spec.kind is not Kind.REDUCTION:
             return list(range(len(extents)))[::-1]
         order = [maps[axis].reduced for axis in self.sources.layouts.order(self.node.inputs[0])]
-        axes = [axis for axis, extent in enumerate(extents) if extent > 1]
+        axes = [axis for axis, extent in enumerate(extents) if extent != 1]
         return sorted(axes, key=lambda axis: -order.index(axis) if axis in order else 1)
 
     def _is_too_long(self, extents: Sequence[int]) -> bool:
         """For a float32 accumulator. Each lane has its own, and takes its share of the terms."""
-        terms = ceil_div(extents[0], self._width(extents[0])) * math.prod(extents[1:])
         is_plain = self.node.spec.kind is Kind.REDUCTION
+        if not is_fixed(*extents):
+            return is_plain and not self.reducer.selects
+        terms = ceil_div(extents[0], self._width(extents[0])) * math.prod(extents[1:])
         longest = LONGEST_FLOAT32_SUM if is_plain else LONGEST_FLOAT32_PRODUCT
         return terms > longest and not self.reducer.selects
 
     def _width(self, length: int) -> int:
+        if not is_fixed(length):
+            return self.sources.sizes.lanes(length, self.tile.summed_lanes)
         lanes = self.tile.summed_lanes * INDEPENDENT_SUMS // 2
         return min(lanes, 1 << length.bit_length() - 1) or 1
 
@@ -102,6 +108,8 @@ class Accumulator:
     def _schedule_steps(self, update: Any, steps: Sequence[Any], extents: Sequence[int]) -> None:
         tile_size = self.tile.columns.runs * self.tile.rows.runs
         for count, step in enumerate(steps, 1):
+            if not is_fixed(extents[count - 1]):
+                break
             if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
                 update.unroll(step)
             elif count == 1:
@@ -114,15 +122,17 @@ class Accumulator:
 
         def term(elements: Elements, steps: Sequence[Any]) -> State:
             first = steps[0] * width
-            if length % width == 0:
+            if width == 1 or (is_fixed(length) and length % width == 0):
                 return self._term(elements, [first + lane, *steps[1:]])
-            at = hl.min(first, length - width) + lane
+            at = hl.min(first, self.sources.sizes(length) - width) + lane
             pairs = zip(self._start(), self._term(elements, [at, *steps[1:]]), strict=True)
             return tuple(Value(hl.select(at < first, a.expr, b.expr), a.dtype) for a, b in pairs)
 
-        func, steps = self._accumulate([lane, *rest], [ceil_div(length, width), *others], term)
-        func.bound(lane, 0, width).vectorize(lane)
-        func.update().reorder(lane, *steps).vectorize(lane)
+        vectors = (length + width - 1) // width
+        func, steps = self._accumulate([lane, *rest], [vectors, *others], term)
+        func.bound(lane, 0, width).update().reorder(lane, *steps)
+        if width > 1:
+            func.vectorize(lane).update().vectorize(lane)
         while width := width // 2:
             halves = [func[[at, *rest]] for at in (lane, lane + width)]
             func = hl.Func()
@@ -139,7 +149,7 @@ class Accumulator:
         terms, func = hl.Func(), hl.Func()
         state = term(Elements(self.sources, [*variables, *free]), free)
         terms[[*variables, *free]] = _definition([value.expr for value in state])
-        domain = hl.RDom([(0, extent) for extent in extents])
+        domain = hl.RDom([(0, self.sources.sizes(extent)) for extent in extents])
         steps = [domain[number] for number in range(len(extents))]
         func[variables] = _definition([value.expr for value in self._start()])
         func[variables] = self._combined(func[variables], terms[[*variables, *steps]])
@@ -168,10 +178,11 @@ class Accumulator:
         node, description, m = self.node, self.description, elements.math
         along = dict(zip(self.axes, steps, strict=False))
         steps = [along.get(axis, 0) for axis in range(len(description.extents))]
-        indices = operand_indices(node, self.index, steps)
+        indices = self.sources.operand_indices(node, self.index, steps)
         operands = [*map(elements.at, node.inputs, indices)]
         if description.is_indexed:
-            operands.append(Value(position(Strided.dense(description.extents), steps), INT64))
+            number = self.sources.sizes.position(Strided.dense(description.extents), steps)
+            operands.append(Value(number, INT64))
         term = zip(as_state(description.body(m, *operands)), self.dtypes, strict=True)
         return tuple(
             m.bind(m.cast(x, dtype) if isinstance(x, Value) else Value.of(x, dtype))

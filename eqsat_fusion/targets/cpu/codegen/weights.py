@@ -5,6 +5,7 @@ from typing import Any
 
 import halide as hl
 
+from eqsat_fusion.ir.dims import symbols
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
@@ -15,7 +16,6 @@ from eqsat_fusion.targets.cpu.codegen.elements import (
     Index,
     Sources,
     TilePosition,
-    position,
 )
 from eqsat_fusion.targets.cpu.codegen.prefetch import Prefetch
 from eqsat_fusion.targets.cpu.codegen.values import Value
@@ -49,7 +49,7 @@ class Weights(Elements):
         argument, at = self._packed(tensor, index) or (None, ())
         assert argument is not None and argument.packing is not None
         words = Strided.dense(argument.packing.shape[:-1])
-        return self.sources.buffer(argument)[hl.i32(position(words, at[:-1]))]
+        return self.sources.buffer(argument)[hl.i32(self.sources.sizes.position(words, at[:-1]))]
 
     def load(self, tensor: Tensor, index: Index) -> Value:
         if (found := self._packed(tensor, index)) is None:
@@ -74,7 +74,7 @@ class Weights(Elements):
     def _packed(self, tensor: Tensor, index: Index) -> tuple[Argument, Index] | None:
         """None unless the tensor is a constant that varies along the vectors."""
         columns, layouts, sizes = self.tile.columns, self.sources.layouts, tensor.type.sizes
-        if columns.axis is None or not layouts.is_constant(tensor):
+        if columns.axis is None or not layouts.is_constant(tensor) or symbols(layouts.view(tensor)):
             return None
         # An index that reached the constant unchanged tells which loop its axis follows.
         own = [*zip(self.index, self.product.description.maps[1], strict=True)]

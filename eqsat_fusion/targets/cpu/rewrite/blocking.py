@@ -3,6 +3,7 @@
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
 from eqsat_fusion.targets.cpu.rewrite.forms import is_matmul
 
@@ -14,7 +15,10 @@ BLOCK_ROWS = range(48, 129)
 def in_row_blocks(graph: Graph) -> Graph:
     """(…, rows, columns) becomes (…, blocks, rows, columns), for the ops that go row by row."""
     products = [node for node in graph.live_nodes() if is_matmul(node)]
-    rows = max((node.output.type.sizes[-2] for node in products), default=0)
+    rows = max(
+        (node.output.type.sizes[-2] for node in products if is_fixed(node.output.shape[-2])),
+        default=0,
+    )
     # Register tiles have four or six rows.
     heights = [n for n in BLOCK_ROWS if rows % n == 0]
     if rows < TALL or not heights:
@@ -25,8 +29,8 @@ def in_row_blocks(graph: Graph) -> Graph:
     def split(x: Tensor) -> Tensor:
         if x.ndim < 2 or x in blocked:
             return blocked.get(x, x)
-        *batch, length, width = x.type.sizes
-        return x.reshape(*batch, -1, min(length, height), width)
+        *batch, length, width = x.shape
+        return x.reshape(*batch, *((1, 1) if length == 1 else (rows // height, height)), width)
 
     def visit(node: Node, x: Tensor, *others: Tensor) -> Tensor:
         if not _goes_by_rows(node, rows):

@@ -5,11 +5,14 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.strided import Box, box_shape, slices, whole
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.kernel.bounds import needed_box
+from eqsat_fusion.targets.cpu.hints import has_fixed_sizes
 from eqsat_fusion.targets.cpu.rewrite.basics import rewritten
 
 
 def cropped(graph: Graph) -> Graph:
-    """`graph` is in basic ops."""
+    """`graph` is in basic ops. Boxes need fixed sizes."""
+    if not has_fixed_sizes(graph):
+        return graph
     boxes = {tensor: whole(tensor.type.sizes) for _, tensor in graph.outputs}
     reads: dict[Node, list[Box]] = {}
     for node in reversed(graph.live_nodes()):

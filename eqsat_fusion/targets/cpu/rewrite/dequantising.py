@@ -46,7 +46,8 @@ def _is_dequantised(x: Tensor) -> bool:
 def _blocked_order(weights: Tensor) -> list[int] | None:
     """The axes of a dequantised tensor that are the columns, those in a block, and the blocks."""
     source = base_of(weights)
-    if weights.ndim != 2 or not _is_dequantised(source):
+    is_matrix = weights.ndim == 2 and weights.type.is_static and source.type.is_static
+    if not is_matrix or not _is_dequantised(source):
         return None
     dense = Strided.dense(source.type.sizes)
     long = [axis for axis, size in enumerate(dense.shape) if size > 1]

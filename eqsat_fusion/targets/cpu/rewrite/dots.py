@@ -4,6 +4,7 @@ from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.passes.copying import repeated
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.basics import padded_axis, rewritten
 from eqsat_fusion.targets.cpu.rewrite.forms import depth_axis, is_integer_product
 from eqsat_fusion.targets.cpu.rewrite.winograd import by_winograd, suits_winograd
@@ -30,7 +31,8 @@ def in_dot_products(graph: Graph, core: Core) -> Graph:
             return by_winograd(node, left, right)
         if terms == PAIRS:
             left = left.astype("int16")
-        missing = -node.description.extents[-1] % terms
+        depth = node.description.extents[-1]
+        missing = -depth % terms if is_fixed(depth) else 0
         if missing and node.attrs.get("groups", 1) == 1:
             left = padded_axis(left, depth_axis(node, 0), 0, missing, 0)
             right = padded_axis(right, depth_axis(node, 1), 0, missing, 0)

@@ -20,6 +20,11 @@ def is_concat(node: Node | None) -> bool:
     return node is not None and node.op == "Concat"
 
 
+def is_counting(node: Node) -> bool:
+    # By name: a body does not see the index of its element.
+    return node.op == "Iota"
+
+
 def is_conversion(node: Node) -> bool:
     # By name: a body is a function, and does not show that it keeps each value.
     return node.op == "Cast"

@@ -14,6 +14,7 @@ import numpy as np
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.hints import hint, is_fixed
 from eqsat_fusion.targets.cpu.rewrite.basics import padded
 
 # Four outputs are OUTPUTS · ((INPUTS · six inputs) ⊙ (WEIGHTS · three weights)) / 24.
@@ -45,6 +46,8 @@ def suits_winograd(node: Node) -> bool:
     if x.ndim != 4 or w.ndim != 4 or not node.description.windows:
         return False
     (batch, filters, height, width), attrs = node.output.type.sizes, node.attrs
+    if not is_fixed(*x.shape[1:], *w.shape):
+        return False
     groups = ceil_div(width, STEP)
     limits = (np.iinfo(operand.dtype) for operand in (x, w))
     largest_sum = node.taps * math.prod(max(each.max, -each.min) for each in limits)
@@ -53,7 +56,7 @@ def suits_winograd(node: Node) -> bool:
         and GROWTH * largest_sum < 2**31
         and x.type.sizes[1] % 2 == 0
         and min(x.type.sizes[1], filters) >= FEWEST_CHANNELS
-        and batch * height * groups >= FEWEST_GROUPS
+        and hint(batch) * height * groups >= FEWEST_GROUPS
         and POINTS * groups <= MOST_PRODUCTS * 3 * width
     )
 

@@ -1,1 +1,1 @@
-"""Links compiled kernels to memory, and calls them."""
+"""Loads and runs compiled programs. It needs neither Halide nor the optimizer."""

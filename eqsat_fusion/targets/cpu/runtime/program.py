@@ -1,128 +1,116 @@
-"""A plan as a callable: native kernels, with the reference for the ops between them."""
+"""A compiled program, as its users call it."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from eqsat_fusion.fusion.plan import Kernel, Plan, Role
-from eqsat_fusion.fusion.run import Executor
-from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.targets.cpu.runtime.linking import Compiler, Linker
-from eqsat_fusion.targets.cpu.runtime.memory import OutputPool, Storage, StorageView
+from eqsat_fusion.files import PathLike, Sources, require_unread
+from eqsat_fusion.ir.arguments import ordered_inputs
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Symbolic
+from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.targets.cpu.runtime.file import write_image
+from eqsat_fusion.targets.cpu.runtime.frames import Caller, Process, Runner
+from eqsat_fusion.targets.cpu.runtime.image import Image, Stored
+from eqsat_fusion.targets.cpu.runtime.machine import entry_of, machine
+from eqsat_fusion.targets.cpu.runtime.profile import KernelTime, Profile
+
+MOST_SIGNATURES = 1 << 12
 
 
-def _handed_over(plan: Plan) -> set[str]:
-    """The tensors that the caller or the reference reads, under any shape."""
-    names = {name for _, name in plan.outputs}
-    for step in reversed(plan.steps):
-        if step.role is Role.HOST or (step.role is Role.ALIAS and step.outputs[0] in names):
-            names.update(step.inputs)
-    return names
+class TensorSpec(NamedTuple):
+    """A size that changes from call to call is a string. None stands for what is not known."""
+
+    shape: tuple[int | str, ...] | None
+    dtype: np.dtype | None
 
 
-class _Routine(Executor):
-    """A plan or a body, as calls of native kernels."""
+class NativeProgram:
+    """Call it with a dict of arrays. Calls from several threads run side by side.
 
-    def __init__(self, plan: Plan, compiler: Compiler) -> None:
-        self._linker = Linker(compiler)
-        self._stored: dict[str, StorageView] = {}
-        # What the caller or the reference makes is attached as it comes.
-        self._attached: dict[str, Storage] = {}
-        self._pools: list[OutputPool] = []
-        self._handed_over = _handed_over(plan)
-        super().__init__(plan, is_repeated=True, calls=self._linker.calls)
-        self.scratch_bytes = self._linker.allocate()
-        self.calls[:0] = [(pool.attach, []) for pool in self._pools]
-        self._borrowed = [*self._attached.values(), *(pool.storage for pool in self._pools)]
-
-    def run(self, inputs: Sequence[Any], outer_sizes: Mapping[str, int]) -> list[Any]:
-        try:
-            return super().run(inputs, outer_sizes)
-        finally:
-            for storage in self._borrowed:
-                storage.detach()
-
-    def body(self, plan: Plan) -> Executor:
-        return _Routine(plan, self._linker.compiler)
-
-    def add_kernel(self, step: Kernel) -> None:
-        inputs = [self._locate(name) for name in step.inputs]
-        if step.graph is None:
-            outputs = [self._linker.reshape(inputs[0], self.plan.types[step.outputs[0]].sizes)]
-        else:
-            inner = [at for at, name in enumerate(step.outputs) if name not in self._handed_over]
-            outputs = self._linker.launch(step.graph, inputs, step.origins, inner)
-        self._stored.update(zip(step.outputs, outputs, strict=True))
-
-    def provide(self, name: str, value: Any) -> None:
-        if name not in self._attached:
-            return super().provide(name, value)
-        array = self.values[name] = self.checked(name, value)
-        self._attached[name].attach(array if array.flags.carray else array.copy())
-
-    def reader(self, name: str) -> Callable[[], Any]:
-        if name not in self._stored:
-            return super().reader(name)
-        stored, shape = self._stored[name], self.plan.types[name].sizes
-        self._linker.use(stored.storage)
-        return lambda: np.array(stored.read(), order="C").reshape(shape)
-
-    def results(self, names: Sequence[str]) -> list[Callable[[], Any]]:
-        for name in names:
-            if name in self._stored:  # flattening puts it in row-major order
-                flat = (self.plan.types[name].size,)
-                self._stored[name] = self._linker.reshape(self._stored[name], flat)
-        return [self._result(name) for name in names]
-
-    def _result(self, name: str) -> Callable[[], Any]:
-        """A kernel writes an output straight into the caller's memory, if it fills that."""
-        if name not in self._stored:
-            return super().results([name])[0]
-        (storage, view), scratch = self._stored[name], self._linker.scratch
-        is_whole = view.shape == (storage.size,) and (storage.size == 1 or view.strides == (1,))
-        if not is_whole or storage not in scratch:
-            return self.reader(name)
-        scratch.remove(storage)
-        self._pools.append(OutputPool(storage))
-        shape = self.plan.types[name].sizes
-        return lambda: storage.array.reshape(shape)
-
-    def _locate(self, name: str) -> StorageView:
-        if name in self._stored:
-            return self._stored[name]
-        if name in self.plan.constants:
-            return self._linker.constant(self.plan.constants[name])
-        tensor_type = self.plan.types[name]
-        storage = self._attached.setdefault(name, Storage(tensor_type.dtype, tensor_type.size))
-        return StorageView(storage, Strided.dense(tensor_type.sizes))
-
-
-class NativeProgram(_Routine):
-    """Call it with a dict of arrays. Calls from several threads take turns.
-
-    `fallbacks` names the op of each node that is left to the reference.
+    `fallbacks` names the op of each node that is left to the reference, and so takes the GIL.
     """
 
-    def __init__(self, plan: Plan, threads: int, is_exact: bool) -> None:
-        super().__init__(plan, Compiler(threads, is_exact))
-        self.threads = threads
-        self.fallbacks = tuple(k.ops[-1] for k in plan.kernels() if k.role is Role.HOST)
-        self._lock = threading.Lock()
-        self._accepted: object = None
+    def __init__(self, image: Image, threads: int) -> None:
+        self.threads, self.fallbacks = threads, image.fallbacks
+        self.scratch_bytes = image.scratch_bytes
+        self.sources: Sources = {}
+        self._image, self._machine = image, machine()
+        self._library = self._machine.link(image.kernels)
+        addresses = {name: self._library[entry_of(name)] for name in image.kernels}
+        constants = [functools.partial(_array, each, image.weights) for each in image.constants]
+        constant = functools.cache(lambda number: constants[number]())
+        process = Process(
+            self._machine, self._machine.addresses | addresses, image.weights, constant
+        )
+        self._runner = Runner(image.routine, process)
+        self._types = {place.name: place.type for place in image.routine.inputs}
+        self._defaults = {name: Constant.of(constant(at)) for name, at in image.defaults.items()}
+        self._accepted: set[object] = set()
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        """By name, in order."""
+        return {name: _described(each) for name, each in self._types.items()}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        places = zip(self._image.output_names, self._image.routine.outputs, strict=True)
+        return {name: _described(place.type) for name, place in places}
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        with self._lock:
-            return super().__call__(inputs)
+        return self._run(inputs, None)
 
-    def ordered(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The full check takes longer than a small kernel, so inputs like the last ones skip it."""
+    def save(self, path: PathLike) -> None:
+        """One file with the code and the weights, for `ef.load`."""
+        require_unread(path, self.sources)
+        write_image(self._image, path)
+
+    def profile(self, inputs: Mapping[str, Any], calls: int = 10) -> list[KernelTime]:
+        """Each kernel's median time in a call, in launch order."""
+        profile = Profile(self._image.routine.launches)
+        self(inputs)
+        for _ in range(max(calls, 1)):
+            self._run(inputs, profile.next_call())
+        return profile.times()
+
+    def _run(self, inputs: Mapping[str, Any], observe: Any) -> dict[str, Any]:
+        given, threads = self._ordered(inputs), self.threads
+        team = self._machine.team(threads)
+        try:
+            results = self._runner.run(given, {}, Caller(team, threads, observe))
+        finally:
+            self._machine.idle_teams[threads].append(team)
+        return dict(zip(self._image.output_names, results, strict=True))
+
+    def _ordered(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The full check takes longer than a small kernel, so inputs like earlier ones skip it."""
         is_plain = type(inputs) is dict and all(type(x) is np.ndarray for x in inputs.values())
-        signature = is_plain and {name: (x.shape, x.dtype) for name, x in inputs.items()}
-        if signature and signature == self._accepted:
-            return [inputs[name] for name in self.plan.inputs]
-        given = super().ordered(inputs)
-        if len(inputs) == len(given):
-            self._accepted = signature
+        signature = is_plain and tuple([(name, x.shape, x.dtype) for name, x in inputs.items()])
+        if signature in self._accepted:
+            return [inputs[name] for name in self._types]
+        given = ordered_inputs(self._types, self._defaults, inputs)
+        if signature and len(inputs) == len(given) and len(self._accepted) < MOST_SIGNATURES:
+            self._accepted.add(signature)
         return given
+
+    def __repr__(self) -> str:
+        def listed(ports: Mapping[str, TensorSpec]) -> str:
+            return ", ".join(f"{name}: {TensorType(*port)}" for name, port in ports.items())  # type: ignore[arg-type]
+
+        return f"<NativeProgram ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+
+def _described(tensor_type: TensorType) -> TensorSpec:
+    shape = tensor_type.known_shape
+    sizes: Any = shape and tuple(str(dim) if isinstance(dim, Symbolic) else dim for dim in shape)
+    return TensorSpec(sizes, tensor_type.known_dtype)
+
+
+def _array(stored: Stored, weights: np.ndarray) -> np.ndarray:
+    shape, dtype = stored.type.sizes, stored.type.dtype
+    if dtype.hasobject:
+        return np.array(stored.strings, object).reshape(shape)
+    return np.ndarray(shape, dtype, weights, stored.offset)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.types import FLOAT32, NIBBLES
+from eqsat_fusion.targets.cpu.hints import elements, hint, is_fixed
 from eqsat_fusion.targets.cpu.rewrite.dots import PAIRS, dot_terms
 from eqsat_fusion.targets.cpu.rewrite.forms import (
     column_axis,
@@ -60,7 +61,7 @@ def choose_factors(stage: Stage, layouts: Layouts, core: Core, is_exact: bool) -
         return Factors(dot, Unpacking.BY_PANEL if dot > 1 else Unpacking.INLINED)
     if is_conversion(source) and layouts.is_constant(source.inputs[0]):
         return Factors(dot)
-    if dot == 1 and product.output.type.size * product.taps <= FEW_ROWS * weights.type.size:
+    if dot == 1 and hint(product.output.type.size * product.taps) <= FEW_ROWS * elements(weights):
         sums_levels = not is_exact and _can_sum_levels(product, layouts)
         return Factors(dot, Unpacking.LEVELS if sums_levels else Unpacking.INLINED)
     is_small = weights.type.size * weights.dtype.itemsize <= core.cache_bytes // 4
@@ -71,7 +72,8 @@ def choose_factors(stage: Stage, layouts: Layouts, core: Core, is_exact: bool) -
 
 def _dot(product: Node, core: Core) -> int:
     terms = dot_terms(product, core) if is_integer_product(product) else 1
-    return terms if product.description.extents[-1] % terms == 0 else 1
+    depth = product.description.extents[-1]
+    return terms if is_fixed(depth) and depth % terms == 0 else 1
 
 
 def _can_sum_levels(product: Node, layouts: Layouts) -> bool:

@@ -8,6 +8,7 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.strided import Strided, reshape_groups
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.hints import is_fixed, when_large
 from eqsat_fusion.targets.cpu.rewrite.forms import (
     channel_axis,
     depth_axis,
@@ -35,8 +36,8 @@ class Port(NamedTuple):
 
 
 def order_of(view: Strided) -> Order:
-    axes = [axis for axis, size in enumerate(view.shape) if size > 1 and view.strides[axis]]
-    return tuple(sorted(axes, key=lambda axis: -abs(view.strides[axis])))
+    axes = [axis for axis, size in enumerate(view.shape) if size != 1 and view.strides[axis]]
+    return tuple(sorted(axes, key=lambda axis: -abs(when_large(view.strides[axis]))))
 
 
 def row_major(tensor: Tensor) -> Order:
@@ -48,6 +49,12 @@ def _dense(sizes: tuple[int, ...], order: Order, gap: int = 0) -> Strided:
     lengths = [sizes[axis] + gap * (axis == order[-1]) for axis in order]
     strides = dict(zip(order, Strided.dense(lengths).strides, strict=True))
     return Strided(sizes, tuple(strides.get(axis, 0) for axis in range(len(sizes))))
+
+
+def _gap(row: int) -> int:
+    if is_fixed(row):
+        return 0 if row % COLLIDING_ROW else ROW_GAP
+    return (row + ROW_GAP - 1) // (2 * ROW_GAP) * 2 * ROW_GAP + ROW_GAP - row  # to an odd multiple
 
 
 class Layouts:
@@ -82,6 +89,8 @@ class Layouts:
         """Whether it is computed from constants element by element, as dequantised weights are."""
         node = base_of(tensor).producer
         if node is None or not (node.spec.kind is Kind.ELEMENTWISE or is_concat(node)):
+            return False
+        if not tensor.type.is_static or not node.output.type.is_static:
             return False
         if node.output not in self._unpacked:
             sources = (self.is_constant(x) or self.is_unpacked(x) for x in node.inputs)
@@ -122,12 +131,13 @@ class Layouts:
     def _with_columns_innermost(self, node: Node, weights: Tensor, lanes: int) -> Tensor:
         """Constant weights are packed instead."""
         columns = [axis for axis, region in enumerate(node.regions[1]) if region.axis == lanes]
-        is_packed = self.is_constant(weights) or self.is_unpacked(weights)
+        is_packed = weights.type.is_static and (
+            self.is_constant(weights) or self.is_unpacked(weights)
+        )
         if not columns or is_packed or self.view(weights).strides[columns[0]] == 1:
             return weights
         order = (*(axis for axis in row_major(weights) if axis not in columns), *columns)
-        collides = weights.type.sizes[columns[0]] % COLLIDING_ROW == 0
-        return self._copy(weights, order, ROW_GAP * collides)
+        return self._copy(weights, order, _gap(weights.type.sizes[columns[0]]))
 
     def _natural_order(self, node: Node, operands: Sequence[Tensor]) -> Order:
         plain = row_major(node.output)

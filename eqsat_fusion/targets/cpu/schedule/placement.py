@@ -11,6 +11,7 @@ from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.kernel.bounds import composed, joined
 from eqsat_fusion.kernel.description import AccessMap
+from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.cpu.schedule.tiles import CACHE_WAYS, RegisterTile
@@ -104,5 +105,6 @@ def _links(nodes: Sequence[Node], result: Tensor, axis: int) -> dict[Tensor, Acc
         own = links[node.output]
         for operand, regions in zip(node.inputs, node.regions, strict=True):
             link = own and composed(own, regions)
+            link = link if link and is_fixed(*link) else None
             links[operand] = joined(link, links.get(operand, link))
     return links

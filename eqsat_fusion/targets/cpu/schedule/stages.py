@@ -9,6 +9,7 @@ from typing import NamedTuple
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.tensor import Tensor
+from eqsat_fusion.targets.cpu.hints import elements, when_large
 from eqsat_fusion.targets.cpu.rewrite.forms import (
     column_axis,
     group_size,
@@ -36,7 +37,7 @@ class Stage:
 
     @property
     def bytes(self) -> int:
-        return self.result.type.size * self.result.dtype.itemsize
+        return elements(self.result) * self.result.dtype.itemsize
 
 
 class _Use(NamedTuple):
@@ -130,6 +131,7 @@ def _through(node: Node, operand: Tensor, use: _Use) -> _Use:
     kind = node.spec.kind
     if kind is Kind.ELEMENTWISE and operand.shape == node.output.shape:
         return use
-    spreads = kind in (Kind.ELEMENTWISE, Kind.VIEW) and operand.type.size < node.output.type.size
+    grows = when_large(operand.type.size) < when_large(node.output.type.size)
+    spreads = grows and kind in (Kind.ELEMENTWISE, Kind.VIEW)
     repeats = spreads or kind in (Kind.CONTRACTION, Kind.WINDOW, Kind.GATHER)
     return _Use(use.stage, (*use.path, (node, operand)), use.repeats or repeats)

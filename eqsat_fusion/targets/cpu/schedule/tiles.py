@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eqsat_fusion.ir.dims import ceil_div
+from eqsat_fusion.ir.dims import Dim, call, ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.targets.cpu.hints import hint, is_fixed, when_large
 from eqsat_fusion.targets.cpu.rewrite.blocking import BLOCK_ROWS, TALL
 from eqsat_fusion.targets.cpu.rewrite.forms import (
     channel_axis,
@@ -30,6 +31,8 @@ PANELS, TILES = -1, -2
 INDEPENDENT_SUMS = 8
 SUMS_OF_SLOWER_TERMS = 6  # where each term takes several instructions
 MOST_ROWS = 14
+# Where the number of rows is open, each needs a register for its address, and a few are expected.
+MOST_OPEN_ROWS, FEWEST_OPEN_ROWS = 8, 4
 # Tiles that run on from one line of an image to the next waste no rows, but leave no loop in which
 # another stage could run.
 WORTH_OF_FUSION = 1.06
@@ -64,14 +67,24 @@ class AxisSplit(NamedTuple):
     def pieces(self, size: int) -> int:
         return ceil_div(size, self.width * self.runs)
 
-    def start(self, size: int, piece: Any, run: Any, minimum: Any) -> Any:
+    def likely_pieces(self, size: int) -> float:
+        """Of an open size, the last piece is half full on average."""
         step = self.width * self.runs
+        return self.pieces(size) if is_fixed(size) else (hint(size) + (step - 1) / 2) / step
+
+    def start(self, size: Any, piece: Any, run: Any, minimum: Any) -> Any:
+        """A size that is an expression must hold one run."""
+        step = self.width * self.runs
+        if not isinstance(size, int):
+            return minimum(piece * step + run * self.width, size - self.width)
         if size < step:
             return minimum(run * self.width, size - self.width)
         first = minimum(piece * step, size - step) if size % step else piece * step
         return first + run * self.width
 
     def within(self, size: int) -> "AxisSplit":
+        if not is_fixed(size):
+            return self
         width = min(self.width, 1 << size.bit_length() - 1)
         return self._replace(width=width, runs=min(self.runs, ceil_div(size, width)))
 
@@ -80,8 +93,9 @@ class AxisSplit(NamedTuple):
 class RegisterTile:
     columns: AxisSplit  # into panels of vectors
     rows: AxisSplit  # into tiles of unrolled rows
-    loops: Mapping[int, int]  # their extents, outermost first
+    loops: Mapping[int, int]  # their likely extents, outermost first
     parallel: int | None  # the loop that threads share
+    is_worth_sharing: Dim  # 1 or 0
     summed_lanes: int  # not 0 where the vectors lie along a reduced axis
     prefetches: bool  # the next panel of the weights
     factors: Factors
@@ -119,28 +133,30 @@ def choose_tile(
                 factors = choose_factors(stage, layouts, core, is_exact)
             columns, rows = _register_tile(anchor, layouts, order, columns, core, factors)
         elif (axis := _transposed_axis(stage, layouts)) is not None:
-            rows = AxisSplit(axis, 1, min(sizes[axis], TRANSPOSED_ROWS))
-            if sizes[order[-1]] <= MOST_INTERLEAVED < sizes[axis]:
+            rows = AxisSplit(axis, 1, min(hint(sizes[axis]), TRANSPOSED_ROWS))
+            if when_large(sizes[order[-1]]) <= MOST_INTERLEAVED < hint(sizes[axis]):
                 columns = AxisSplit(axis, lanes).within(sizes[axis])
-                rows = AxisSplit(order[-1], 1, sizes[order[-1]])
+                rows = AxisSplit(order[-1], 1, hint(sizes[order[-1]]))
         else:
             columns = _widened(columns, stage, core)
-    extents = {axis: sizes[axis] for axis in order if axis not in (*columns.axes, *rows.axes)}
+    extents = {axis: hint(sizes[axis]) for axis in order if axis not in (*columns.axes, *rows.axes)}
     for loop, cut in ((TILES, rows), (PANELS, columns)):
-        extents[loop] = cut.pieces(cut.size(sizes))
+        extents[loop] = cut.pieces(hint(cut.size(sizes)))
     loops = list(extents)
     if anchor is not None and (factors.goes_by_panels or _has_large_weights(anchor, core)):
         # A panel of the weights then stays in the cache while all rows pass it.
         batch = _kept_outside(anchor)
         loops.sort(key=lambda loop: (loop not in batch, loop != PANELS))
-    parallel = None
-    if threads > 1 and _work(stage) >= SMALLEST_PARALLEL * lanes:
+    fewest = math.ceil(SMALLEST_PARALLEL * lanes / _work(stage))
+    parallel, is_worth = None, call("min", stage.result.type.size // fewest, 1)
+    if is_worth != 0:
         parallel = _best_shared(loops, extents, threads)
         loops.sort(key=lambda loop: loop != parallel)
     ordered = {loop: extents[loop] for loop in loops}
     prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 2
     prefetches &= anchor is not None and _has_large_weights(anchor, core)
-    return RegisterTile(columns, rows, ordered, parallel, lanes * across_lanes, prefetches, factors)
+    summed = lanes * across_lanes
+    return RegisterTile(columns, rows, ordered, parallel, is_worth, summed, prefetches, factors)
 
 
 def _lanes(stage: Stage, core: Core) -> int:
@@ -156,6 +172,8 @@ def _lanes(stage: Stage, core: Core) -> int:
 def _widened(columns: AxisSplit, stage: Stage, core: Core) -> AxisSplit:
     """Several vectors as one: their chains of dependent instructions are then interleaved."""
     size = columns.size(stage.result.type.sizes)
+    if not is_fixed(size):  # short rows must still fill a vector
+        return columns
     widest = max(held(node.output.dtype).itemsize for node in stage.inlined)
     while columns.width * widest < INTERLEAVED_VECTORS * core.vector_bytes:
         wider = columns._replace(width=2 * columns.width)
@@ -173,7 +191,7 @@ def _sums_across_lanes(anchor: Node, layouts: Layouts) -> bool:
         or anchor.regions[0][order[-1]].reduced is None
     ):
         return False
-    return anchor.inputs[0].type.sizes[order[-1]] >= SHORTEST_ACROSS_LANES
+    return when_large(anchor.inputs[0].type.sizes[order[-1]]) >= SHORTEST_ACROSS_LANES
 
 
 def _transposed_axis(stage: Stage, layouts: Layouts) -> int | None:
@@ -198,19 +216,32 @@ def _register_tile(
     sizes, shared = anchor.output.type.sizes, _kept_outside(anchor)
     is_product = is_matmul(anchor)
     is_by_channels = is_convolution(anchor) and columns.axis == channel_axis(anchor)
-    if is_by_channels and (group := group_size(anchor)) > 1:
+    if is_by_channels and (group := group_size(anchor)) != 1:
         is_product = group == sizes[channel_axis(anchor)]
         if not is_product:  # a vector must not straddle two groups
             columns = AxisSplit(columns.axis, math.gcd(columns.width, group))
     free = sorted(axis for axis in order[:-1] if axis not in shared)
     length = sizes[order[-1]]
-    if is_convolution(anchor) and not is_by_channels and columns.pieces(length) >= INDEPENDENT_SUMS:
+    vectors = columns.pieces(hint(length))
+    if is_convolution(anchor) and not is_by_channels and vectors >= INDEPENDENT_SUMS:
         free = []  # a stencil goes line by line, so that others can run in step with it
     axis = free[-1] if free else None
     mergers = {(), tuple(free[:-1])} if is_product else {()}
 
     spare = factors.spare_registers(core)
     busy = SUMS_OF_SLOWER_TERMS if spare else INDEPENDENT_SUMS + 1
+
+    def height(rows: AxisSplit) -> int:
+        size = rows.size(sizes)
+        return size if is_fixed(size) else max(hint(size), FEWEST_OPEN_ROWS)
+
+    def tiles(rows: AxisSplit) -> float:
+        size = rows.size(sizes)
+        return rows.likely_pieces(size) if hint(size) == height(rows) else rows.pieces(height(rows))
+
+    def tallest(rows: AxisSplit) -> int:
+        most = MOST_ROWS if is_fixed(rows.size(sizes)) else MOST_OPEN_ROWS
+        return min(height(rows), CACHE_WAYS if _rows_collide(anchor, layouts, axis) else most)
 
     def fits(across: int, down: int, height: int) -> bool:
         if is_product:
@@ -219,7 +250,7 @@ def _register_tile(
 
     def cost(option: tuple[AxisSplit, AxisSplit]) -> float:
         across, down = option
-        steps = across.pieces(length) * down.pieces(down.size(sizes)) / down.size(sizes)
+        steps = across.likely_pieces(length) * tiles(down) / height(down)
         loads = across.runs + down.runs
         cycles = steps * (max(across.runs * down.runs, busy) + loads / 3)
         keeps_fusion = not down.merged or _has_large_weights(anchor, core)
@@ -228,12 +259,13 @@ def _register_tile(
     options = [
         (columns._replace(runs=across), rows._replace(runs=down))
         for rows in (AxisSplit(axis, merged=merged) for merged in sorted(mergers))
-        for across in range(1, min(columns.pieces(length), INDEPENDENT_SUMS) + 1)
-        for down in range(1, min(rows.size(sizes), _most_rows(anchor, layouts, axis)) + 1)
-        if fits(across, down, rows.size(sizes))
+        for across in range(1, min(vectors, INDEPENDENT_SUMS) + 1)
+        for down in range(1, tallest(rows) + 1)
+        if fits(across, down, height(rows))
     ]
     across, down = min(options, key=cost)
-    if is_product and factors.dot > 1 and across.runs % 2 == 0 and 2 * across.width <= length:
+    is_long = is_fixed(length) and 2 * across.width <= length
+    if is_product and factors.dot > 1 and across.runs % 2 == 0 and is_long:
         # Two vectors as one: requantising is a long chain, and two halves narrow in one step.
         across = across._replace(width=2 * across.width, runs=across.runs // 2)
     return across, down
@@ -244,17 +276,17 @@ def _kept_outside(anchor: Node) -> set[int | None]:
     if anchor.spec.kind is not Kind.CONTRACTION:
         return set()
     axes, sizes = {region.axis for region in anchor.regions[1]}, anchor.output.type.sizes
-    if is_matmul(anchor) and sizes[-2] >= BLOCK_ROWS.start and math.prod(sizes[:-1]) >= TALL:
+    is_tall = is_matmul(anchor) and is_fixed(sizes[-2]) and hint(math.prod(sizes[:-1])) >= TALL
+    if is_tall and sizes[-2] >= BLOCK_ROWS.start:
         axes.update(range(len(sizes) - 2))
     return axes
 
 
-def _most_rows(anchor: Node, layouts: Layouts, axis: int | None) -> int:
+def _rows_collide(anchor: Node, layouts: Layouts, axis: int | None) -> bool:
     x = anchor.inputs[0]
-    for region, stride in zip(anchor.regions[0], layouts.view(x).strides, strict=True):
-        if region.axis == axis and stride * region.scale * x.dtype.itemsize % CACHE_WAY_BYTES == 0:
-            return CACHE_WAYS
-    return MOST_ROWS
+    steps = zip(anchor.regions[0], layouts.view(x).strides, strict=True)
+    apart = [step * each.scale * x.dtype.itemsize for each, step in steps if each.axis == axis]
+    return any(is_fixed(distance) and distance % CACHE_WAY_BYTES == 0 for distance in apart)
 
 
 def _has_large_weights(anchor: Node, core: Core) -> bool:
@@ -262,15 +294,16 @@ def _has_large_weights(anchor: Node, core: Core) -> bool:
         return False
     weights = anchor.inputs[1]
     shared = weights.type.sizes[-2:] if is_matmul(anchor) else weights.type.sizes
-    return math.prod(shared) * weights.dtype.itemsize > core.cache_bytes // 4
+    return hint(math.prod(shared)) * weights.dtype.itemsize > core.cache_bytes // 4
 
 
 def _work(stage: Stage) -> float:
+    """For each element."""
     work = sum(node.spec.cycles for node in stage.inlined)
     if (anchor := stage.anchor) is not None:
         is_product = anchor.spec.product(anchor.attrs, *anchor.shapes) is not None
-        work += anchor.description.taps / (2 if is_product else 1)
-    return work * stage.result.type.size
+        work += hint(anchor.description.taps) / (2 if is_product else 1)
+    return max(work, 1)
 
 
 def _best_shared(loops: list[int], extents: dict[int, int], threads: int) -> int | None:

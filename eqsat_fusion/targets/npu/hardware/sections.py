@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from eqsat_fusion.errors import Error, unknown
 from eqsat_fusion.ir.ops import OPS
+from eqsat_fusion.targets.saved_types import LARGEST
 
 DATAFLOWS = ("output_stationary", "weight_stationary", "input_stationary")
-LARGEST = 1 << 50
 ONE_BIT = 0.125
 OPERAND_TYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),

@@ -8,53 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.errors import Error, unknown
-from eqsat_fusion.frontends.onnx.foreign import dump_foreign, restore_foreign
-from eqsat_fusion.ir.dims import Call, Symbolic
-from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.strided import Strided
-from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
-from eqsat_fusion.targets.npu.hardware.sections import LARGEST, ONE_BIT
+from eqsat_fusion.targets.npu.hardware.sections import ONE_BIT
 from eqsat_fusion.targets.npu.isa.uops import Operation, Remote, Tile, Uop
 from eqsat_fusion.targets.npu.tiling.accumulators import fields, record
 from eqsat_fusion.targets.npu.tiling.nest import Engine
-
-
-def plain(value: Any) -> Any:
-    """An attribute or a shape."""
-    if isinstance(value, Symbolic):
-        return {"terms": plain(value.terms)}
-    if isinstance(value, Call):
-        return {"call": plain((value.function, value.left, value.right))}
-    if isinstance(value, tuple):
-        return list(map(plain, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def frozen(data: Any) -> Any:
-    if isinstance(data, dict):
-        return Symbolic(frozen(data["terms"])) if "terms" in data else Call(*frozen(data["call"]))
-    return tuple(map(frozen, data)) if isinstance(data, list) else data
-
-
-def dump_type(tensor_type: TensorType) -> list[Any]:
-    dtype = tensor_type.known_dtype
-    return [None if dtype is None else str(dtype), plain(tensor_type.known_shape)]
-
-
-def read_type(data: Any) -> TensorType:
-    dtype, shape = data
-    if shape is not None:
-        shape = tuple(dim if isinstance(dim, Symbolic) else natural(dim) for dim in frozen(shape))
-    return TensorType(shape, None if dtype is None else _read_dtype(dtype))
-
-
-def _read_dtype(name: Any) -> np.dtype:
-    if not isinstance(name, str):
-        raise ValueError(f"{name!r} is no dtype")
-    return np.dtype(name)
+from eqsat_fusion.targets.saved_nodes import dump_op, read_attrs
+from eqsat_fusion.targets.saved_types import (
+    LARGEST,
+    dump_type,
+    natural,
+    plain,
+    read_dtype,
+    read_type,
+)
 
 
 def read_static_type(data: Any) -> TensorType:
@@ -62,12 +32,6 @@ def read_static_type(data: Any) -> TensorType:
     if not tensor_type.is_static or tensor_type.known_dtype is None:
         raise ValueError("data needs a known shape and dtype")
     return tensor_type
-
-
-def natural(value: Any) -> int:
-    if type(value) is not int or not 0 <= value <= LARGEST:
-        raise ValueError(f"{value!r} is no whole number up to 2^50")
-    return value
 
 
 def dump_array(array: np.ndarray) -> dict[str, Any]:
@@ -84,41 +48,6 @@ def read_array(data: Any) -> np.ndarray:
         return np.array(data["strings"], object).reshape(tensor_type.sizes)
     content = base64.b64decode(data["bytes"], validate=True)
     return np.frombuffer(content, tensor_type.dtype).reshape(tensor_type.sizes)
-
-
-def _dump_op(op: str, attrs: Attrs) -> dict[str, Any]:
-    data = {"op": op, "attrs": {key: plain(value) for key, value in attrs.items()}}
-    return data | {"definition": OPS[op].digest} if OPS[op].digest else data
-
-
-def _read_attrs(data: Any) -> Attrs:
-    op, digest = data["op"], data.get("definition", "")
-    if op not in OPS and not digest:
-        raise unknown("op", op, OPS)
-    if op not in OPS or OPS[op].digest != digest:
-        state = "has another definition here" if op in OPS else "is not defined here"
-        raise Error(f"the op {op} {state}; call ef.define_op as the program that saved it did")
-    return OPS[op].attrs({key: frozen(value) for key, value in data["attrs"].items()})
-
-
-def dump_node(node: Node) -> dict[str, Any]:
-    tensors = [[dump_type(t.type) for t in side] for side in (node.inputs, node.outputs)]
-    data = {"name": node.name, "op": node.op, "types": tensors}
-    if node.foreign is None:
-        return data | _dump_op(node.op, node.attrs)
-    return data | {"foreign": dump_foreign(node.foreign)}
-
-
-def read_node(data: Any) -> Node:
-    scratch = Graph()
-    inputs, outputs = (
-        tuple(scratch.add_input("tensor", read_type(entry)) for entry in side)
-        for side in data["types"]
-    )
-    name, op = str(data["name"]), str(data["op"])
-    if "foreign" not in data:
-        return Node(name, op, inputs, _read_attrs(data), outputs)
-    return Node(name, op, inputs, Attrs(), outputs, foreign=restore_foreign(data["foreign"]))
 
 
 def dump_form(uop: Uop, hardware: Hardware) -> dict[str, Any]:
@@ -144,7 +73,7 @@ def dump_form(uop: Uop, hardware: Hardware) -> dict[str, Any]:
             data["layout"] = uop.remote.layout.value
     if uop.operation is not None:
         op, attrs, shapes = uop.operation
-        data |= {**_dump_op(op, attrs), "shapes": plain(shapes)}
+        data |= {**dump_op(op, attrs), "shapes": plain(shapes)}
     return data
 
 
@@ -168,7 +97,7 @@ def read_form(data: Any, ports: Sequence[TensorType], hardware: Hardware) -> Uop
             return read_array(entry)
         value, *names = entry
         size = None if isinstance(names[-1], str) else _read_itemsize(names.pop())
-        dtypes = [*map(_read_dtype, names)]
+        dtypes = [*map(read_dtype, names)]
         dtype = record(dtypes) if dtypes[1:] else dtypes[0]
         return Tile(natural(value), dtype, size or rates.itemsize(hardware, dtype), 0, (), ())
 
@@ -187,7 +116,7 @@ def read_form(data: Any, ports: Sequence[TensorType], hardware: Hardware) -> Uop
     if "op" not in data and uop.remote is not None and operands == 1:
         return uop
     shapes = tuple(tuple(map(natural, shape)) for shape in data["shapes"])
-    operation = Operation(data["op"], _read_attrs(data), shapes)
+    operation = Operation(data["op"], read_attrs(data), shapes)
     spec = OPS[operation.op]
     if spec.description is None or operands != len(shapes) - 1:
         raise ValueError(f"{spec.name} is no primitive op of {operands} operands")

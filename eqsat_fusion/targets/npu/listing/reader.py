@@ -17,9 +17,11 @@ from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.code import Code, Launch
 from eqsat_fusion.targets.npu.isa.table import Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Chunk, Tile, Uop, line_end, line_start
-from eqsat_fusion.targets.npu.listing.encoding import natural, read_form, read_node, read_type
+from eqsat_fusion.targets.npu.listing.encoding import read_form
 from eqsat_fusion.targets.npu.listing.weights import read_constant
 from eqsat_fusion.targets.npu.listing.writer import MAGIC, VERSION
+from eqsat_fusion.targets.saved_nodes import read_node
+from eqsat_fusion.targets.saved_types import natural, read_type
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _ADDRESS = re.compile(r"-?0x[0-9a-fA-F]+")

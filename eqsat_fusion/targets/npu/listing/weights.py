@@ -13,11 +13,10 @@ from eqsat_fusion.files import PathLike
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.targets.npu.listing.encoding import (
     dump_array,
-    dump_type,
-    natural,
     read_array,
     read_static_type,
 )
+from eqsat_fusion.targets.saved_types import dump_type, natural
 
 INLINE_ELEMENTS = 256
 

@@ -14,8 +14,10 @@ from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.code import Code, Launch, bodies_of
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.isa.uops import Tile, line_end, line_start
-from eqsat_fusion.targets.npu.listing.encoding import dump_form, dump_node, dump_type
+from eqsat_fusion.targets.npu.listing.encoding import dump_form
 from eqsat_fusion.targets.npu.listing.weights import dump_constant, is_inline, weights_path
+from eqsat_fusion.targets.saved_nodes import dump_node
+from eqsat_fusion.targets.saved_types import dump_type
 
 MAGIC = "eqsat-fusion listing"
 VERSION = 2

@@ -1,0 +1,1 @@
+"""Turns a plan into code for the machine of runtime/machine.ll, which calls its kernels."""
