@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from eqsat_fusion.egraph.snapshot import Snapshot
 from eqsat_fusion.extract import Choice, Problem
 from eqsat_fusion.fusion.passes import Pool
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
@@ -45,9 +44,10 @@ def _cost(candidate: Candidate, pricer: Pricer) -> float:
     return pricer.objective.of(pricer.kernel(candidate), candidate.cost)
 
 
-def revealing(snapshot: Snapshot) -> dict[str, int]:
+def revealing(pricer: Pricer) -> dict[str, int]:
     """For each size that data decides and that an op's attributes name, the class that has it."""
-    revealers = snapshot.graph.revealers()
+    snapshot = pricer.snapshot
+    revealers = snapshot.graph.revealers() if pricer.target.takes_symbols else {}
     named = {name for n in snapshot.graph.live_nodes() for name in n.symbols} if revealers else ()
     return {name: snapshot.class_of[x] for name, x in revealers.items() if name in named}
 
@@ -57,7 +57,7 @@ def covering(pool: Pool) -> Covering:
     nodes: list[Choice] = []
     candidates: list[Candidate | None] = []
     layer_ends = []
-    revealers = revealing(forms.snapshot)
+    revealers = revealing(pool.pricer)
     for index, candidate in enumerate(pool.found):
         if index in pool.layer_ends:
             layer_ends.append(len(nodes))

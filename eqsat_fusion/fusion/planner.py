@@ -117,8 +117,9 @@ class Planner:
         keep = [eclass for scope, eclass in self.kept if scope is snapshot]
         inline = [eclass for scope, eclass in self.inlined if scope is snapshot]
         outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
-        roots, request = [*outputs, *keep, *also, *revealing(snapshot).values()], self.request
+        request = self.request
         pricer = Pricer(snapshot, request.target, request.objective, request.keep)
+        roots = [*outputs, *keep, *also, *revealing(pricer).values()]
         return Pool(pricer, roots, keep, inline, request.cuts, self.enumeration_deadline)
 
     def select(self, snapshot: Snapshot) -> Selection:

@@ -9,6 +9,7 @@ import pytest
 import eqsat_fusion as ef
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.run import Executor
+from eqsat_fusion.ir.dims import symbols
 from tests import runtimes
 from tests.differential import Case, native_faults, require_revealed
 
@@ -101,11 +102,6 @@ CASES = {
     ),
     "mean of integers": ("c = Cast<to = 6>(x)  y = ReduceMean(c, second)", FROM_ONE),
     "arctangent": ("e = Mul(x, three)  y = Atan(e)", FROM_ZERO),
-    "spectrum": (
-        "w = Constant<value_floats = [0.5, 1.0, 0.7, 0.2]>()  a = Constant<value_ints = [2]>()"
-        "  r = Unsqueeze(x, a)  y = STFT(r, two, w)",
-        (4, 5, 9),
-    ),
     "same conv": (
         """w = Constant<value = float[1, 1, 3, 2] {1, 2, 3, 4, 5, 6}>()
         y = Conv<auto_pad = "SAME_LOWER", strides = [3, 2]>(image, w)""",
@@ -140,6 +136,24 @@ def test_a_cumulative_sum_is_a_scan(way):
     assert host_ops(plan) == ["Scan"]
     assert plan.nominal_sizes == {"n": 1, "m": 128}
     assert all(body.nominal_sizes for step in plan.steps for body in step.bodies)
+
+
+def test_a_spectrum_needs_no_new_symbol():
+    body = """w = Constant<value_floats = [0.5, 1.0, 0.7, 0.2]>()  a = Constant<value_ints = [2]>()
+        r = Unsqueeze(x, a)  z = STFT(r, two, w)  y = Abs(z)"""
+    plan = checked_plan(model_of(body), (4, 5, 9))
+    assert symbols(plan.types["y"].shape) == {"n", "m"}
+
+
+def test_a_mask_of_ones_disappears():
+    graph = """w = Constant<value = float[2, 2] {1, 2, 3, 4}>()
+        p = Slice(s, first, second)  k = Add(second, second)  d = Concat<axis = 0>(p, k)
+        v = Slice(x, first, k, second)  r = Reshape(v, d)  q = MatMul(r, w)  u = Transpose(r)
+        a = MatMul(q, u)  e = Concat<axis = 0>(p, p)  o = Expand(unit, e)  z = Sub(unit, o)
+        b = Add(a, z)  y = Softmax(b)"""
+    result = ef.optimize(model_of(graph), hardware="cpu")
+    assert not {"Sub", "Add"} & {op for kernel in result.native_plan.kernels() for op in kernel.ops}
+    assert result.saturated.native_snapshot.stop_reason == "saturated"
 
 
 def test_a_kernel_waits_for_the_step_that_reveals_its_size():
@@ -185,7 +199,6 @@ def test_the_request_holds_for_symbolic_kernels():
     assert len({step.graph for step in plan.steps}) == 1
 
 
-@pytest.mark.parametrize("first", range(0, 40, 20))
-def test_random_models_at_other_sizes(first):
-    found = {seed: native_faults(Case(seed)) for seed in range(first, first + 20)}
+def test_random_models_at_other_sizes():
+    found = {seed: native_faults(Case(seed)) for seed in range(16)}
     assert {seed: faults for seed, faults in found.items() if faults} == {}

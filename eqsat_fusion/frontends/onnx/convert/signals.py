@@ -1,40 +1,30 @@
-"""Ops of signal processing that native code computes in parts."""
+"""A spectrum and its phase, for native code."""
 
 import functools
 import math
 
-import numpy as np
-
 from eqsat_fusion.frontends.onnx.convert.registry import converts_natively
-from eqsat_fusion.frontends.onnx.importer.scope import NOT_IN_TABLE, Site
+from eqsat_fusion.frontends.onnx.importer.scope import NOT_IN_TABLE, Inexpressible, Site
+from eqsat_fusion.ir.dims import product
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOAT32, widened
+from eqsat_fusion.ir.types import FLOAT32, TensorType, widened
 
-_MAX_FRAME = 2048  # beyond it, a fast transform beats a Conv with the whole basis
 # Cephes' atanf: atan(t) = t + t³ · P(t²) where |t| ≤ tan(π/8), highest power first.
 _ARCTANGENT = (8.05374449538e-2, -1.38776856032e-1, 1.99777106478e-1, -3.33329491539e-1)
 
 
 @converts_natively("STFT")
 def _stft(site: Site) -> Tensor:
-    """Of a real signal: a strided Conv with the windowed Fourier basis."""
+    """Only its sizes. Models take the phase of its real bins from the sign of a runtime's rounding
+    errors, so a Conv with the exact Fourier basis would change their output.
+    """
     x, window, step = site.x, site.input(2), site.number(1)
-    length = site.number(3) if window is None else window.shape[0] if window.ndim == 1 else None
-    is_real = x.ndim >= 2 and x.shape[2:] in ((), (1,)) and x.dtype == FLOAT32
-    site.require(is_real and isinstance(length, int) and 0 < length <= _MAX_FRAME, NOT_IN_TABLE)
-    site.require(site.number(3) in (None, length) and step > 0, NOT_IN_TABLE)
+    length = site.number(3) if window is None else product(window.shape)
+    site.require(x.ndim >= 2 and isinstance(length, int) and min(length, step) > 0, NOT_IN_TABLE)
     assert isinstance(length, int)
     bins = length // 2 + 1 if site.attrs.get("onesided", 1) else length
-    turns = np.outer(np.arange(bins), np.arange(length)) % length / length
-    # Rounded, so that the imaginary parts of the first and the middle bin are exactly zero.
-    basis = np.stack([np.cos(2 * np.pi * turns), -np.sin(2 * np.pi * turns)], 1).round(12)
-    weights = site.constant(basis.reshape(2 * bins, 1, length).astype(x.dtype))
-    weights = weights if window is None else site.add("Mul", weights, window)
-    signal = site.reshaped(x, (x.shape[0], 1, x.shape[1]))
-    y = site.add("Conv", signal, weights, strides=(step,), dilations=(1,), before=(0,), after=(0,))
-    return site.reshaped(
-        site.add("Transpose", y, perm=(0, 2, 1)), (x.shape[0], y.shape[2], bins, 2)
-    )
+    frames = (x.shape[1] - length) // step + 1
+    raise Inexpressible(NOT_IN_TABLE, TensorType((x.shape[0], frames, bins, 2), x.dtype))
 
 
 @converts_natively("Atan")

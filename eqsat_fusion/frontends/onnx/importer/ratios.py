@@ -1,7 +1,7 @@
 """Follows symbolic sizes through floating point, as in ceil(size / stride) or floor(size · 1.5).
 
-Only steps that float32 takes without rounding are followed, at sizes below 2²⁴, and a last division
-whose result is then made whole.
+Only steps that float32 takes without rounding are followed, for values below 2²⁴, and a last
+division whose result is then made whole.
 """
 
 import math
@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.frontends.onnx.importer.folding import MAX_SIZES, is_unwieldy
-from eqsat_fusion.ir.dims import Dim, Symbolic, call, is_nonnegative
+from eqsat_fusion.ir.dims import Dim, Symbolic, call, is_nonnegative, terms
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType
 from eqsat_fusion.kernel.interpreter import Frame
 
 _MAX_DENOMINATOR = 1 << 10
+_MAX_FACTOR = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Ratio:
     @property
     def is_exact(self) -> bool:
         """Whether floating point holds it as it is."""
-        return self.below.bit_count() == 1 and self.below <= _MAX_DENOMINATOR
+        is_small = all(abs(factor) <= _MAX_FACTOR for _, factor in terms(self.above))
+        return is_small and self.below.bit_count() == 1 and self.below <= _MAX_DENOMINATOR
 
 
 def as_ratios(values: np.ndarray) -> np.ndarray | None:
