@@ -56,7 +56,8 @@ def _in_new_process(function: Callable[[Any], Any], argument: Any) -> Any:
 
 def _cells(run: dict[str, Any]) -> list[str]:
     times = (f"{run[stage]:.2f}" for stage in (*STAGES, "total"))
-    return [f"{run['ops']:,}", f"{run['gap']:.2%}", f"{run['peak']:.0f}", *times]
+    gap = "–" if run["gap"] is None else f"{run['gap']:.2%}"
+    return [f"{run['ops']:,}", gap, f"{run['peak']:.0f}", *times]
 
 
 def main() -> None:

@@ -10,7 +10,16 @@ from typing import Any
 
 from eqsat_fusion.errors import Error
 
-COMMANDS: tuple[str, ...] = ("optimize", "simulate", "layers", "run", "extract", "sweep", "rules")
+COMMANDS: tuple[str, ...] = (
+    "optimize",
+    "simulate",
+    "layers",
+    "compile",
+    "run",
+    "extract",
+    "sweep",
+    "rules",
+)
 
 
 class _Version(argparse.Action):

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from eqsat_fusion.check import check_runner
@@ -16,6 +16,7 @@ from eqsat_fusion.cli.progress import showing_progress
 from eqsat_fusion.errors import Error, import_extra
 from eqsat_fusion.frontends.onnx.runtimes import Runner
 from eqsat_fusion.targets.cpu import checked_threads, compile_plan
+from eqsat_fusion.targets.cpu.runtime.profile import KernelTime
 
 log = logging.getLogger("eqsat_fusion")
 TIMING_SECONDS = 1.0
@@ -27,6 +28,9 @@ def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser = subparsers.add_parser("run", help=summary, description=summary)
     add_model_arguments(parser, hardware="cpu")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+    parser.add_argument(
+        "--profile", action="store_true", help="give each kernel's time, GFLOP/s and layers"
+    )
     add_check_arguments(parser)
     parser.set_defaults(run=run)
 
@@ -40,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         saturated, model = result.saturated, result.saturated.model
         log.info("compiling the fused plan")
         started = time.perf_counter()
-        fused = compile_plan(result.plan, threads, saturated.settings.math)
+        fused = result.compile(threads)
         compile_seconds = time.perf_counter() - started
         graph = saturated.graph
         comparison = check_runner(model, graph, fused, given, arguments.tolerance)
@@ -60,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
             notes.append(f"ONNX Runtime is not timed: {error}")
         log.info("timing")
         timed = latencies(runners, inputs, TIMING_SECONDS)
+        profile = fused.profile(inputs) if arguments.profile else None
     if fused.fallbacks:
         notes.append(f"left to the reference: {', '.join(dict.fromkeys(fused.fallbacks))}")
     data: dict[str, Any] = {
@@ -70,7 +75,10 @@ def run(arguments: argparse.Namespace) -> int:
         "fallbacks": fused.fallbacks,
     }
     notes.append(check_line(comparison))
-    print_result(arguments, job, data, _table(timed, threads), "\n".join(notes))
+    if profile is not None:
+        data["profile"] = [each._asdict() | {"gflops": each.gflops} for each in profile]
+    tables = _profile_table(profile) if profile else "", _table(timed, threads)
+    print_result(arguments, job, data, *tables, "\n".join(notes))
     return 0 if comparison.ok else 1
 
 
@@ -81,3 +89,14 @@ def _table(timed: Mapping[str, float], threads: int) -> str:
         for name, seconds in timed.items()
     )
     return "\n".join([f"{title:<14}{'median ms':>12}{'/ fused':>10}", *rows])
+
+
+def _profile_table(profile: Sequence[KernelTime]) -> str:
+    total = sum(each.seconds for each in profile) or 1
+    lines = [f"{'kernel':>6}{'ms':>10}{'share':>8}{'GFLOP/s':>9}  ops; layers"]
+    for number, each in enumerate(profile):
+        rate = f"{each.gflops:.1f}" if each.macs else ""
+        layers = [*each.origins[:1], *["…"] * (len(each.origins) > 2), *each.origins[1:][-1:]]
+        figures = f"{number:>6}{each.seconds * 1e3:>10.3f}{each.seconds / total:>8.1%}{rate:>9}"
+        lines.append(f"{figures}  {' '.join(each.ops)}; {' '.join(layers)}")
+    return "\n".join(lines)

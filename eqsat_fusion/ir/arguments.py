@@ -8,7 +8,7 @@ import numpy as np
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Symbolic, substitute
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.tensor_type import TensorType
 
 
 def bind_sizes(tensor_type: TensorType, value: Any, sizes: dict[str, int]) -> None:

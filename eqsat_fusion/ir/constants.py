@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.types import Attrs, TensorType
+from eqsat_fusion.ir.tensor_type import TensorType
+
+if TYPE_CHECKING:
+    from eqsat_fusion.ir.types import Attrs
 
 # Smaller values are kept once computed. Larger ones are not, so weights are never held twice.
 CACHED_ELEMENTS = 1 << 16

@@ -1,17 +1,16 @@
-"""The types of tensors, and the attributes of ops."""
+"""Element types, broadcasting, and the attributes of ops."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call
+from eqsat_fusion.ir.tensor_type import FLOAT8_KINDS, TensorType
 
 BOOL = np.dtype("bool")
 FLOAT32 = np.dtype("float32")
@@ -24,11 +23,10 @@ INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in 
 DTYPES = (*FLOATS, *INTEGERS, BOOL)
 NIBBLES = (np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4))
 FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)
-FLOAT8S = tuple(np.dtype(f"float8_{kind}") for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"))
+FLOAT8S = tuple(np.dtype(f"float8_{kind}") for kind in FLOAT8_KINDS)
 # These only hold quantised values: they are moved and converted, and have no arithmetic.
 # Ops on any other element type (strings, complex) stay opaque.
 NARROW = (*NIBBLES, FLOAT4, *FLOAT8S)
-_REGULAR = frozenset((*DTYPES, *NARROW))
 
 
 def bits(dtype: np.dtype) -> int:
@@ -39,52 +37,6 @@ def bits(dtype: np.dtype) -> int:
 def widened(dtype: np.dtype) -> np.dtype:
     """The type that arithmetic on `dtype` runs in."""
     return FLOAT32 if dtype in HALVES else dtype
-
-
-@dataclass(frozen=True, slots=True)
-class TensorType:
-    """A shape and a dtype. Beside opaque ops either may be unknown (None), as for a sequence."""
-
-    known_shape: Shape | None
-    known_dtype: np.dtype | None
-
-    @property
-    def shape(self) -> Shape:
-        assert self.known_shape is not None
-        return self.known_shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        assert self.known_dtype is not None
-        return self.known_dtype
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def is_regular(self) -> bool:
-        """Whether ops of the table can take it: a known rank and a dtype of numbers."""
-        if self.known_shape is None or self.known_dtype is None:
-            return False
-        return self.known_dtype in _REGULAR
-
-    @property
-    def is_static(self) -> bool:
-        return self.known_shape is not None and Symbolic not in map(type, self.known_shape)
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The shape of a static type."""
-        return cast(tuple[int, ...], self.known_shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.sizes)
-
-    def __str__(self) -> str:
-        shape = "?" if self.known_shape is None else ", ".join(map(str, self.known_shape))
-        return f"{'?' if self.known_dtype is None else self.known_dtype}[{shape}]"
 
 
 class Attrs(Mapping[str, Any]):

@@ -1,11 +1,12 @@
 """Dimensions and types as JSON data, and back."""
 
+import importlib
 from typing import Any
 
 import numpy as np
 
 from eqsat_fusion.ir.dims import Call, Symbolic
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.tensor_type import TensorType
 
 LARGEST = 1 << 50
 
@@ -42,6 +43,8 @@ def read_type(data: Any) -> TensorType:
 def read_dtype(name: Any) -> np.dtype:
     if not isinstance(name, str):
         raise ValueError(f"{name!r} is no dtype")
+    if name not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # which adds its names, and can take a second
     return np.dtype(name)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import random
+from contextlib import suppress
 
 import numpy as np
 
@@ -130,7 +131,7 @@ def size_trials(names, seed, count):
 
 
 def assert_right_at_many_sizes(program, graph, seed, count=8):
-    """It gives the graph's values, or an error where the graph has none. Returns how often values."""
+    """It gives the graph's values, or an error if there are none. Returns how often it compared."""
     numbers, compared = np.random.default_rng(seed), 0
     names = symbols(tuple(x.shape for x in graph.inputs))
     for trial, sizes in enumerate(size_trials(names, seed, count)):
@@ -144,7 +145,7 @@ def assert_right_at_many_sizes(program, graph, seed, count=8):
         inputs = {name: numbers.standard_normal(shape, "f") for name, shape in shapes.items()}
         try:
             expected = evaluate(graph, inputs)
-        except (ef.Error, ValueError):
+        except (ef.Error, ValueError, IndexError):
             expected = None
         try:
             actual = program({name: fenced(x, trial % 2) for name, x in inputs.items()})
@@ -156,7 +157,8 @@ def assert_right_at_many_sizes(program, graph, seed, count=8):
             assert not all(map(math.prod, every)), f"at {sizes}: no error"
             continue
         if all(map(math.prod, every)):  # runtimes differ on empty tensors
-            expected = reference_outputs(graph, inputs)
+            with suppress(ef.Error):  # and refuse to reflect a single element
+                expected = reference_outputs(graph, inputs)
         comparison = compare(actual, expected)
         assert comparison.ok, f"at {sizes}: {comparison.message}"
         compared += 1

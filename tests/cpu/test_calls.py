@@ -1,8 +1,10 @@
 """What a caller may hand to a compiled program, and what it may do with the results."""
 
 import json
+import os
 import re
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -178,3 +180,40 @@ def test_the_command_fails_on_wrong_values(monkeypatch):
         lambda self, _: np.ones(self.shape, "f"),
     )
     assert main(["run", "matmul_relu"]) == 1
+
+
+def test_a_call_runs_without_the_interpreter():
+    """The loop ends only once another thread has changed its input."""
+    text = """g (float[1] x) => (int64 y) { zero = Constant<value_int = 0>()
+        y = Loop<body = l (int64 i, bool go, int64 n) => (bool on, int64 n2) {
+            n2 = Identity(i) top = ReduceMax<keepdims = 0>(x)
+            on = Cast<to = 9>(top) }>("", "", zero) }"""
+    program, x = ef.optimize(parsed(text)).compile(1), np.ones(1, "f")
+    assert program.fallbacks == ()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(program, {"x": x})
+        while not waiting.running():
+            time.sleep(0.01)
+        time.sleep(0.05)
+        assert program({"x": 0 * x})["y"] == 0 and not waiting.done()
+        x[0] = 0
+        assert waiting.result()["y"] >= 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_call(program):
+    program({"x": X})
+    if not (child := os.fork()):
+        os._exit(int(not np.allclose(program({"x": X})["y"], expected(X), atol=1e-6)))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_profile_gives_each_kernel_its_work_and_layers(monkeypatch, capsys):
+    monkeypatch.setattr("eqsat_fusion.cli.run.TIMING_SECONDS", 0)
+    assert main(["run", "mlp", "--profile", "--json"]) == 0
+    kernels = ef.optimize(ef.examples.load("mlp"), hardware="cpu").kernels
+    profile = json.loads(capsys.readouterr().out)["profile"]
+    assert [(k["macs"], k["origins"]) for k in profile] == [(k.macs, [*k.origins]) for k in kernels]
+    assert all(k["seconds"] > 0 and k["gflops"] > 0 for k in profile)
+    assert main(["run", "mlp", "--profile"]) == 0
+    assert "GFLOP/s" in capsys.readouterr().out

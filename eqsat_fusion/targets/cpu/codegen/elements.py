@@ -77,7 +77,7 @@ class Sources:
         buffer, at = self.buffer(argument), hl.i32(self.sizes.position(view, index))
         place = at // NIBBLES_IN_A_WORD if argument.is_in_words else at
         if self.sizes.clamps and argument.packing is None:
-            place = clamped(place, buffer.dim(0).extent())
+            place = confined(place, buffer.dim(0).extent())
         if not argument.is_in_words:
             return Value.loaded(buffer[place], argument.dtype)
         word = buffer[place] >> hl.u32(4 * (at % NIBBLES_IN_A_WORD))
@@ -187,6 +187,11 @@ class Elements:
 
 def clamped(at: Any, size: Any) -> Any:
     return 0 if isinstance(size, int) and size == 1 else hl.clamp(hl.i32(at), 0, size - 1)
+
+
+def confined(at: Any, size: Any) -> Any:
+    """Halide drops a clamp that a loop needs only when empty, and then finds it out of bounds."""
+    return hl.unsafe_promise_clamped(hl.i32(clamped(at, size)), 0, size - 1)
 
 
 def indexed_axes(gather: Node) -> list[int]:

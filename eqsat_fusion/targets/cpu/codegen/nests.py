@@ -12,7 +12,13 @@ import halide as hl
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.targets.cpu.codegen.elements import Elements, Sources, TilePosition, clamped
+from eqsat_fusion.targets.cpu.codegen.elements import (
+    Elements,
+    Sources,
+    TilePosition,
+    clamped,
+    confined,
+)
 from eqsat_fusion.targets.cpu.codegen.products import Product
 from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, Level, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
@@ -123,7 +129,7 @@ class StageFunc:
         )
         written = indices(step)[1]
         for axis in (*columns.axes, *rows.axes) if number.clamps and self.is_root else ():
-            written[axis] = clamped(written[axis], number(result.shape[axis]))
+            written[axis] = confined(written[axis], number(result.shape[axis]))
         target = self.sources.arguments_of(result, written)
         self.func[[hl.i32(at) for at in target]] = body[[hl.i32(v) for v in step.variables]]
 

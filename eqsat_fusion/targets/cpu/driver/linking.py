@@ -37,6 +37,8 @@ from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.layouts import Port
 from eqsat_fusion.targets.cpu.schedule.packing import in_words
 
+MOST_NAMED = 8  # nodes in a message
+
 
 class Linker:
     """For one routine. `origins` are the model's nodes behind what it emits next, for messages."""
@@ -54,7 +56,8 @@ class Linker:
         return Failure((f"{self._where(op)}: the shapes ", *listed, " do not fit"))
 
     def _where(self, op: str) -> str:
-        return f"the {op} among the nodes {', '.join(map(repr, self.origins))}"
+        names = [*map(repr, self.origins[:MOST_NAMED]), *["…"][: len(self.origins) > MOST_NAMED]]
+        return f"the {op} among the nodes {', '.join(names)}"
 
     def storage(self, dtype: np.dtype, size: Dim) -> Storage:
         """Whose pointer the caller sets."""
@@ -125,7 +128,7 @@ class Linker:
             source = self.apply("Cast", source, to=dtype.name)
         flat = self.reshape(source, (size,))
         if size != 1 and flat.view.strides != (1,):
-            flat = self.apply("Cast", flat, to=dtype.name)
+            flat = self.apply("Concat", flat, axis=0)  # of one part: a copy that no rewrite drops
         return StorageView(flat.storage, Strided.dense(shape)._replace(offset=flat.view.offset))
 
     def address(self, source: StorageView) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 from eqsat_fusion.errors import Error, import_extra
 from eqsat_fusion.files import PathLike, replacing
 from eqsat_fusion.ir.dims import Symbolic, ceil_div
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.tensor_type import TensorType
 from eqsat_fusion.targets.cpu.runtime import image as records
 from eqsat_fusion.targets.cpu.runtime.image import Image
 from eqsat_fusion.targets.cpu.runtime.machine import machine

@@ -14,7 +14,7 @@ import numpy as np
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Symbolic, substitute, symbols
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.tensor_type import TensorType
 from eqsat_fusion.targets.cpu.runtime.image import (
     NEXT,
     STATUS,

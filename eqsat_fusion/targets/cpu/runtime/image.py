@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eqsat_fusion.ir.dims import Dim, Shape
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.tensor_type import TensorType
 
 # The first registers. Nothing reads DISCARD.
 NEXT, STATUS, TEAM, THREADS, DISCARD = range(5)

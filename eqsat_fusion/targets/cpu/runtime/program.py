@@ -10,7 +10,7 @@ from eqsat_fusion.files import PathLike, Sources, require_unread
 from eqsat_fusion.ir.arguments import ordered_inputs
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Symbolic
-from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.ir.tensor_type import TensorType
 from eqsat_fusion.targets.cpu.runtime.file import write_image
 from eqsat_fusion.targets.cpu.runtime.frames import Caller, Process, Runner
 from eqsat_fusion.targets.cpu.runtime.image import Image, Stored
@@ -25,6 +25,9 @@ class TensorSpec(NamedTuple):
 
     shape: tuple[int | str, ...] | None
     dtype: np.dtype | None
+
+    def __str__(self) -> str:
+        return str(TensorType(self.shape, self.dtype))  # type: ignore[arg-type]
 
 
 class NativeProgram:
@@ -98,7 +101,7 @@ class NativeProgram:
 
     def __repr__(self) -> str:
         def listed(ports: Mapping[str, TensorSpec]) -> str:
-            return ", ".join(f"{name}: {TensorType(*port)}" for name, port in ports.items())  # type: ignore[arg-type]
+            return ", ".join(f"{name}: {port}" for name, port in ports.items())
 
         return f"<NativeProgram ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
 

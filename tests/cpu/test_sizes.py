@@ -1,0 +1,97 @@
+"""One compiled program at many sizes. bench/cpu_fuzz.py runs many more seeds."""
+
+import numpy as np
+import pytest
+
+import eqsat_fusion as ef
+from eqsat_fusion import ops
+from eqsat_fusion.targets.cpu import compile_plan
+from tests.checks import parsed
+from tests.cpu.open_sizes import assert_right_at_many_sizes, random_open_kernel
+from tests.cpu.plans import one_kernel, weights
+
+
+@pytest.mark.parametrize("seed", [*range(10), 39])
+def test_random_kernel(seed):
+    graph = random_open_kernel(seed)
+    program = compile_plan(one_kernel(graph), 1 + seed % 3)
+    assert assert_right_at_many_sizes(program, graph, seed, count=4)
+
+
+@pytest.fixture(scope="module")
+def attention():
+    graph = ef.Graph()
+    x, mask = graph.input("x", ("batch", "n", 32)), graph.input("mask", ("batch", 1, 1, "n"))
+    q, k, v = (
+        (x @ weights(32, 32, seed=n)).reshape(*x.shape[:2], 2, 16).transpose(0, 2, 1, 3)
+        for n in range(3)
+    )
+    mixed = ops.softmax(q @ k.transpose(0, 1, 3, 2) + mask) @ v
+    graph.output("y", ops.layer_norm(x + mixed.transpose(0, 2, 1, 3).reshape(x.shape)))
+    return graph, ef.optimize(graph).compile(2)
+
+
+def test_attention_takes_any_batch_and_length_without_compiling(attention, monkeypatch):
+    graph, program = attention
+    monkeypatch.delattr("halide.Func")
+    assert program.fallbacks == ()
+    assert assert_right_at_many_sizes(program, graph, 0, count=20) == 25
+
+
+def test_a_program_describes_itself(attention):
+    _, program = attention
+    assert program.inputs["mask"] == (("batch", 1, 1, "n"), np.float32)
+    assert program.outputs == {"y": (("batch", "n", 32), np.float32)}
+    assert "x: float32[batch, n, 32]" in repr(program)
+
+
+def test_axes_of_one_name_must_agree(attention):
+    with pytest.raises(ef.Error, match=r"'mask' is float32\[2, 1, 1, 4\]; give it as .*5\]"):
+        attention[1]({"x": weights(2, 5, 32), "mask": weights(2, 1, 1, 4)})
+
+
+@pytest.mark.parametrize(
+    ("body", "right", "wrong"),
+    [
+        ("y = MatMul(a, b)", (4, 4), (4, 5)),
+        ("t = Transpose(b) y = Add(a, t)", (1, 9), (8, 9)),
+        ("s = Constant<value_ints = [-1, 4]>() t = Reshape(a, s) y = Relu(t)", (8, 0), (7, 0)),
+        ("t = Transpose(b) y = Concat<axis = 0>(a, t)", (9, 9), (9, 10)),
+        ("i = Constant<value_ints = [0, 5]>() y = Gather<axis = 1>(a, i)", (6, 0), (5, 0)),
+    ],
+)
+def test_a_wrong_size_is_an_error(body, right, wrong):
+    result = ef.optimize(parsed(f"g (float[3,m] a, float[n,3] b) => (float[?,?] y) {{ {body} }}"))
+    program, (right, wrong) = (
+        result.compile(),
+        ({"a": weights(3, m), "b": weights(n, 3)} for m, n in (right, wrong)),
+    )
+    with pytest.raises(ef.Error, match=f"among the nodes.*m={wrong['a'].shape[1]}"):
+        program(wrong)
+    np.testing.assert_allclose(program(right)["y"], result.run(right)["y"], atol=1e-6)
+
+
+def test_a_tensor_past_the_limit_is_refused_before_it_is_made():
+    graph = ef.Graph()
+    x = graph.input("x", ("n", 1))
+    graph.output("y", x * x.T)
+    with pytest.raises(ef.Error, match=r"\[50000, 50000\] has over 2,147,483,647 elements"):
+        ef.optimize(graph).compile()({"x": weights(50_000, 1)})
+
+
+def test_kernels_follow_a_size_that_the_data_decides():
+    model = parsed("""g (float[6] x) => (float[?] y) {
+        zero = Constant<value_float = 0.0>() keep = Greater(x, zero)
+        kept = Compress(x, keep) y = Softmax(kept) }""")
+    program = ef.optimize(model).compile()
+    assert program.fallbacks == ("Compress",)
+    for x in (np.float32([1, -1, 2, 0, 0, 3]), np.zeros(6, "f")):
+        powers = np.exp(x[x > 0])
+        np.testing.assert_allclose(program({"x": x})["y"], powers / powers.sum(), 1e-6)
+
+
+def test_a_long_open_sum_keeps_its_digits():
+    graph = ef.Graph()
+    graph.output("y", ops.reduce_mean(graph.input("x", ("n", 8)), 0))
+    y = ef.optimize(graph).compile()({"x": np.full((1 << 20, 8), 0.1, "f")})["y"]
+    np.testing.assert_allclose(y, 0.1, 1e-6)
