@@ -10,7 +10,8 @@ from bench.common import ROOT, parser
 
 ON_MODELS = (
     "algebra", "deployed", "models", "speed", "extractors", "saturation", "latency", "peers",
-    "exports", "accuracy", "simulator", "cpu", "deployed_cpu", "sweep", "faults", "machines",
+    "exports", "accuracy", "simulator", "cpu", "serving", "deployed_cpu", "sweep", "faults",
+    "machines",
 )  # fmt: skip
 ON_THEIR_OWN = (
     "spellings", "laws", "calibration", "opsets", "conformance", "fuzz", "systolic", "matmuls",

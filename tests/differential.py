@@ -150,7 +150,7 @@ def require_revealed(plan, outer=frozenset()):
         assert used <= known, f"{step.ops} runs before {used - known} is known"
 
 
-def native_faults(case, draws=6):
+def native_faults(case, draws=6, runner=Executor):
     """What goes wrong with the symbolic plan, by the sizes at which ONNX Runtime runs the model."""
     symbolic, choose = with_symbols(case.model, case.seed), random.Random(case.seed)
     dims = (dim for value in symbolic.graph.input for dim in value.type.tensor_type.shape.dim)
@@ -162,7 +162,7 @@ def native_faults(case, draws=6):
     graph.set_nominal_sizes(own)
     plan = symbolic_plan(saturate_graph(graph), Request(Processor(Hardware.load("cpu"), own)))
     require_revealed(plan)
-    run, found = Executor(plan), {}
+    run, found = runner(plan), {}
     for draw in range(draws if own else 1):
         sizes = own | {
             name: choose.choice((0, 1, 1, size + 1))

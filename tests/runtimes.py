@@ -37,12 +37,12 @@ def onnxruntime_optimizing(model):
     return onnxruntime(model, "ORT_ENABLE_ALL")
 
 
-def compiled(model):
+def compiled(model, threads=1):
     import openvino as ov
 
     core = ov.Core()
     content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     return core.compile_model(core.read_model(content), "CPU", settings)
 
 

@@ -9,6 +9,7 @@ from eqsat_fusion.targets.cpu import compile_plan
 from tests.checks import parsed
 from tests.cpu.open_sizes import assert_right_at_many_sizes, random_open_kernel
 from tests.cpu.plans import one_kernel, weights
+from tests.differential import Case, native_faults
 
 
 @pytest.mark.parametrize("seed", [*range(10), 39])
@@ -16,6 +17,11 @@ def test_random_kernel(seed):
     graph = random_open_kernel(seed)
     program = compile_plan(one_kernel(graph), 1 + seed % 3)
     assert assert_right_at_many_sizes(program, graph, seed, count=4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_model(seed):
+    assert native_faults(Case(seed), runner=compile_plan) == {}
 
 
 @pytest.fixture(scope="module")
