@@ -40,13 +40,13 @@ KINDS = {
 }
 METHOD = """## Fuzzing native code
 
-The models of `tests/fuzzer.py` are optimized and compiled, also with symbolic sizes. The graphs of
-`tests/cpu/random_kernels.py`, and those of `tests/cpu/open_sizes.py` with symbolic sizes, are
-compiled whole as one kernel, whether or not a rule would fuse them. All run on one to three threads.
-A kernel with symbolic sizes runs with each at 0, at 1, and at random sizes on and beside those of
-the tiles. Its inputs border on unreadable pages. It must give the right values, or an error where
-the graph has none. The oracle is ONNX Runtime with its optimisations off, and numpy for empty
-tensors."""
+The models of `tests/fuzzer.py` are optimized and compiled, also with symbolic sizes. The graphs
+of `tests/cpu/random_kernels.py`, and those of `tests/cpu/open_sizes.py` with symbolic sizes, are
+compiled whole as one kernel, whether or not a rule would fuse them. All run on one to three
+threads. A kernel with symbolic sizes runs with each at 0, at 1, and at random sizes on and
+beside those of the tiles. Its inputs border on unreadable pages. It must give the right values,
+or an error where the graph has none. The oracle is ONNX Runtime with its optimisations off, and
+numpy for empty tensors."""
 
 
 def main() -> None:

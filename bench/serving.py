@@ -26,15 +26,17 @@ REQUESTS, PASSES, STARTS = 24, 5, 7
 METHOD = """## Serving MiniLM
 
 One program, compiled with its batch and length left open, saved, and loaded again. The mix is
-{count} seeded requests of 1 to 8 sentences, padded to 5 to 256 tokens (log-uniform, with both ends).
-Each answer is checked against ONNX Runtime with optimisations off. The runners take turns on each
-request; a time is the sum of the requests' medians over {passes} passes. ONNX Runtime {ort} and
-OpenVINO {ov} (float32) have all their optimisations on, and the same open sizes. Ratios are the
-other's time over ours. *Fixed* is our own program for batch 1 and 128 tokens, at that size."""
-PROCESSES = """A new process imports the package, loads the model on one thread, and answers one request of 128
-tokens: the least of {starts} starts, with files and bytecode cached. Then it serves the mix. Memory
-is how far its peak has risen since just before the load; the weights are {weights:.0f} MB. *Two
-callers* is the throughput of two Python threads on one such model, over that of one."""
+{count} seeded requests of 1 to 8 sentences, padded to 5 to 256 tokens (log-uniform, with both
+ends). Each answer is checked against ONNX Runtime with optimisations off. The runners take turns
+on each request; a time is the sum of the requests' medians over {passes} passes. ONNX Runtime
+{ort} and OpenVINO {ov} (float32) have all their optimisations on, and the same open sizes.
+Ratios are the other's time over ours. *Fixed* is our own program for batch 1 and 128 tokens, at
+that size."""
+PROCESSES = """\
+A new process imports the package, loads the model on one thread, and answers one request of 128
+tokens: the least of {starts} starts, with files and bytecode cached. Then it serves the mix.
+Memory is how far its peak has risen since just before the load; the weights are {weights:.0f}
+MB. *Two callers* is the throughput of two Python threads on one such model, over that of one."""
 # `load` and `requests` are filled in. The peak is read from /proc, since a child inherits rusage's.
 SCRIPT = """
 import sys, time, numpy as np, {module}
