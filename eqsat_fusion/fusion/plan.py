@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Shape, nominal, product
+from eqsat_fusion.ir.dims import Dim, Shape, nominal, product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
@@ -70,7 +70,7 @@ class Kernel:
     @property
     def macs(self) -> int:
         """The multiply-adds of its matrix products and convolutions."""
-        return macs_in(self.graph) if self.graph else 0
+        return nominal(macs_in(self.graph), self.graph.nominal_sizes) if self.graph else 0
 
     @property
     def trips(self) -> tuple[int, ...]:
@@ -91,9 +91,9 @@ class Kernel:
 
 
 @functools.lru_cache(1)  # a cost function asks again for each schedule of a kernel
-def macs_in(graph: Graph) -> int:
+def macs_in(graph: Graph) -> Dim:
     nodes = (node for node in primitives(graph).nodes if node.spec.kind is Kind.CONTRACTION)
-    return sum(nominal(product(n.output.shape) * n.taps, graph.nominal_sizes) for n in nodes)
+    return sum(product(node.output.shape) * node.taps for node in nodes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,11 +63,11 @@ def test_loading_needs_no_compiler_of_any_kind_and_maps_the_weights(saved):
 def test_opaque_ops_strings_and_defaults_are_saved_too(tmp_path):
     model = parsed("""g (float[n] x, float[1] bias = {2.0}, string[1] s)
         => (float[n] y, string[1] t, bfloat16[n] b) {
-        a = Atan(x) y = Add(a, bias) b = Cast<to = 16>(x)
+        a = Sinh(x) y = Add(a, bias) b = Cast<to = 16>(x)
         end = Constant<value = string[1] {"é"}>() t = StringConcat(s, end) }""")
     ef.optimize(model).compile().save(tmp_path / "p")
     outputs = ef.load(tmp_path / "p")({"x": X[0], "s": np.array(["caf"], object)})
-    np.testing.assert_allclose(outputs["y"], np.arctan(X[0]) + 2, 1e-6)
+    np.testing.assert_allclose(outputs["y"], np.sinh(X[0]) + 2, 1e-6)
     assert (outputs["t"].tolist(), outputs["b"].dtype.name) == (["café"], "bfloat16")
 
 

@@ -51,6 +51,11 @@ def test_a_program_describes_itself(attention):
     assert "x: float32[batch, n, 32]" in repr(program)
 
 
+def test_the_profile_counts_the_work_of_this_call(attention):
+    profile = attention[1].profile({"x": weights(2, 5, 32), "mask": weights(2, 1, 1, 5)}, calls=1)
+    assert sum(kernel.macs for kernel in profile) == 2 * 5 * 32 * (3 * 32 + 2 * 5)
+
+
 def test_axes_of_one_name_must_agree(attention):
     with pytest.raises(ef.Error, match=r"'mask' is float32\[2, 1, 1, 4\]; give it as .*5\]"):
         attention[1]({"x": weights(2, 5, 32), "mask": weights(2, 1, 1, 4)})
