@@ -6,6 +6,7 @@ import enum
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Shape, nominal, product
@@ -61,6 +62,8 @@ class Kernel:
     # one-element constants are written in. Equal kernels share one graph object. Its last node
     # gives its last output; any other output is an inner value that is stored as well.
     graph: Graph | None = field(default=None, repr=False)
+    # The products that take a fast algorithm: their places in that graph, and the target's method.
+    shortcuts: tuple[tuple[int, Any], ...] = field(default=(), repr=False)
     node: Node | None = field(default=None, repr=False)  # if on the host
     bodies: tuple[Plan, ...] = field(default=(), repr=False)  # of that node
     # Of `inputs` and `outputs`; None where not even the rank is known.

@@ -15,7 +15,8 @@ from eqsat_fusion.fusion.forms import is_alias, kind_of
 from eqsat_fusion.fusion.names import class_names
 from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel, Role
-from eqsat_fusion.fusion.target import WEIGHT_PREFIX, Target, Unschedulable
+from eqsat_fusion.fusion.shortcuts import shortcuts
+from eqsat_fusion.fusion.target import WEIGHT_PREFIX, Shortcut, Target, Unschedulable
 from eqsat_fusion.ir.dims import NOMINAL_SIZE, Dim, Symbolic, nominal
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.ops import Kind
@@ -34,6 +35,7 @@ class Candidate:
     cost: Cost
     graph: Graph | None = None
     measure: float = 0.0  # of its cost, by the objective
+    shortcuts: tuple[tuple[int, Shortcut, str], ...] = ()  # each with its node's place and its rule
 
 
 def is_projection(node: ENode) -> bool:
@@ -77,6 +79,7 @@ class Pricer:
             and eclass.type.size == 1
         }
         self._described: dict[ENode, tuple[str, bool]] = {}
+        self._shortcuts = shortcuts(snapshot, target)
 
     def alone(self, node: ENode) -> Candidate:
         """A Reshape for free, an op on the host, or a kernel of one op."""
@@ -120,6 +123,11 @@ class Pricer:
         candidate = Candidate(cut, nodes, tuple(inputs), outputs, Role.TILED, costs[0], graph)
         if len(costs) > 1:
             candidate.cost = self.objective.best(self.kernel(candidate), costs)
+        for place, node in enumerate(nodes if self._shortcuts else ()):
+            if node in self._shortcuts:
+                shortcut, rule = self._shortcuts[node]
+                candidate.shortcuts += ((place, shortcut, rule),)
+                candidate.cost += shortcut.saving * -1
         candidate.measure = self.objective.measure(candidate.cost)
         return candidate
 
@@ -134,6 +142,7 @@ class Pricer:
             candidate.cost,
             candidate.role,
             candidate.graph,
+            tuple((place, shortcut.method) for place, shortcut, _ in candidate.shortcuts),
             input_shapes=tuple(self.snapshot.classes[c].type.known_shape for c in candidate.inputs),
             output_shapes=tuple(
                 result.known_shape

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ WEIGHT_PREFIX = "weight:"  # of the inputs of a kernel's graph that are constant
 
 def is_weight(kernel_input: Tensor) -> bool:
     return kernel_input.name.startswith(WEIGHT_PREFIX)
+
+
+class Shortcut(NamedTuple):
+    """A fast algorithm for one product, as its target describes it, and what it saves."""
+
+    method: Hashable
+    saving: Cost
 
 
 class Unschedulable(Exception):
@@ -46,6 +54,12 @@ class Target(ABC):
 
     def stored_bytes(self, elements: int, dtype: np.dtype, is_weight: bool) -> int:
         return -(-elements * bits(dtype) // 8)
+
+    def shortcut(
+        self, algorithm: str, op: str, attrs: Attrs, types: Sequence[TensorType]
+    ) -> Shortcut | None:
+        """For a product of these operands with constant weights, if the algorithm pays."""
+        return None
 
     @abstractmethod
     def transfer(self, size: int) -> Cost:

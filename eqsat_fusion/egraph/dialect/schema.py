@@ -74,7 +74,8 @@ NODE_FACTS = {
     "positions": _relation("i64", "i64"),
 }
 LAWS = ("commute", "compose", "distribute", "select", "repeat", "factor", "rows", "grow")
-FUSION_RESULTS = ("fusible", "paired")
+ALGORITHMS = ("winograd", "strassen")
+FUSION_RESULTS = ("fusible", "paired", "by-algorithm")
 
 _SORTS = {bool: "bool", int: "i64", float: "f64", str: "String"}
 # Where the default does not tell the sort. Any other such attribute is a tuple of integers.

@@ -204,7 +204,7 @@ def _add_effect(clause: Clause, action: Expr, sort: str, tables: Tables) -> None
         text = _float(expr) if sort == "f64" and is_number(expr) else render(expr)
         return columns.setdefault((text, sort), len(columns))
 
-    sorts = ("String" if action[0] == "by-law" else sort, sort)
+    sorts = ("String" if action[0] in ("by-law", "by-algorithm") else sort, sort)
     templates = tuple(template(*pair) for pair in zip(action[1:], sorts, strict=True))
     if action[0] == "wherever" and not _names_a_tensor(templates[0]):
         raise Error(f"{clause.where}: the pattern of `wherever` holds no tensor; name one")

@@ -68,6 +68,8 @@ def _names_in(call: Expr) -> Iterator[tuple[Expr, str, Collection[str]]]:
         yield call[2], "op", ("Add", "Mul")
     elif name == "by-law":
         yield call[1], "law", schema.LAWS
+    elif name == "by-algorithm":
+        yield call[1], "algorithm", schema.ALGORITHMS
 
 
 def _spelled(name: str) -> str:

@@ -18,7 +18,7 @@ FACTS_A_NODE = 2000
 
 
 def add_fusion_facts(snapshot: Snapshot, book: Rulebook) -> Counter[Clause]:
-    """Fill in `fusible` and `paired`. Where two rules give one fact, the first in order has it."""
+    """Fill in `fusible`, `paired` and `algorithms`. Of two rules for a fact, the first has it."""
     members = [
         [node for node in eclass.nodes if node.op != OUTPUT and not node.is_foreign]
         for eclass in snapshot.classes
@@ -46,6 +46,12 @@ def add_fusion_facts(snapshot: Snapshot, book: Rulebook) -> Counter[Clause]:
                 found = snapshot.fusible if effect.action == "fusible" else snapshot.paired
                 one, other = effect.templates
                 for row in read(effect.output):
+                    if effect.action == "by-algorithm":
+                        if not 0 <= row[other] < len(nodes):
+                            raise Error(f"{clause.where}: by-algorithm takes an e-node")
+                        allowed = snapshot.algorithms.setdefault(nodes[row[other]], {})
+                        allowed.setdefault(row[one], clause.name)
+                        continue
                     if min(row) < 0 or max(row) >= len(nodes):
                         raise Error(f"{clause.where}: {effect.action} takes two e-nodes")
                     first, second = nodes[row[one]], nodes[row[other]]

@@ -5,6 +5,7 @@ from eqsat_fusion.ir.ops import (  # noqa: F401
     contractions,
     elementwise,
     integer_products,
+    mixes,
     moves,
     norms,
     quantised,

@@ -8,20 +8,28 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from eqsat_fusion.fusion.plan import Cost
-from eqsat_fusion.fusion.target import Target
+from eqsat_fusion.fusion.target import Shortcut, Target
 from eqsat_fusion.ir.dims import Dim, Symbolic, ceil_div, nominal, symbols
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.ops.mixes import mix_matrix
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType, bits
+from eqsat_fusion.ir.types import FLOAT32, FLOATS, Attrs, TensorType, bits
+from eqsat_fusion.targets.cpu.rewrite.algorithms import ALGORITHMS, by_algorithms
+from eqsat_fusion.targets.cpu.rewrite.forms import is_mix
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 
 CACHE_SPEEDUP = 4  # the cache's bandwidth over that of memory
 CACHED_SHARE = 1 / 4  # of the cache, which one tensor can count on
+HIDDEN_SHARE = 3 / 4  # of the wait for a product's weights, which are prefetched
+LEAST_SAVING = 0.05  # that is worth a fast algorithm's larger weights and errors
 REREADING = (Kind.CONTRACTION, Kind.WINDOW, Kind.GATHER)
 
 
@@ -34,6 +42,7 @@ class Processor(Target):
         self._cached = int(CACHED_SHARE * hardware.sram.bytes)
         self.takes_symbols = nominal_sizes is not None
         self._nominal = functools.cache(lambda dim: max(1, nominal(dim, nominal_sizes or {})))
+        self._shortcut = functools.cache(self._best_shortcut)
 
     def has_kernel(self, op: str, attrs: Attrs, types: Sequence[TensorType]) -> bool:
         if not self.takes_symbols:
@@ -64,6 +73,56 @@ class Processor(Target):
                 # A product reads each repeat anew.
                 costs.append(self.transfer(self._bytes(node.output)))
         return [sum(costs, self.launch)]
+
+    def shortcut(
+        self, algorithm: str, op: str, attrs: Attrs, types: Sequence[TensorType]
+    ) -> Shortcut | None:
+        is_float = all(each.is_regular and each.dtype == FLOAT32 for each in types)
+        if not is_float or not (self.takes_symbols or all(each.is_static for each in types)):
+            return None
+        return self._shortcut(algorithm, op, attrs, *types)
+
+    def _best_shortcut(
+        self, algorithm: str, op: str, attrs: Attrs, *types: TensorType
+    ) -> Shortcut | None:
+        plain = Graph()
+        plain.output("y", plain.add(op, [plain.add_input("x", each) for each in types], attrs))
+        (node,) = plain.nodes
+        methods = [each for each in ALGORITHMS.get((algorithm, op), ()) if each.suits(node)]
+        if not methods or 0 in node.output.shape:
+            return None
+        costs = {each: self._streamed(by_algorithms(plain, ((0, each),))) for each in methods}
+        best = min(costs, key=lambda each: costs[each].cycles)
+        before = self._streamed(plain)
+        saving = before + costs[best] * -1
+        if saving.cycles < LEAST_SAVING * before.cycles:
+            return None
+        # A kernel's own price has the arithmetic of the plain product, and must stay above zero.
+        return Shortcut(best, replace(saving, cycles=min(saving.cycles, self._plain_cycles(plain))))
+
+    def _plain_cycles(self, graph: Graph) -> int:
+        return self._arithmetic(primitives(graph).nodes[0]).cycles
+
+    def _streamed(self, graph: Graph) -> Cost:
+        """Of products and their transforms. Weights come from memory, partly during the sums."""
+        total = Cost()
+        for node in primitives(graph).live_nodes():
+            if node.spec.kind is Kind.CONTRACTION:
+                sums, size = self._arithmetic(node), self._bytes(node.inputs[1])
+                wait = round(size / self.hardware.dram.bytes_per_cycle)
+                hidden = round(HIDDEN_SHARE * min(wait, sums.cycles))
+                energy = round(rates.energy_pj(self.hardware, dram_bytes=size))
+                total += sums + Cost(0, size, wait - hidden, energy)
+                if is_mix(base_of(node.inputs[0]).producer):
+                    total += self._in_cache(
+                        2 * (self._bytes(node.inputs[0]) + self._bytes(node.output))
+                    )
+                    total += Cost(cycles=2 * self.launch.cycles)
+            elif is_mix(node):
+                terms = np.count_nonzero(mix_matrix(node.attrs)) / math.prod(node.attrs["rows"])
+                work = self._size(node.output) * terms
+                total += Cost(cycles=round(rates.vector_cycles(self.hardware, "Add", work)))
+        return total
 
     def _in_cache(self, size: int) -> Cost:
         cycles = size / (CACHE_SPEEDUP * self.hardware.dram.bytes_per_cycle)

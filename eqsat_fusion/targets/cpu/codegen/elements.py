@@ -9,16 +9,18 @@ import numpy as np
 from eqsat_fusion.ir.dims import Dim
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.ops.mixes import mix_matrix
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import INT64, bits
 from eqsat_fusion.kernel.description import WHOLE, AccessMap
 from eqsat_fusion.targets.cpu.codegen.functions import Math
+from eqsat_fusion.targets.cpu.codegen.mixes import mix
 from eqsat_fusion.targets.cpu.codegen.quantising import gives_whole_levels, whole_level
 from eqsat_fusion.targets.cpu.codegen.sizes import Sizes
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.hints import is_fixed
-from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_counting
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_counting, is_mix
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
 from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
@@ -142,6 +144,10 @@ class Elements:
         node = tensor.producer
         if is_concat(node):
             value = self._concatenated(node, index)
+        elif is_mix(node):
+            parts = [*map(self.at, node.inputs, sources.operand_indices(node, index))]
+            rows = index[len(index) - len(node.attrs["rows"]) :]
+            value = mix(self.math, mix_matrix(node.attrs), rows, parts)
         elif is_counting(node):
             step = self.at(node.inputs[0], [0] * node.inputs[0].ndim)
             value = self.size(node.attrs["start"], step.dtype) + step * Value(

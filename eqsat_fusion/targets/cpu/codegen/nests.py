@@ -146,7 +146,7 @@ class StageFunc:
             update.split(
                 loops[shared], self._task, loops[shared], share, hl.TailStrategy.GuardWithIf
             )
-            update.parallel(self._task)
+            update.reorder(*(loops[loop] for loop in inside_out), self._task).parallel(self._task)
         update.never_partition_all()
         for func, level in accumulators.items():
             if level is Level.ROOT:

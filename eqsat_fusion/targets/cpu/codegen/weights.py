@@ -19,6 +19,7 @@ from eqsat_fusion.targets.cpu.codegen.elements import (
 )
 from eqsat_fusion.targets.cpu.codegen.prefetch import Prefetch
 from eqsat_fusion.targets.cpu.codegen.values import Value
+from eqsat_fusion.targets.cpu.rewrite.forms import is_matmul
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD, Unpacking
 from eqsat_fusion.targets.cpu.schedule.packing import Packing
@@ -95,6 +96,9 @@ class Weights(Elements):
         others = sorted((axis for axis in range(len(sizes)) if axis != across[0]), key=nesting)
         depth = NIBBLES_IN_A_WORD if bits(tensor.dtype) == 4 else self.tile.factors.dot
         split = columns._replace(axis=across[0])
-        packing = Packing(layouts.view(tensor), split, tuple(others), depth)
+        # The loops of a batch of weights lie outside that of the panels.
+        batch = sum(nesting(axis)[1] < 0 or sizes[axis] == 1 for axis in others[:-1])
+        batch *= self.tile.prefetches and is_matmul(self.product)
+        packing = Packing(layouts.view(tensor), split, tuple(others), depth, batch)
         at = packing.locate(index, self.point.panel, self.point.vector, self.point.lane)
         return Argument(base_of(tensor), packing, is_in_words=bits(tensor.dtype) == 4), at

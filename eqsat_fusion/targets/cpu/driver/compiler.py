@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, substitute, symbol, symbols
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.passes.copying import copy_graph
@@ -13,6 +16,8 @@ from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.cpu.codegen.kernels import CompiledKernel, compile_kernel
 from eqsat_fusion.targets.cpu.driver.storage import Weights
 from eqsat_fusion.targets.cpu.hints import graph_symbols, hinted
+from eqsat_fusion.targets.cpu.rewrite.algorithms import by_algorithms
+from eqsat_fusion.targets.cpu.rewrite.bilinear import Bilinear
 from eqsat_fusion.targets.cpu.rewrite.halves import Unrounded
 from eqsat_fusion.targets.cpu.schedule.layouts import Port
 
@@ -26,6 +31,8 @@ class Compiler:
         self.objects: dict[str, bytes] = {}
         self.fallbacks: list[str] = []
         self.one_op = functools.cache(_one_op)
+        self.by_algorithms = functools.cache(by_algorithms)
+        self.prepared = functools.cache(_prepared)
         self._renamed = functools.cache(_renamed)
         self._compiled: Callable[..., CompiledKernel] = functools.cache(
             functools.partial(compile_kernel, threads=threads, is_exact=is_exact)
@@ -53,6 +60,24 @@ def _renamed(graph: Graph, names: tuple[tuple[str, Symbolic], ...]) -> Graph:
 
     types = {x: TensorType(substitute(x.shape, sizes), x.dtype) for x in graph.inputs}
     return copy_graph(graph, result, visit, {x: result.add_input(x.name, types[x]) for x in types})
+
+
+def _prepared(method: Bilinear, weights: Constant, view: Strided) -> list[Constant]:
+    """What a fast algorithm makes of the weights. Each part is held only until it is read."""
+    pending: dict[int, np.ndarray] = {}
+
+    def load(place: int) -> np.ndarray:
+        if place not in pending:
+            with np.errstate(all="ignore"):
+                pending.update(
+                    enumerate(method.prepared(view.of(np.ascontiguousarray(weights.value()))))
+                )
+        return pending.pop(place)
+
+    return [
+        Constant(TensorType(shape, weights.type.dtype), functools.partial(load, place))
+        for place, shape in enumerate(method.shapes(view.shape))
+    ]
 
 
 def _one_op(op: str, *operands: TensorType, **attrs: Any) -> Graph:

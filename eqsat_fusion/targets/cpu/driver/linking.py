@@ -30,6 +30,7 @@ from eqsat_fusion.targets.cpu.driver.storage import (
     new_buffer,
 )
 from eqsat_fusion.targets.cpu.hints import is_fixed
+from eqsat_fusion.targets.cpu.rewrite.bilinear import Bilinear
 from eqsat_fusion.targets.cpu.rewrite.halves import Unrounded
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.cpu.runtime.image import DISCARD, STATUS, TEAM, THREADS, Failure, Launch
@@ -150,10 +151,15 @@ class Linker:
         assembler.emit("copy", to, self.address(source), count, to=DISCARD)
 
     def launch(
-        self, graph: Graph, inputs: Sequence[StorageView], inner: Sequence[int] = ()
+        self,
+        graph: Graph,
+        inputs: Sequence[StorageView],
+        inner: Sequence[int] = (),
+        shortcuts: Sequence[tuple[int, Bilinear]] = (),
     ) -> list[StorageView]:
         """Only other kernels read the outputs that are `inner`, so these need not be rounded."""
-        pairs = list(zip(graph.inputs, inputs, strict=True))
+        fast, inputs = self._with_shortcuts(graph, inputs, shortcuts)
+        pairs = list(zip(fast.inputs, inputs, strict=True))
         wide = Unrounded(
             tuple(at for at, (x, given) in enumerate(pairs) if x.dtype != given.storage.dtype),
             tuple(at for at in inner if graph.outputs[at][1].dtype in HALVES),
@@ -162,7 +168,7 @@ class Linker:
             Port(self.retyped(given, x.shape).view, given.storage.constant is not None)
             for x, given in pairs
         ]
-        (layouts, pipelines), meanings = self.compiler.kernel(graph, ports, wide)
+        (layouts, pipelines), meanings = self.compiler.kernel(fast, ports, wide)
         meant = functools.cache(lambda value: substitute(value, meanings))
         for condition, node in kernel_conditions(graph):
             self.assembler.require_zero(
@@ -195,6 +201,19 @@ class Linker:
         return [
             self.retyped(stored(tensor), declared.shape) for (_, tensor), (_, declared) in results
         ]
+
+    def _with_shortcuts(
+        self, graph: Graph, inputs: Sequence[StorageView], shortcuts: Sequence[tuple[int, Bilinear]]
+    ) -> tuple[Graph, list[StorageView]]:
+        given, extended, taken = dict(zip(graph.inputs, inputs, strict=True)), list(inputs), []
+        for place, method in shortcuts:
+            weights = given.get(graph.nodes[place].inputs[1])
+            if weights and (constant := weights.storage.constant):
+                extended += map(
+                    self.constant, self.compiler.prepared(method, constant, weights.view)
+                )
+                taken.append((place, method))
+        return self.compiler.by_algorithms(graph, tuple(taken)) if taken else graph, extended
 
     def retyped(self, source: StorageView, shape: Any) -> StorageView:
         """Under another spelling of its shape."""

@@ -154,7 +154,7 @@ class _Builder:
         graph = step.graph
         assert graph is not None
         try:
-            return self.linker.launch(graph, operands, inner)
+            return self.linker.launch(graph, operands, inner, step.shortcuts)
         except SizesNeeded:
             values: dict[object, Value] = dict(zip(graph.inputs, operands, strict=True))
             for node in graph.live_nodes():

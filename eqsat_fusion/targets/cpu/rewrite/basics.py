@@ -1,6 +1,6 @@
 """Rewrites a kernel into the ops that native code is generated for.
 
-Those are views, Concat, the gathers, and any description with one result whose access maps are
+Those are views, Concat, Mix, the gathers, and any description with one result whose access maps are
 whole multiples of the loops' indices, and stay inside the operands or clamp to their edges.
 """
 
@@ -28,6 +28,7 @@ from eqsat_fusion.targets.cpu.rewrite.forms import (
     is_concat,
     is_counting,
     is_integer_product,
+    is_mix,
     permutation,
 )
 
@@ -88,7 +89,7 @@ def in_basic_ops(graph: Graph) -> Graph:
 def _obstacle(node: Node) -> str | None:
     if node.spec.kind in (Kind.VIEW, Kind.GATHER) or is_concat(node) or is_counting(node):
         return None
-    if node.spec.move is not None:
+    if node.spec.move is not None and not is_mix(node):
         return "its access maps only bound what it reads"
     description, (output, *inputs) = node.description, node.shapes
     for maps, shape in zip(description.maps, inputs, strict=True):

@@ -20,6 +20,17 @@ def is_concat(node: Node | None) -> bool:
     return node is not None and node.op == "Concat"
 
 
+def is_mix(node: Node | None) -> bool:
+    # By name: its access maps do not show the factor of each operand.
+    return node is not None and node.op == "Mix"
+
+
+def mixed_axes(mix: Node) -> list[int]:
+    """The output's axes along which the rows of its matrix go."""
+    rows = mix.attrs["rows"]
+    return [axis for axis, size in enumerate(rows, mix.output.ndim - len(rows)) if size > 1]
+
+
 def is_counting(node: Node) -> bool:
     # By name: a body does not see the index of its element.
     return node.op == "Iota"

@@ -1,13 +1,15 @@
-"""Halves the products of an integer Conv with three taps in a row: Winograd's F(4, 3).
+"""Winograd's F(m, 3): m outputs of a Conv with three taps from m + 2 products, in place of 3m.
 
-In integers it is exact. Its operands outgrow bytes, so it suits only products that take 16-bit
-pairs anyway.
+Floats take it along both axes. Integers take F(4, 3) along the rows, where it is exact. Their
+operands outgrow bytes, so it suits only products that take 16-bit pairs anyway.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,23 +17,42 @@ from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.cpu.hints import hint, is_fixed
-from eqsat_fusion.targets.cpu.rewrite.basics import padded
+from eqsat_fusion.targets.cpu.rewrite.basics import padded, sliced
+from eqsat_fusion.targets.cpu.rewrite.bilinear import mixed, pointwise_products
 
-# Four outputs are OUTPUTS · ((INPUTS · six inputs) ⊙ (WEIGHTS · three weights)) / 24.
-INPUTS = np.array(
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ]
-)
-WEIGHTS = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [1, 2, 4], [1, -2, 4], [0, 0, 1]])
-OUTPUTS = np.array(
-    [[6, -4, -4, 1, 1, 0], [0, -4, 4, 2, -2, 0], [0, -4, -4, 4, 4, 0], [0, -4, 4, 8, -8, 24]]
-)
+TAPS = 3
+
+
+class Transforms(NamedTuple):
+    """y = outputs · ((inputs · x) ⊙ (weights · w) / divisors)"""
+
+    inputs: np.ndarray
+    weights: np.ndarray
+    outputs: np.ndarray
+    divisors: np.ndarray
+
+    @classmethod
+    def at(cls, *points: float) -> "Transforms":
+        """By Toom and Cook's interpolation at these points and at infinity."""
+        others = [np.delete(points, place) for place in range(len(points))]
+        inputs = [[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1]]
+        divisors = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
+
+        def powers(count: int) -> np.ndarray:
+            return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+        outputs = powers(len(points) + 2 - TAPS).T
+        return cls(np.array(inputs), powers(TAPS), outputs, np.array([*divisors, 1]))
+
+
+# By the outputs of a tile. These points have a third of the error of ±1 and ±2.
+REAL = {2: Transforms.at(0, 1, -1), 4: Transforms.at(0, 0.625, -0.625, 1.5, -1.5)}
+# With fewer channels, vectors along them are not full.
+FEWEST_REAL_CHANNELS = 16
+
+WHOLE = Transforms.at(0, 1, -1, 2, -2)
+INPUTS, WEIGHTS = WHOLE.inputs.astype(int), WHOLE.weights.astype(int)
+OUTPUTS = (24 * WHOLE.outputs / WHOLE.divisors).astype(int)
 # The 3 in 24 has an inverse modulo 2³², and the 8 is a shift.
 THIRDS, SHIFT = (OUTPUTS * pow(3, -1, 2**32) % 2**32).astype("uint32"), 3
 GROWTH = 14  # no sum on the way exceeds the plain Conv's largest by more
@@ -39,6 +60,59 @@ STEP, POINTS = OUTPUTS.shape
 # With fewer channels, or fewer groups of four outputs, the transforms cost what it saves.
 FEWEST_CHANNELS, FEWEST_GROUPS = 48, 12
 MOST_PRODUCTS = 0.6  # of the plain Conv's, since a line is rounded up to whole groups
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """For floats, in tiles of so many outputs."""
+
+    height: int
+    width: int
+
+    def suits(self, node: Node) -> bool:
+        w, attrs = node.inputs[1], node.attrs
+        return (
+            w.shape[2:] == (TAPS, TAPS)
+            and (attrs["groups"], *attrs["strides"], *attrs["dilations"]) == (1,) * 5
+            and is_fixed(*attrs["before"], *attrs["after"], node.inputs[0].shape[1])
+            and min(*attrs["before"], *attrs["after"]) >= 0
+            and min(w.type.sizes[:2]) >= FEWEST_REAL_CHANNELS
+        )
+
+    def shapes(self, weights: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [((self.height + TAPS - 1) * (self.width + TAPS - 1), weights[1], weights[0])]
+
+    def prepared(self, weights: np.ndarray) -> list[np.ndarray]:
+        axes = REAL[self.height], REAL[self.width]
+        matrix = np.kron(*(axis.weights / axis.divisors[:, None] for axis in axes))
+        points = matrix @ weights.transpose(2, 3, 1, 0).reshape(TAPS * TAPS, -1)
+        return [points.astype(weights.dtype).reshape(*self.shapes(weights.shape))]
+
+    def product(self, node: Node, x: Tensor, *prepared: Tensor) -> Tensor:
+        (batch, filters, *sizes), channels = node.output.type.sizes, x.shape[1]
+        steps, down, across = (self.height, self.width), REAL[self.height], REAL[self.width]
+        tall, wide = len(down.inputs), len(across.inputs)
+        tiles = [*map(ceil_div, sizes, steps)]
+        whole = [*map(operator.mul, tiles, steps)]
+        after = [
+            pad + n - size for pad, n, size in zip(node.attrs["after"], whole, sizes, strict=True)
+        ]
+        x = padded(x, node.attrs["before"], after, 0).transpose(0, 2, 3, 1)
+
+        def tap(row: int, column: int) -> Tensor:
+            shape = (batch, *tiles, channels)
+            taps = x.apply("Slice", starts=(0, row, column, 0), sizes=shape, steps=(1, *steps, 1))
+            return taps.reshape(batch, *tiles, 1, 1, channels)
+
+        columns = [mixed(down.inputs, [tap(i, j) for i in range(tall)], 2) for j in range(wide)]
+        points = mixed(across.inputs, columns, 1).reshape(batch, *tiles, tall * wide, channels)
+        sums = [
+            each.reshape(batch, tiles[0], 1, tiles[1], 1, filters)
+            for each in pointwise_products(points, *prepared)
+        ]
+        y = mixed(across.outputs, [mixed(down.outputs, sums[j::wide], 3) for j in range(wide)], 1)
+        y = y.reshape(batch, *whole, filters)
+        return sliced(sliced(y, 1, 0, sizes[0]), 2, 0, sizes[1]).transpose(0, 3, 1, 2)
 
 
 def suits_winograd(node: Node) -> bool:

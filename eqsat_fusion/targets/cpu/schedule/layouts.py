@@ -17,6 +17,7 @@ from eqsat_fusion.targets.cpu.rewrite.forms import (
     is_convolution,
     is_integer_product,
     is_matmul,
+    is_mix,
     permutation,
 )
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, is_computed, is_view
@@ -66,6 +67,7 @@ class Layouts:
         self._views: dict[Tensor, Strided] = {}
         self._unpacked: dict[Tensor, bool] = {}
         self._wanted = _wanted_orders(graph)
+        self._transformed = _transformed(graph)
         copy_graph(graph, self.graph, self._visit)
 
     def view(self, tensor: Tensor) -> Strided:
@@ -113,6 +115,9 @@ class Layouts:
             order = self._natural_order(node, operands)
             wanted = self._wanted.get(node.output, order)
             view = _dense(node.output.type.sizes, wanted if wanted[-1:] == order[-1:] else order)
+            if node.output in self._transformed and (order := self._transformed[node.output]):
+                sizes = node.output.type.sizes
+                view = _dense(sizes, order, _gap(sizes[order[-1]]))
             if is_integer_product(node):
                 operands[0] = self._with_depth_innermost(node, operands[0])
             elif node.spec.kind is Kind.CONTRACTION and order:
@@ -141,7 +146,7 @@ class Layouts:
 
     def _natural_order(self, node: Node, operands: Sequence[Tensor]) -> Order:
         plain = row_major(node.output)
-        if is_matmul(node):
+        if is_matmul(node) or is_mix(node):
             return plain
         if is_convolution(node):
             if group_size(node) >= CHANNELS_LAST_FROM:
@@ -159,6 +164,21 @@ class Layouts:
         if known == sorted(known):
             return plain
         return (*(axis for axis in plain if axis not in known), *known)
+
+
+def _transformed(graph: Graph) -> dict[Tensor, Order]:
+    """The operands and results of a fast algorithm's products, with all points of a row together.
+
+    A Mix passes through them side by side, so they must not fall in the same sets of the cache.
+    """
+    orders = {}
+    for node in graph.live_nodes():
+        left = base_of(node.inputs[0])
+        if is_matmul(node) and is_mix(left.producer):
+            points, *others = row_major(node.output)
+            orders[left] = row_major(left)
+            orders[node.output] = (*others[:-1], points, *others[-1:])
+    return orders
 
 
 def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:

@@ -17,6 +17,7 @@ from eqsat_fusion.targets.cpu.rewrite.forms import (
     is_concat,
     is_conversion,
     is_convolution,
+    is_mix,
 )
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
@@ -100,11 +101,14 @@ def _can_inline(node: Node, uses: list[_Use], layouts: Layouts) -> bool:
             and layouts.order(node.output)[-1:] == layouts.order(node.inputs[0])[-1:]
             and not any(column_axis(step) is not None for use in uses for step, _ in use.path)
         )
+    if is_mix(node):  # its rows must be those of the stage's tile
+        stage, path, _ = uses[0]
+        return stage.anchor is None and all(is_mix(step) for step, _ in path)
     if not _needs_loops(node, layouts):
         return True
     stage, path, _ = uses[0]
     same_lanes = layouts.order(node.output)[-1:] == layouts.order(stage.result)[-1:]
-    return same_lanes and not path and stage.anchor is None
+    return same_lanes and not path and stage.anchor is None and not any(map(is_mix, stage.inlined))
 
 
 def _is_weight(use: _Use) -> bool:

@@ -19,7 +19,10 @@ from eqsat_fusion.targets.cpu.rewrite.forms import (
     is_concat,
     is_convolution,
     is_matmul,
+    is_mix,
+    mixed_axes,
 )
+from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.cpu.schedule.factors import Factors, choose_factors
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
@@ -108,6 +111,8 @@ class RegisterTile:
     @property
     def outer(self) -> tuple[int, ...]:
         """Those of them that come first: other stages can run in step with them."""
+        if self.parallel not in (None, next(iter(self.loops))):
+            return ()
         return tuple(itertools.takewhile(lambda loop: loop >= 0, self.loops))
 
 
@@ -132,6 +137,8 @@ def choose_tile(
             if column_axis(anchor) == columns.axis:
                 factors = choose_factors(stage, layouts, core, is_exact)
             columns, rows = _register_tile(anchor, layouts, order, columns, core, factors)
+        elif axes := sorted({axis for n in stage.inlined if is_mix(n) for axis in mixed_axes(n)}):
+            rows = AxisSplit(axes[-1], 1, math.prod(sizes[at] for at in axes), tuple(axes[:-1]))
         elif (axis := _transposed_axis(stage, layouts)) is not None:
             rows = AxisSplit(axis, 1, min(hint(sizes[axis]), TRANSPOSED_ROWS))
             if when_large(sizes[order[-1]]) <= MOST_INTERLEAVED < hint(sizes[axis]):
@@ -143,18 +150,24 @@ def choose_tile(
     for loop, cut in ((TILES, rows), (PANELS, columns)):
         extents[loop] = cut.pieces(hint(cut.size(sizes)))
     loops = list(extents)
-    if anchor is not None and (factors.goes_by_panels or _has_large_weights(anchor, core)):
+    is_streamed = anchor is not None and _has_large_weights(anchor, layouts, core)
+    if anchor is not None and (factors.goes_by_panels or is_streamed):
         # A panel of the weights then stays in the cache while all rows pass it.
         batch = _kept_outside(anchor)
         loops.sort(key=lambda loop: (loop not in batch, loop != PANELS))
+    is_fast = any(
+        is_mix(base_of(x).producer) for node in stage.inlined for x in (*node.inputs, node.output)
+    )
     fewest = math.ceil(SMALLEST_PARALLEL * lanes / _work(stage))
     parallel, is_worth = None, call("min", stage.result.type.size // fewest, 1)
     if is_worth != 0:
         parallel = _best_shared(loops, extents, threads)
-        loops.sort(key=lambda loop: loop != parallel)
+        # A thread's share of the panels or tiles keeps its place in a fast algorithm's loops.
+        if not (is_fast and parallel in (PANELS, TILES)):
+            loops.sort(key=lambda loop: loop != parallel)
     ordered = {loop: extents[loop] for loop in loops}
-    prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 2
-    prefetches &= anchor is not None and _has_large_weights(anchor, core)
+    prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 1
+    prefetches &= is_streamed
     summed = lanes * across_lanes
     return RegisterTile(columns, rows, ordered, parallel, is_worth, summed, prefetches, factors)
 
@@ -253,7 +266,7 @@ def _register_tile(
         steps = across.likely_pieces(length) * tiles(down) / height(down)
         loads = across.runs + down.runs
         cycles = steps * (max(across.runs * down.runs, busy) + loads / 3)
-        keeps_fusion = not down.merged or _has_large_weights(anchor, core)
+        keeps_fusion = not down.merged or _has_large_weights(anchor, layouts, core)
         return cycles if keeps_fusion else cycles * WORTH_OF_FUSION
 
     options = [
@@ -289,11 +302,12 @@ def _rows_collide(anchor: Node, layouts: Layouts, axis: int | None) -> bool:
     return any(is_fixed(distance) and distance % CACHE_WAY_BYTES == 0 for distance in apart)
 
 
-def _has_large_weights(anchor: Node, core: Core) -> bool:
+def _has_large_weights(anchor: Node, layouts: Layouts, core: Core) -> bool:
     if anchor.spec.kind is not Kind.CONTRACTION:
         return False
     weights = anchor.inputs[1]
-    shared = weights.type.sizes[-2:] if is_matmul(anchor) else weights.type.sizes
+    is_batch = is_matmul(anchor) and not layouts.is_constant(weights)
+    shared = weights.type.sizes[-2:] if is_batch else weights.type.sizes
     return hint(math.prod(shared)) * weights.dtype.itemsize > core.cache_bytes // 4
 
 
