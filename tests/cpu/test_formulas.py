@@ -135,6 +135,16 @@ def test_functions_are_accurate(op, exact, span):
     np.testing.assert_allclose(actual, [exact(value) for value in values.tolist()], 5e-7)
 
 
+@pytest.mark.parametrize(("op", "exact"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_waves_are_accurate_at_any_magnitude(op, exact):
+    every_exponent, near_zeros = np.geomspace(1e-37, 3e38, 100_000), np.arange(9999) * np.pi / 2
+    values = np.concatenate([every_exponent, -every_exponent, near_zeros]).astype("f")
+    graph = ef.Graph()
+    graph.output("y", graph.input("x", values.shape).apply(op))
+    actual = run_as_one_kernel(graph, {"x": values})["y"]
+    np.testing.assert_allclose(actual, exact(values.astype(float)), 5e-7)
+
+
 def test_floats_are_not_reassociated():
     graph = ef.Graph()
     graph.output("y", graph.input("x", (1,)) + 1e8 - 1e8)

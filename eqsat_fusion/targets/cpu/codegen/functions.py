@@ -1,4 +1,4 @@
-"""exp, log, erf and tanh that vectorise, and are right at infinities and NaN, as Halide's are not.
+"""Elementary functions that vectorise, and are right at infinities and NaN, as Halide's are not.
 
 In float32 each is within a few units in the last place. float64 calls the C library.
 """
@@ -32,6 +32,12 @@ LN2_LOW = math.log(2) - LN2_HIGH
 # Adding this rounds to a whole number, which then stands in the low bits.
 ROUNDER = 1.5 * 2**23
 ERF_SERIES_TERMS = 100
+# 1 / 2π in parts of 29 bits, whose products with a float32 are exact in float64, and the rest.
+_TURNS, _TURNS_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F9458EAF7AEF158, 256
+TURNS = [(_TURNS >> _TURNS_BITS - end & (1 << 29) - 1) / 2**end for end in range(29, 146, 29)]
+TURNS_REST = _TURNS % 2 ** (_TURNS_BITS - 145) / 2**_TURNS_BITS
+# (sin(r) / r − 1) / r², in r², for |r| ≤ π / 2.
+SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7)]
 
 
 class Math(Arithmetic):
@@ -47,10 +53,30 @@ class Math(Arithmetic):
         return self.opaque(self.bind(result, is_strict=False))  # only then does it get FMAs
 
     def sin(self, x: Value) -> Value:
-        return self._in_float64(hl.sin, x)
+        if x.dtype != FLOAT32:
+            return self._in_float64(hl.sin, x)
+        x = self.bind(x)
+        return self.bind(self.where(x == 0, x, self._sine(x, 0)))
 
     def cos(self, x: Value) -> Value:
-        return self._in_float64(hl.cos, x)
+        return self._sine(x, 0.25) if x.dtype == FLOAT32 else self._in_float64(hl.cos, x)
+
+    def _sine(self, x: Value, phase: float) -> Value:
+        """With `phase` in turns. Whole turns are taken out exactly, however large x is."""
+
+        def fraction(turns: Value) -> Value:
+            turns = self.bind(turns)
+            return self.bind(turns - self.rint(turns))
+
+        wide = self.bind(self.cast(x, FLOAT64))
+        parts = [fraction(wide * part) for part in TURNS]
+        turns = fraction(sum(parts[1:], parts[0] + phase) + wide * TURNS_REST)
+        mirrored = self.copysign(turns.lift(0.5), turns) - turns
+        turns = self.where(self.absolute(turns) > 0.25, mirrored, turns)
+        angle = self.bind(self.cast(turns * math.tau, FLOAT32))
+        square = self.bind(angle * angle)
+        result = self.bind(angle + angle * square * self._polynomial(square, SINE))
+        return self.bind(self.minimum(self.maximum(result, -1), 1))
 
     def exp(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
