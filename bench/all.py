@@ -38,6 +38,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--gym", type=Path, metavar="FOLDER", help="extraction-gym's e-graphs")
     arguments.add_argument("--rtl", type=Path, metavar="FOLDER", help="cycles measured on RTL")
+    arguments.add_argument("--kokoro", type=Path, metavar="FILE", help="that model's ONNX file")
     options = arguments.parse_args()
     if not any(options.models.glob("*.onnx")):
         write_models(options.models)
@@ -46,6 +47,7 @@ def main() -> None:
     jobs = [[name, *models] for name in ON_MODELS] + [[name] for name in ON_THEIR_OWN]
     jobs += [["gym", "--gym", options.gym.absolute()]] if options.gym else []
     jobs += [["rtl", "--rtl", options.rtl.absolute()]] if options.rtl else []
+    jobs += [["speech", "--kokoro", options.kokoro.absolute()]] if options.kokoro else []
     failed = []
     for name, *flags in jobs:
         print(f"== {name}", flush=True)
