@@ -79,7 +79,7 @@ def assemble(
         constants,
         tuple(kernels),
         tuple((name, names[eclass]) for name, eclass in results),
-        graph.nominal_sizes,
+        nominal_sizes=graph.nominal_sizes,
     )
 
 

@@ -114,7 +114,7 @@ class Plan:
     steps: tuple[Kernel, ...]
     outputs: tuple[tuple[str, str], ...]  # (the output's name, the tensor that holds it)
     # At which symbolic kernels were priced. Any other symbol was taken as `NOMINAL_SIZE`.
-    nominal_sizes: dict[str, int] = field(default_factory=dict)
+    nominal_sizes: dict[str, int] = field(default_factory=dict, kw_only=True)
 
     @property
     def cost(self) -> Cost:
