@@ -1,5 +1,6 @@
-"""Native code against ONNX Runtime, numpy, and the unfused plan under the same code generator."""
+"""Native code against ONNX Runtime, OpenVINO, numpy, and the unfused plan."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
@@ -17,19 +18,23 @@ from eqsat_fusion.check.timing import latencies
 from eqsat_fusion.frontends.onnx.file.model import read_model
 from eqsat_fusion.targets.cpu import compile_plan
 from eqsat_fusion.targets.host import host_core
+from tests import runtimes
 
-MODELS = ("minilm", "bert", "gpt2", "resnet50", "mobilenetv2")
+AVERAGED = ("minilm", "bert", "vit", "convnext", "mobilenetv2", "resnet50")
+MODELS = (*AVERAGED, "gpt2", "lstm")
 MODEL_SECONDS, EXAMPLE_SECONDS = 3.0, 0.4
 METHOD = """## Native code
 
 Each plan is extracted with `hardware="cpu"`, at batch 1 and sequence 128, and its values are
 checked against ONNX Runtime with optimisations off. The runners then take turns in one process on
 the same number of threads; times are medians. Each ratio is the other's time over the fused plan's,
-so above 1 the fused plan is faster. ONNX Runtime {ort} has all its optimisations on. *Unfused* is
-one kernel an op from the same code generator, with preallocated buffers: that ratio is fusion's own
-share, and *predicted* is the cost model's figure for it. numpy is the plain expression, with its
-temporaries. Halide {halide}, {bits}-bit vectors."""
+so above 1 the fused plan is faster. ONNX Runtime {ort} has all its optimisations on, and OpenVINO
+{ov} computes in float32, in latency mode; both are told the sizes. *Unfused* is one kernel an op
+from the same code generator, with preallocated buffers and no fast algorithms: that ratio is the
+rules' own share, and *predicted* is the cost model's figure for it. numpy is the plain expression,
+with its temporaries. Halide {halide}, {bits}-bit vectors."""
 HEADER = ("threads", "fused, ms", "ONNX Runtime", "unfused", "predicted")
+MODEL_HEADER = ("model", *HEADER[:3], "OpenVINO", "faster peer", *HEADER[3:])
 
 
 def _blur_threshold(image: np.ndarray) -> np.ndarray:
@@ -65,6 +70,11 @@ class Run(NamedTuple):
     compile_seconds: float
     error: float
 
+    @property
+    def lead(self) -> float:
+        """Over the faster peer."""
+        return min(self.ratios["peer"], self.ratios["openvino"])
+
 
 def runs(name: str, source: Any, threads: Sequence[int], seconds: float) -> Iterator[Run]:
     model = read_model(source)
@@ -85,6 +95,9 @@ def runs(name: str, source: Any, threads: Sequence[int], seconds: float) -> Iter
             if not check.ok:
                 raise SystemExit(f"{name}, {key}: {check.message}")
         runners["peer"] = optimized_onnxruntime(model, sizes, count)
+        if name not in ef.examples.NAMES:
+            shapes = {key: list(x.shape) for key, x in inputs.items()}
+            runners["openvino"] = runtimes.compiled(source, count, shapes)
         timed = latencies(runners, inputs, seconds)
         ratios = {key: taken / timed["fused"] for key, taken in timed.items()}
         shown = ratios["peer"], ratios["unfused"], result.baseline.cycles / result.cost.cycles
@@ -98,6 +111,7 @@ def main() -> None:
     arguments.add_argument("--threads", type=int, nargs="+", default=[1, 2], metavar="N")
     options = arguments.parse_args()
     models, memory_bound, others = [], [], []
+    leads: dict[str, list[float]] = {}
     for name in options.only or (*ef.examples.NAMES, *MODELS):
         if name in NUMPY:
             for run in runs(name, ef.examples.load(name), options.threads, EXAMPLE_SECONDS):
@@ -107,11 +121,24 @@ def main() -> None:
                 others.append([name, *run.cells])
         else:
             for run in runs(name, options.models / f"{name}.onnx", options.threads, MODEL_SECONDS):
-                models.append([name, *run.cells, f"{run.compile_seconds:.1f}", f"{run.error:.0e}"])
+                peers = f"{run.ratios['openvino']:.2f}", f"{run.lead:.2f}"
+                last = f"{run.compile_seconds:.1f}", f"{run.error:.0e}"
+                models.append([name, *run.cells[:3], *peers, *run.cells[3:], *last])
+                if name in AVERAGED:
+                    leads.setdefault(run.cells[0], []).append(run.lead)
+    means = [
+        [threads, f"{statistics.geometric_mean(each):.2f}", f"{min(each):.2f}"]
+        for threads, each in leads.items()
+    ]
+    averaged = ", ".join(name for name in options.only or MODELS if name in AVERAGED)
     bits = 8 * host_core().vector_bytes
     parts = [
-        METHOD.format(ort=version("onnxruntime"), halide=version("halide"), bits=bits),
-        table(("model", *HEADER, "compile, s", "largest error"), models),
+        METHOD.format(
+            ort=version("onnxruntime"), ov=version("openvino"), halide=version("halide"), bits=bits
+        ),
+        table((*MODEL_HEADER, "compile, s", "largest error"), models),
+        f"Over the faster peer, on {averaged}:",
+        table(("threads", "geometric mean", "lowest"), means),
         table(("memory-bound example", *HEADER, "numpy"), memory_bound),
         table(("other example", *HEADER), others),
     ]

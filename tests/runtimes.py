@@ -37,13 +37,16 @@ def onnxruntime_optimizing(model):
     return onnxruntime(model, "ORT_ENABLE_ALL")
 
 
-def compiled(model, threads=1):
+def compiled(model, threads=1, shapes=None):
     import openvino as ov
 
     core = ov.Core()
     content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    return core.compile_model(core.read_model(content), "CPU", settings)
+    read = core.read_model(content)
+    if shapes:
+        read.reshape(shapes)
+    return core.compile_model(read, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
 
 
 def openvino(model):

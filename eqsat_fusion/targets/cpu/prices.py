@@ -29,7 +29,7 @@ from eqsat_fusion.targets.npu.hardware import Hardware, rates
 CACHE_SPEEDUP = 4  # the cache's bandwidth over that of memory
 CACHED_SHARE = 1 / 4  # of the cache, which one tensor can count on
 HIDDEN_SHARE = 3 / 4  # of the wait for a product's weights, which are prefetched
-LEAST_SAVING = 0.05  # that is worth a fast algorithm's larger weights and errors
+LEAST_SAVING = 0.065  # that is worth a fast algorithm's larger weights and errors
 REREADING = (Kind.CONTRACTION, Kind.WINDOW, Kind.GATHER)
 
 

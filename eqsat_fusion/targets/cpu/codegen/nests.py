@@ -23,7 +23,7 @@ from eqsat_fusion.targets.cpu.codegen.products import Product
 from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, Level, schedule_tile
 from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.hints import elements
-from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_mix
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
 from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, AxisSplit, RegisterTile
 
@@ -79,6 +79,8 @@ class StageFunc:
         """Write the elements of `part`: the whole result, or from `start` on a Concat's axis."""
         result, anchor, number = self.stage.result, self.stage.anchor, self.sources.sizes
         columns, rows = (self._fitted(cut, part) for cut in (self.tile.columns, self.tile.rows))
+        if number.clamps and any(map(is_mix, self.stage.inlined)):
+            rows = rows._replace(runs=1)  # this code is for empty operands, and slow to compile
         tile = replace(self.tile, columns=columns, rows=rows)
         sizes = [*map(number, part.shape)]
         width, height = (number(cut.size(part.type.sizes)) for cut in (columns, rows))

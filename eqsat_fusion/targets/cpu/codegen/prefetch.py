@@ -43,11 +43,12 @@ class Prefetch:
         read, bits = hl.f32(self._read.expr), as_bits(weight.expr)
         return weight.with_bits(bits | hl.cast(bits.type(), hl.strict_float(read < read)))
 
-    def schedule(self, stage: Any, innermost: Any) -> None:
+    def schedule(self, stage: Any, innermost: Any, unrolled: int) -> None:
+        """Halide counts the offset in trips of the loop, each of so many `unrolled` steps."""
         # By keyword, or the bindings take the buffer for a Func.
         stage.prefetch(
             image=self._buffer,
-            offset=self._steps_ahead,
+            offset=self._steps_ahead // unrolled,
             strategy=hl.PrefetchBoundStrategy.NonFaulting,
             **dict.fromkeys(("at", "from"), innermost),
         )

@@ -34,7 +34,7 @@ class Product(Accumulator):
 
     def _schedule_steps(self, update: Any, steps: Sequence[Any], extents: Sequence[int]) -> None:
         if self._prefetch is not None:
-            self._prefetch.schedule(update, steps[0])
+            self._prefetch.schedule(update, steps[0], self._steps_at_once(extents[0]))
         super()._schedule_steps(update, steps, extents)
 
     def _indices(self, steps: Sequence[Any]) -> list[list[Any]]:
@@ -103,9 +103,10 @@ class Product(Accumulator):
         func[point.variables] += terms[[*point.variables, steps[0] * dot + term, *steps[1:]]]
         func.update().atomic().vectorize(term)
         self._schedule_sums(func, [term], steps)
+        unrolled = math.gcd(counts[0], UNROLLED_DOTS)
         if self._prefetch is not None:
-            self._prefetch.schedule(func.update(), steps[0])
-        func.update().unroll(steps[0], math.gcd(counts[0], UNROLLED_DOTS))
+            self._prefetch.schedule(func.update(), steps[0], unrolled)
+        func.update().unroll(steps[0], unrolled)
         self.funcs[func] = Level.TILE
         return (Value(func[point.variables], INT32),)
 

@@ -113,7 +113,14 @@ class Accumulator:
             if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
                 update.unroll(step)
             elif count == 1:
-                update.unroll(step, max(n for n in UNROLLED_STEPS if extents[0] % n == 0))
+                update.unroll(step, self._steps_at_once(extents[0]))
+
+    def _steps_at_once(self, extent: int) -> int:
+        """In one trip of the innermost loop, where that is not unrolled whole."""
+        tile_size = self.tile.columns.runs * self.tile.rows.runs
+        if not is_fixed(extent) or extent * tile_size <= MOST_UNROLLED_TERMS:
+            return 1
+        return max(n for n in UNROLLED_STEPS if extent % n == 0)
 
     def _across_lanes(self, extents: Sequence[int]) -> State:
         """Each lane takes its share of a row. Then the vector is folded in half, down to one."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from eqsat_fusion.targets.cpu.runtime.image import Stored
 # Of Halide's halide_buffer_t, in words: its data, and its dimensions, which we put right after it.
 HOST, DIMENSIONS, BUFFER_WORDS = 2, 5, 7
 UPPER_HALF = 1 << 32
+HUGE_PAGE = 1 << 21
 
 
 @dataclass(eq=False)
@@ -104,6 +107,18 @@ def assign_slots(
     return slots, sum(capacity.values())
 
 
+def _in_huge_pages(size: int) -> np.ndarray:
+    """Zeros. Memory from the heap may have small pages already, which slow a product by a tenth."""
+    if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        memory = np.zeros(size + ALIGNMENT, np.uint8)
+        return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    return memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+
+
 class Weights:
     """The constants of a whole program, each once, in the order of their first use."""
 
@@ -135,10 +150,7 @@ class Weights:
         return self._numbers[constant]
 
     def block(self) -> np.ndarray:
-        """One block is large enough for the system to give it huge pages."""
-        memory = np.empty(self._bytes + ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % ALIGNMENT :][: self._bytes]
-        memory[:] = 0  # the gaps are saved too
+        memory = _in_huge_pages(self._bytes)
         for offset, load in self._entries.values():
             data = np.ascontiguousarray(load()).reshape(-1).view(np.uint8)
             memory[offset : offset + data.size] = data

@@ -1,5 +1,6 @@
 """What Winograd's and Strassen's algorithms share: mix the operands, multiply, mix the results."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -34,8 +35,6 @@ def mixed(matrix: np.ndarray, parts: Sequence[Tensor], inner_axes: int) -> Tenso
 
 def pointwise_products(left: Tensor, right: Tensor) -> list[Tensor]:
     """[…, points, depth] by [points, depth, columns]: each point's […, columns]."""
-    *rows, points, _ = left.type.sizes
-    last = left.ndim - 1
-    right = right.reshape(points, *[1] * (last - 2), *right.shape[1:])
-    products = left.transpose(last - 1, *range(last - 1), last) @ right
+    *rows, points, depth = left.type.sizes
+    products = left.reshape(math.prod(rows), points, depth).transpose(1, 0, 2) @ right
     return [products[at : at + 1].reshape(*rows, right.shape[-1]) for at in range(points)]

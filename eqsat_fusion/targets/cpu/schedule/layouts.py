@@ -18,6 +18,7 @@ from eqsat_fusion.targets.cpu.rewrite.forms import (
     is_integer_product,
     is_matmul,
     is_mix,
+    mixed_axes,
     permutation,
 )
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, is_computed, is_view
@@ -55,7 +56,25 @@ def _dense(sizes: tuple[int, ...], order: Order, gap: int = 0) -> Strided:
 def _gap(row: int) -> int:
     if is_fixed(row):
         return 0 if row % COLLIDING_ROW else ROW_GAP
-    return (row + ROW_GAP - 1) // (2 * ROW_GAP) * 2 * ROW_GAP + ROW_GAP - row  # to an odd multiple
+    return _to_odd_multiple(row)
+
+
+def _to_odd_multiple(size: int) -> int:
+    return (size + ROW_GAP - 1) // (2 * ROW_GAP) * 2 * ROW_GAP + ROW_GAP - size
+
+
+def _in_planes(sizes: tuple[int, ...], axes: Sequence[int]) -> Strided:
+    """A Mix passes through all planes side by side, so they must start in different cache sets."""
+    inside = tuple(axis for axis, size in enumerate(sizes) if axis not in axes and size != 1)
+    plane = _dense(sizes, inside, _gap(sizes[-1]) if inside[1:] else 0)
+    strides, step = (
+        list(plane.strides),
+        plane.strides[inside[0]] * sizes[inside[0]] if inside else 1,
+    )
+    step += _to_odd_multiple(step)
+    for axis in reversed(axes):
+        strides[axis], step = step, step * sizes[axis]
+    return Strided(sizes, tuple(strides))
 
 
 class Layouts:
@@ -67,7 +86,7 @@ class Layouts:
         self._views: dict[Tensor, Strided] = {}
         self._unpacked: dict[Tensor, bool] = {}
         self._wanted = _wanted_orders(graph)
-        self._transformed = _transformed(graph)
+        self._points = _points(graph)
         copy_graph(graph, self.graph, self._visit)
 
     def view(self, tensor: Tensor) -> Strided:
@@ -115,9 +134,8 @@ class Layouts:
             order = self._natural_order(node, operands)
             wanted = self._wanted.get(node.output, order)
             view = _dense(node.output.type.sizes, wanted if wanted[-1:] == order[-1:] else order)
-            if node.output in self._transformed and (order := self._transformed[node.output]):
-                sizes = node.output.type.sizes
-                view = _dense(sizes, order, _gap(sizes[order[-1]]))
+            if node.output in self._points:
+                view = _in_planes(node.output.type.sizes, self._points[node.output])
             if is_integer_product(node):
                 operands[0] = self._with_depth_innermost(node, operands[0])
             elif node.spec.kind is Kind.CONTRACTION and order:
@@ -166,19 +184,16 @@ class Layouts:
         return (*(axis for axis in plain if axis not in known), *known)
 
 
-def _transformed(graph: Graph) -> dict[Tensor, Order]:
-    """The operands and results of a fast algorithm's products, with all points of a row together.
-
-    A Mix passes through them side by side, so they must not fall in the same sets of the cache.
-    """
-    orders = {}
+def _points(graph: Graph) -> dict[Tensor, Sequence[int]]:
+    """For the operands and results of a fast algorithm's products, the axes that count those."""
+    found: dict[Tensor, Sequence[int]] = {}
     for node in graph.live_nodes():
         left = base_of(node.inputs[0])
-        if is_matmul(node) and is_mix(left.producer):
-            points, *others = row_major(node.output)
-            orders[left] = row_major(left)
-            orders[node.output] = (*others[:-1], points, *others[-1:])
-    return orders
+        if is_matmul(node) and is_mix(mix := left.producer):
+            inner = (x.producer for x in mix.inputs if is_mix(x.producer))
+            found[left] = sorted({axis for each in (mix, *inner) for axis in mixed_axes(each)})
+            found[node.output] = (0,)
+    return found
 
 
 def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:

@@ -46,8 +46,8 @@ MOST_OVERLAP = 1 / 16  # the share of a row that a wider last vector may compute
 CACHE_WAY_BYTES, CACHE_WAYS = 4096, 8
 # Shorter reductions of neighbouring elements do not pay for adding up a vector's lanes.
 SHORTEST_ACROSS_LANES = 8
-# In vector operations: less work than this takes about as long as waking a thread.
-SMALLEST_PARALLEL = 20_000
+# In vector operations: less work than this takes about as long as handing it to a thread.
+SMALLEST_PARALLEL = 8_000
 # An innermost axis of up to so many elements is interleaved from vectors along another.
 MOST_INTERLEAVED = 4
 
@@ -139,6 +139,8 @@ def choose_tile(
             columns, rows = _register_tile(anchor, layouts, order, columns, core, factors)
         elif axes := sorted({axis for n in stage.inlined if is_mix(n) for axis in mixed_axes(n)}):
             rows = AxisSplit(axes[-1], 1, math.prod(sizes[at] for at in axes), tuple(axes[:-1]))
+            if rows.runs < INDEPENDENT_SUMS:
+                columns = _widened(columns, stage, core)
         elif (axis := _transposed_axis(stage, layouts)) is not None:
             rows = AxisSplit(axis, 1, min(hint(sizes[axis]), TRANSPOSED_ROWS))
             if when_large(sizes[order[-1]]) <= MOST_INTERLEAVED < hint(sizes[axis]):
