@@ -126,8 +126,11 @@ class Pricer:
         for place, node in enumerate(nodes if self._shortcuts else ()):
             if node in self._shortcuts:
                 shortcut, rule = self._shortcuts[node]
-                candidate.shortcuts += ((place, shortcut, rule),)
-                candidate.cost += shortcut.saving * -1
+                cost = candidate.cost + shortcut.saving * -1
+                # It saves cycles, but moves more bytes.
+                if self.objective.measure(cost) < self.objective.measure(candidate.cost):
+                    candidate.shortcuts += ((place, shortcut, rule),)
+                    candidate.cost = cost
         candidate.measure = self.objective.measure(candidate.cost)
         return candidate
 

@@ -87,6 +87,7 @@ def test_the_rule_allows_it_and_the_cost_decides():
     assert not takes_winograd(graph, without=["winograd"])
     assert not takes_winograd(graph, math="exact")
     assert not takes_winograd(graph, hardware="npu")
+    assert not takes_winograd(graph, objective="dram_bytes")
     assert not takes_winograd(convolution(shape, 64, stride=2))
     assert not takes_winograd(convolution((1, 64, 1, 1), 64))
     assert not takes_winograd(convolution(shape, 64, ef.ops.sqrt))

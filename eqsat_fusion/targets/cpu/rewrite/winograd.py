@@ -7,7 +7,6 @@ operands outgrow bytes, so it suits only products that take 16-bit pairs anyway.
 import functools
 import math
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,7 +53,7 @@ WHOLE = Transforms.at(0, 1, -1, 2, -2)
 INPUTS, WEIGHTS = WHOLE.inputs.astype(int), WHOLE.weights.astype(int)
 OUTPUTS = (24 * WHOLE.outputs / WHOLE.divisors).astype(int)
 # The 3 in 24 has an inverse modulo 2³², and the 8 is a shift.
-THIRDS, SHIFT = (OUTPUTS * pow(3, -1, 2**32) % 2**32).astype("uint32"), 3
+THIRD, SHIFT = pow(3, -1, 2**32), 3
 GROWTH = 14  # no sum on the way exceeds the plain Conv's largest by more
 STEP, POINTS = OUTPUTS.shape
 # With fewer channels, or fewer groups of four outputs, the transforms cost what it saves.
@@ -135,26 +134,27 @@ def suits_winograd(node: Node) -> bool:
     )
 
 
-def _mixed(matrix: np.ndarray, parts: Sequence[Tensor], inner_axes: int) -> Tensor:
-    """matrix · parts. Its rows go along the axis before the `inner_axes`, where parts have 1."""
-    columns = (column.reshape(-1, *[1] * inner_axes) for column in matrix.T.astype(parts[0].dtype))
-    return functools.reduce(operator.add, map(operator.mul, parts, columns))
-
-
 def by_winograd(node: Node, x: Tensor, w: Tensor) -> Tensor:
     attrs, (batch, filters, height, width) = node.attrs, node.output.type.sizes
     groups, (below, right) = ceil_div(width, STEP), attrs["after"]
     x = padded(x.astype("int16"), attrs["before"], (below, right + -width % STEP), attrs["fill"])
-    taps = [x[:, None, :, :, first::STEP][..., :groups] for first in range(POINTS)]
-    filter_taps = [w[None, ..., tap : tap + 1].astype("int16") for tap in range(3)]
-    sums = _mixed(INPUTS, taps, 3).apply(
-        "BatchedConvInteger",
-        _mixed(WEIGHTS, filter_taps, 4),
-        **attrs.replace(before=(0, 0), after=(0, 0)),
+    x = x.transpose(0, 2, 3, 1)
+    taps = [x[:, None, :, first::STEP][:, :, :, :groups] for first in range(POINTS)]
+    # The weights stay bytes, and element-wise ops let the product transform them a panel at a time.
+    columns = WEIGHTS.T.astype("int16").reshape(TAPS, POINTS, 1, 1, 1, 1)
+    terms = (w[None, ..., tap : tap + 1].astype("int16") * columns[tap] for tap in range(TAPS))
+    sums = (
+        mixed(INPUTS, taps, 3)
+        .transpose(0, 1, 4, 2, 3)
+        .apply(
+            "BatchedConvInteger",
+            functools.reduce(operator.add, terms),
+            **attrs.replace(before=(0, 0), after=(0, 0)),
+        )
     )
     sums = sums.transpose(0, 3, 4, 1, 2)
     points = [sums[..., point : point + 1, :].astype("uint32") for point in range(POINTS)]
     # Only unsigned numbers can be shifted, so an offset goes on and comes off again.
-    y = (_mixed(THIRDS, points, 1) + 2**31).apply("BitShift", SHIFT, direction="RIGHT")
+    y = (mixed(OUTPUTS, points, 1) * THIRD + 2**31).apply("BitShift", SHIFT, direction="RIGHT")
     y = (y.astype("int32") - (2**31 >> SHIFT)).reshape(batch, height, STEP * groups, filters)
     return y[:, :, :width].transpose(0, 3, 1, 2)
