@@ -137,7 +137,11 @@ class StageFunc:
 
         update = self.func.update(self._updates).allow_race_conditions()
         self._updates += 1
-        update.reorder(*step[:3], *(loops[loop] for loop in inside_out))
+        nest = [loops[loop] for loop in inside_out]
+        if tile.block:
+            nest.insert(2, hl.RVar())
+            update.split(loops[TILES], nest[2], loops[TILES], tile.block, hl.TailStrategy.GuardWithIf)
+        update.reorder(*step[:3], *nest)
         schedule_tile(update, columns.width, *step[:3])
         shared = tile.parallel
         is_large = elements(part) >= SMALLEST_SHARED_PART * elements(result)
@@ -148,7 +152,7 @@ class StageFunc:
             update.split(
                 loops[shared], self._task, loops[shared], share, hl.TailStrategy.GuardWithIf
             )
-            update.reorder(*(loops[loop] for loop in inside_out), self._task).parallel(self._task)
+            update.reorder(*nest, self._task).parallel(self._task)
         update.never_partition_all()
         for func, level in accumulators.items():
             if level is Level.ROOT:

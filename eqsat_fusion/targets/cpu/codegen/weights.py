@@ -69,6 +69,8 @@ class Weights(Elements):
         done, passes = 0, 1
         for loop, extent in inside_panels(self.tile.loops).items():
             done, passes = done * extent + counters.get(loop, self.point.tile), passes * extent
+        if self.tile.block:
+            done, passes = self.point.tile % self.tile.block, self.tile.block
         self.prefetch = Prefetch(self.sources, argument, at, done, passes)
         return self.prefetch.beside(value)
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from eqsat_fusion.ir.dims import Dim, call, ceil_div
@@ -102,6 +102,7 @@ class RegisterTile:
     summed_lanes: int  # not 0 where the vectors lie along a reduced axis
     prefetches: bool  # the next panel of the weights
     factors: Factors
+    block: int = 0  # if not 0, only so many tiles pass all the panels, and then the next
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -171,7 +172,11 @@ def choose_tile(
     prefetches = core.keeps_prefetches and math.prod(inside_panels(ordered).values()) > 1
     prefetches &= is_streamed
     summed = lanes * across_lanes
-    return RegisterTile(columns, rows, ordered, parallel, is_worth, summed, prefetches, factors)
+    tile = RegisterTile(columns, rows, ordered, parallel, is_worth, summed, prefetches, factors)
+    # Open rows may be too many for the cache. Fixed ones have an axis for their blocks.
+    is_open = not is_fixed(rows.size(sizes)) and loops[-2:] == [PANELS, TILES]
+    is_blocked = is_open and is_streamed and not factors.goes_by_panels
+    return replace(tile, block=ceil_div(BLOCK_ROWS[-1], rows.runs)) if is_blocked else tile
 
 
 def _lanes(stage: Stage, core: Core) -> int:
