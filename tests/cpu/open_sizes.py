@@ -17,7 +17,7 @@ from eqsat_fusion.ir.evaluate import evaluate
 from tests.cpu.random_kernels import MOST_ELEMENTS, SIZES, Maker
 
 # One off the heights of tiles, the widths of vectors, and the widths of panels.
-NEAR_TILES = (2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 49, 63, 65)
+NEAR_TILES = (2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 49, 95, 97)
 STEPS = "unary binary binary transpose reshape slice concat pad gather reduce norm matmul matmul"
 
 

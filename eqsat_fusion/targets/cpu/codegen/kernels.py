@@ -15,7 +15,7 @@ from eqsat_fusion.targets.cpu.codegen import cache
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, Sources
 from eqsat_fusion.targets.cpu.codegen.nests import StageFunc
 from eqsat_fusion.targets.cpu.codegen.objects import host_target, object_code
-from eqsat_fusion.targets.cpu.codegen.sizes import Sizes
+from eqsat_fusion.targets.cpu.codegen.sizes import Grade, Sizes
 from eqsat_fusion.targets.cpu.hints import has_fixed_sizes, hint
 from eqsat_fusion.targets.cpu.rewrite.basics import in_basic_ops
 from eqsat_fusion.targets.cpu.rewrite.blocking import in_row_blocks
@@ -94,31 +94,39 @@ def compile_kernel(
 
     stored: set[Tensor] = set()
 
-    def version(members: Sequence[Stage], is_careful: bool) -> tuple[Version, Strided]:
+    def add_version(
+        members: Sequence[Stage], grade: Grade, versions: dict[Any, Version]
+    ) -> Strided:
+        """By what it assumes: two grades that assume the same have the same code."""
         inlined = (node for member in members for node in member.inlined)
         reads = [x.shape for node in inlined for x in (*node.inputs, node.output)]
-        sizes = Sizes(members[-1].result.shape, reads, is_careful)
+        sizes = Sizes(members[-1].result.shape, reads, grade)
         sources = Sources(layouts, frozenset(stored), sizes)
         nest = _nested(members, tiles, places, sources)
         arguments = [sources.zero, sources.threads, *sizes.parameters.values()]
         arguments += sources.buffers.values()
-        key = cache.digest(f"{description} {len(stored)} {is_careful}")
+        assumed = () if sizes.is_careful else tuple(sizes.assumed)
+        key = cache.digest(f"{description} {len(stored)} {assumed}")
         name = f"kernel_{key if may_cache else secrets.token_hex(16)}"
 
         def make() -> bytes:
             return object_code(nest.func, arguments, name, target)
 
-        code = cache.cached(key, make) if may_cache else make()
-        assumed = () if is_careful else tuple(sizes.assumed)
-        made = Version(name, code, tuple(sizes.parameters), tuple(sources.buffers), assumed)
-        return made, nest.view
+        if assumed not in versions:
+            code = cache.cached(key, make) if may_cache else make()
+            given = tuple(sizes.parameters), tuple(sources.buffers)
+            versions[assumed] = Version(name, code, *given, assumed)
+        return nest.view
 
     pipelines = []
     for stage in (stage for stage in stages if stage not in places):
         members = [member for member in stages if root(member) is stage]
-        fast, view = version(members, is_careful=False)
-        versions = (fast, version(members, is_careful=True)[0]) if fast.assumed else (fast,)
-        pipelines.append(Pipeline(versions, stage.result, view, _unchecked_gathers(members)))
+        versions: dict[tuple[Dim, ...], Version] = {}
+        for grade in Grade:
+            if () not in versions:
+                view = add_version(members, grade, versions)
+        gathers = _unchecked_gathers(members)
+        pipelines.append(Pipeline(tuple(versions.values()), stage.result, view, gathers))
         stored.add(stage.result)
     return CompiledKernel(layouts, tuple(pipelines))
 

@@ -72,7 +72,7 @@ class StageFunc:
 
     def _fitted(self, cut: AxisSplit, part: Tensor) -> AxisSplit:
         size = cut.size(part.type.sizes)
-        width = self.sources.sizes.lanes(size, cut.width)
+        width = self.sources.sizes.lanes(size, cut.width, cut.widening)
         return cut.within(size) if width == cut.width else cut._replace(width=width, runs=1)
 
     def _add_update(self, part: Tensor, start: int) -> None:
@@ -140,7 +140,9 @@ class StageFunc:
         nest = [loops[loop] for loop in inside_out]
         if tile.block:
             nest.insert(2, hl.RVar())
-            update.split(loops[TILES], nest[2], loops[TILES], tile.block, hl.TailStrategy.GuardWithIf)
+            update.split(
+                loops[TILES], nest[2], loops[TILES], tile.block, hl.TailStrategy.GuardWithIf
+            )
         update.reorder(*step[:3], *nest)
         schedule_tile(update, columns.width, *step[:3])
         shared = tile.parallel

@@ -1,5 +1,6 @@
 """Symbolic sizes as a pipeline's parameters, and what its code takes for granted about them."""
 
+import enum
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,17 @@ import halide as hl
 from eqsat_fusion.ir.dims import Call, Dim, Factor, Shape, Symbolic, as_call, is_nonnegative, terms
 from eqsat_fusion.ir.strided import Strided
 
+# Vectors are widened for a row that holds so many, since the last may be computed almost twice.
+FEWEST_WIDE_VECTORS = 3
+
+
+class Grade(enum.Enum):
+    """The versions of a pipeline, fastest first."""
+
+    LONG = enum.auto()  # for long rows
+    PLAIN = enum.auto()  # for rows that fill a vector
+    CAREFUL = enum.auto()  # for any sizes
+
 
 class Sizes:
     """`assumed` holds dimensions that must not be negative. Careful code assumes nothing.
@@ -15,15 +27,15 @@ class Sizes:
     A pipeline runs only if its `result` has elements, but the tensors that it `reads` may be empty.
     """
 
-    def __init__(self, result: Shape, reads: Iterable[Shape], is_careful: bool) -> None:
-        self.is_careful = is_careful
+    def __init__(self, result: Shape, reads: Iterable[Shape], grade: Grade) -> None:
+        self.grade, self.is_careful = grade, grade is Grade.CAREFUL
         self.parameters: dict[Dim, Any] = {}
         self.assumed: dict[Dim, None] = {}
         self._result = result
         self._nonzero = {f for dim in result if len(terms(dim)) == 1 for f in terms(dim)[0][0]}
         doubtful = [dim for shape in reads for dim in shape if not self._is_positive(dim)]
         # Halide's bounds of a loop with no steps are no empty range, so every access is clamped.
-        self.clamps = is_careful and bool(doubtful)
+        self.clamps = self.is_careful and bool(doubtful)
         self.assumed |= dict.fromkeys(dim - 1 for dim in doubtful)
 
     def __call__(self, dim: Dim) -> Any:
@@ -35,10 +47,13 @@ class Sizes:
                 self.parameters[dim].set_min_value(1)
         return hl.Expr(self.parameters[dim])
 
-    def lanes(self, size: Dim, wanted: int) -> int:
+    def lanes(self, size: Dim, wanted: int, widening: int) -> int:
         """The width of vectors along an axis."""
         if not isinstance(size, Symbolic) or wanted == 1:
             return wanted
+        if self.grade is Grade.LONG and widening > 1:
+            self.assumed[size - FEWEST_WIDE_VECTORS * wanted * widening] = None
+            return wanted * widening
         self.assumed[size - wanted] = None
         return 1 if self.is_careful else wanted
 

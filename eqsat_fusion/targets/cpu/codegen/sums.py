@@ -87,7 +87,7 @@ class Accumulator:
 
     def _width(self, length: int) -> int:
         if not is_fixed(length):
-            return self.sources.sizes.lanes(length, self.tile.summed_lanes)
+            return self.sources.sizes.lanes(length, self.tile.summed_lanes, INDEPENDENT_SUMS // 2)
         lanes = self.tile.summed_lanes * INDEPENDENT_SUMS // 2
         return min(lanes, 1 << length.bit_length() - 1) or 1
 

@@ -233,8 +233,10 @@ class Linker:
         assembler.move(result.pointer, output + HOST)
         # Before any branch, so that later calls find them computed.
         sizes = [[assembler.size(meant(dim)) for dim in each.sizes] for each in pipeline.versions]
-        doubts = [at_least(meant(dim), 0) for dim in pipeline.versions[0].assumed]
-        doubt = assembler.size(sum(doubts))
+        doubts = [
+            assembler.size(sum(at_least(meant(dim), 0) for dim in version.assumed))
+            for version in pipeline.versions[:-1]
+        ]
 
         def emit(version: Version, sizes: Sequence[int]) -> None:
             self.compiler.objects[version.name] = version.code
@@ -248,14 +250,12 @@ class Linker:
                 "launch", assembler.function(version.name), assembler.address(addresses), to=STATUS
             )
 
-        with self._only_if(product(view.shape)):
-            for is_careful, version in enumerate(pipeline.versions):
-                with (
-                    assembler.only_if(doubt, bool(is_careful))
-                    if doubts
-                    else contextlib.nullcontext()
-                ):
-                    emit(version, sizes[is_careful])
+        with self._only_if(product(view.shape)), contextlib.ExitStack() as otherwise:
+            for version, given, doubt in zip(pipeline.versions, sizes, doubts, strict=False):
+                with assembler.only_if(doubt, holds=False):
+                    emit(version, given)
+                otherwise.enter_context(assembler.only_if(doubt))
+            emit(pipeline.versions[-1], sizes[-1])
         return result
 
     def _only_if(self, dim: Dim) -> contextlib.AbstractContextManager[None]:

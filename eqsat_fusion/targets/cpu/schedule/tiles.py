@@ -59,6 +59,7 @@ class AxisSplit(NamedTuple):
     width: int = 1
     runs: int = 1
     merged: tuple[int, ...] = ()  # outer axes that count as one with `axis`
+    widening: int = 1  # of the runs, where an open size turns out long
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -192,9 +193,10 @@ def _lanes(stage: Stage, core: Core) -> int:
 def _widened(columns: AxisSplit, stage: Stage, core: Core) -> AxisSplit:
     """Several vectors as one: their chains of dependent instructions are then interleaved."""
     size = columns.size(stage.result.type.sizes)
-    if not is_fixed(size):  # short rows must still fill a vector
-        return columns
     widest = max(held(node.output.dtype).itemsize for node in stage.inlined)
+    if not is_fixed(size):
+        room = INTERLEAVED_VECTORS * core.vector_bytes // (columns.width * widest)
+        return columns._replace(widening=max(room, 1))
     while columns.width * widest < INTERLEAVED_VECTORS * core.vector_bytes:
         wider = columns._replace(width=2 * columns.width)
         if wider.width > size or wider.pieces(size) * wider.width > (1 + MOST_OVERLAP) * size:
