@@ -20,6 +20,7 @@ from eqsat_fusion.display import Drawable
 from eqsat_fusion.errors import Error
 from eqsat_fusion.extract import write_gym
 from eqsat_fusion.files import PathLike, require_unread
+from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.run import Executor
 from eqsat_fusion.fusion.target import Target, Unschedulable
 from eqsat_fusion.ir.arguments import bind_sizes, ordered_inputs
@@ -122,6 +123,13 @@ class Result(Outcome, Drawable):
         threads = checked_threads(threads)
         program = compile_plan(self.native_plan, threads, self.saturated.settings.math)
         program.sources = self._sources
+        on_host = {kernel.ops[-1] for kernel in self.plan.kernels() if kernel.role is Role.HOST}
+        if added := [op for op in dict.fromkeys(program.fallbacks) if op not in on_host]:
+            log.warning(
+                "%s will run in Python, for sizes or ranks that are left open; bind some of %s",
+                ", ".join(added),
+                ", ".join(self.saturated.nominal_sizes) or "the inputs' shapes",
+            )
         return program
 
     @no_full_collections()

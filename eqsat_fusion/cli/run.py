@@ -55,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
             "unfused": compile_plan(result.baseline_plan, threads, saturated.settings.math),
         }
         notes = [f"compiled in {compile_seconds:.1f} s"]
+        if saturated.nominal_sizes:
+            notes.append("only the fused program takes any size; bind them with --dim to compare")
         try:
             sizes = model.sizes(saturated.dims, saturated.shapes) | saturated.nominal_sizes
             peer = optimized_onnxruntime(model, sizes, threads)

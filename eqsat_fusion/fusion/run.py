@@ -26,9 +26,9 @@ class Executor:
     and where the tensors lie. A plan that `is_repeated` keeps the constants that it has read.
     """
 
-    def __init__(self, plan: Plan, is_repeated: bool = False, calls: Calls | None = None) -> None:
+    def __init__(self, plan: Plan, is_repeated: bool = False) -> None:
         self.plan, self.is_repeated = plan, is_repeated
-        self.calls = [] if calls is None else calls
+        self.calls: Calls = []
         self.values: dict[str, Any] = {}  # the tensors that no target holds
         self.sizes: dict[str, int] = {}
         self._computed: set[str] = set()
@@ -43,15 +43,12 @@ class Executor:
             for name in self._computed.intersection(step.inputs) - kept:
                 if last_reader[name] is step:
                     self.calls.append((self.values.pop, [name, None]))
-        self._results = self.results([name for _, name in plan.outputs])
+        self._results = [self.reader(name) for _, name in plan.outputs]
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        results = self.run(self.ordered(inputs), {})
-        return {name: value for (name, _), value in zip(self.plan.outputs, results, strict=True)}
-
-    def ordered(self, inputs: Mapping[str, Any]) -> list[Any]:
         types = {name: self.plan.types[name] for name in self.plan.inputs}
-        return ordered_inputs(types, self.plan.defaults, inputs)
+        results = self.run(ordered_inputs(types, self.plan.defaults, inputs), {})
+        return {name: value for (name, _), value in zip(self.plan.outputs, results, strict=True)}
 
     def run(self, inputs: Sequence[Any], outer_sizes: Mapping[str, int]) -> list[Any]:
         """The outputs from the inputs, both by position."""
@@ -61,7 +58,7 @@ class Executor:
                 self.provide(name, value)
             for function, arguments in self.calls:
                 function(*arguments)
-            return [result() for result in self._results]
+            return [_copied(result()) for result in self._results]
         finally:
             self.values.clear()
 
@@ -97,10 +94,6 @@ class Executor:
             return lambda: self.values[name]
         return functools.cache(constant.value) if self.is_repeated else constant.value
 
-    def results(self, names: Sequence[str]) -> list[Callable[[], Any]]:
-        """Each gives an output, which shares memory with no input, weight or other output."""
-        return [functools.partial(_copied, self.reader(name)) for name in names]
-
     def checked(self, name: str, value: Any) -> np.ndarray:
         """The value as an array, for a kernel that has its type built in."""
         array, expected = np.asarray(value), self.plan.types[name]
@@ -121,6 +114,6 @@ class Executor:
         return evaluate_node(step.node, operands, sizes, lambda i, x: bodies[i].run(x, sizes))
 
 
-def _copied(read: Callable[[], Any]) -> Any:
-    value = read()
+def _copied(value: Any) -> Any:
+    """An output shares memory with no input, weight or other output."""
     return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value

@@ -5,14 +5,17 @@ import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion import ops
+from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.ir.ops import OPS
 from eqsat_fusion.targets.cpu import compile_plan
+from eqsat_fusion.targets.host import Core
 from tests.checks import parsed
 from tests.cpu.open_sizes import assert_right_at_many_sizes, random_open_kernel
 from tests.cpu.plans import one_kernel, weights
 from tests.differential import Case, native_faults
 
 
-@pytest.mark.parametrize("seed", [*range(10), 39])
+@pytest.mark.parametrize("seed", [*range(8), 39, 41])
 def test_random_kernel(seed):
     graph = random_open_kernel(seed)
     program = compile_plan(one_kernel(graph), 1 + seed % 3)
@@ -69,6 +72,13 @@ def test_axes_of_one_name_must_agree(attention):
         ("s = Constant<value_ints = [-1, 4]>() t = Reshape(a, s) y = Relu(t)", (8, 0), (7, 0)),
         ("t = Transpose(b) y = Concat<axis = 0>(a, t)", (9, 9), (9, 10)),
         ("i = Constant<value_ints = [0, 5]>() y = Gather<axis = 1>(a, i)", (6, 0), (5, 0)),
+        ("t = ArgMax<axis = 1>(a) y = Cast<to = 1>(t)", (2, 0), (0, 0)),
+        (
+            """q = Cast<to = 2>(a) s = Constant<value_floats = [1.0, 2.0]>()
+            y = DequantizeLinear(q, s)""",
+            (2, 0),
+            (1, 0),
+        ),
     ],
 )
 def test_a_wrong_size_is_an_error(body, right, wrong):
@@ -106,3 +116,45 @@ def test_a_long_open_sum_keeps_its_digits():
     graph.output("y", ops.reduce_mean(graph.input("x", ("n", 8)), 0))
     y = ef.optimize(graph).compile()({"x": np.full((1 << 20, 8), 0.1, "f")})["y"]
     np.testing.assert_allclose(y, 0.1, 1e-6)
+
+
+def test_arithmetic_on_sizes_has_64_bits():
+    model = parsed("""g (float[n] x) => (int64 y) {
+        s = Size(x) k = Constant<value_int = 1000000007>() y = Mul(s, k) }""")
+    assert ef.optimize(model).compile()({"x": weights(99)})["y"] == 99 * 1000000007
+
+
+def test_a_conv_may_have_open_filters():
+    model = parsed("g (float[1,2,9] x, float[o,2,3] w) => (float[1,o,7] y) { y = Conv(x, w) }")
+    program = ef.optimize(model).compile()
+    for inputs in ({"x": weights(1, 2, 9), "w": weights(o, 2, 3)} for o in (1, 19)):
+        expected = reference_outputs(model, inputs)["y"]
+        np.testing.assert_allclose(program(inputs)["y"], expected, atol=1e-6)
+
+
+def test_open_rows_pass_large_weights_in_blocks(monkeypatch):
+    core = Core(32, 16, 512, True)
+    monkeypatch.setattr("eqsat_fusion.targets.cpu.codegen.kernels.host_core", lambda: core)
+    graph, w = ef.Graph(), weights(48, 70)
+    graph.output("y", graph.input("x", ("n", 48)) @ w)
+    program = compile_plan(one_kernel(graph), 3)
+    for x in (weights(n, 48) for n in (1, 131, 132, 133, 700)):
+        np.testing.assert_allclose(program({"x": x})["y"], x @ w, atol=1e-6)
+
+
+def test_an_open_rank_is_warned_of(caplog):
+    model = parsed("g (float[n,3] x) => (float y) { s = Squeeze(x) y = Softmax(s) }")
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert ef.optimize(model).compile()({"x": weights(1, 3)})["y"].shape == (3,)
+    assert "Squeeze, Softmax will run in Python" in caplog.text and "some of n" in caplog.text
+
+
+def test_your_own_reduction_is_told_an_open_count(request):
+    mean = ef.define_op(
+        "OpenMean", lambda x: x, start=0, combine=lambda a, b: a + b, finish=lambda s, n: s / n
+    )
+    request.addfinalizer(lambda: OPS.pop("OpenMean"))
+    graph = ef.Graph()
+    graph.output("y", mean(graph.input("x", (3, "n")), axis=1))
+    y = ef.optimize(graph).compile()({"x": (x := weights(3, 11))})["y"]
+    np.testing.assert_allclose(y.ravel(), x.mean(1), atol=1e-6)

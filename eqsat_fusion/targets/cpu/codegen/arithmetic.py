@@ -61,7 +61,8 @@ class Arithmetic:
         return self.opaque(x) if dtype.name == "float16" else x
 
     def constant(self, number: Any, dtype: np.dtype) -> Value:
-        return Value.of(number, dtype)
+        """A reducer's count of terms is a Value where it is known only at run time."""
+        return self.cast(number, dtype) if isinstance(number, Value) else Value.of(number, dtype)
 
     def where(self, condition: Value, x: Value, y: Any) -> Value:
         return Value(hl.select(condition.expr, x.expr, x.lift(y).expr), x.dtype)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 import halide as hl
 import numpy as np
 
-from eqsat_fusion.ir.dims import Dim
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.ops.mixes import mix_matrix
@@ -19,7 +18,6 @@ from eqsat_fusion.targets.cpu.codegen.mixes import mix
 from eqsat_fusion.targets.cpu.codegen.quantising import gives_whole_levels, whole_level
 from eqsat_fusion.targets.cpu.codegen.sizes import Sizes
 from eqsat_fusion.targets.cpu.codegen.values import Value, halide_type, stored_dtype
-from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_counting, is_mix
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, coordinates, is_view
 from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
@@ -125,9 +123,6 @@ class Elements:
         value = self.sources.load(argument, layouts.view(tensor), index)
         return self.math.guarded(value, tensor.dtype)
 
-    def size(self, dim: Dim, dtype: np.dtype) -> Value:
-        return Value.of(dim, dtype) if is_fixed(dim) else Value(self.sources.sizes(dim), dtype)
-
     def _new(self, tensor: Tensor, index: Index) -> Value:
         base, sources = base_of(tensor), self.sources
         if base.constant is not None and base.type.size == 1:
@@ -150,9 +145,8 @@ class Elements:
             value = mix(self.math, mix_matrix(node.attrs), rows, parts)
         elif is_counting(node):
             step = self.at(node.inputs[0], [0] * node.inputs[0].ndim)
-            value = self.size(node.attrs["start"], step.dtype) + step * Value(
-                hl.i32(index[0]), step.dtype
-            )
+            start = self.math.cast(sources.sizes.as_number(node.attrs["start"]), step.dtype)
+            value = start + step * Value(hl.i32(index[0]), step.dtype)
         elif node.spec.kind is Kind.GATHER:
             value = self._gathered(node, index)
         elif gives_whole_levels(node):

@@ -26,14 +26,13 @@ from eqsat_fusion.targets.cpu.rewrite.dots import in_dot_products
 from eqsat_fusion.targets.cpu.rewrite.halves import Unrounded, in_single_precision
 from eqsat_fusion.targets.cpu.rewrite.narrowing import narrowed
 from eqsat_fusion.targets.cpu.rewrite.views import base_of, with_views_last
+from eqsat_fusion.targets.cpu.runtime.image import MOST_ELEMENTS
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, Port
 from eqsat_fusion.targets.cpu.schedule.placement import Placement, place_stages
 from eqsat_fusion.targets.cpu.schedule.stages import Stage, cut_into_stages
 from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile, choose_tile
 from eqsat_fusion.targets.host import host_core
 
-# Halide's indices have 32 bits.
-MOST_ELEMENTS = 2**31 - 1
 # In bytes. The allocator returns more to the system, so each iteration would fault its pages in.
 LARGEST_IN_A_LOOP = 1 << 15
 REWRITES = (
@@ -104,6 +103,7 @@ def compile_kernel(
         sources = Sources(layouts, frozenset(stored), sizes)
         nest = _nested(members, tiles, places, sources)
         arguments = [sources.zero, sources.threads, *sizes.parameters.values()]
+        arguments += sizes.long_parameters.values()
         arguments += sources.buffers.values()
         assumed = () if sizes.is_careful else tuple(sizes.assumed)
         key = cache.digest(f"{description} {len(stored)} {assumed}")
@@ -114,7 +114,7 @@ def compile_kernel(
 
         if assumed not in versions:
             code = cache.cached(key, make) if may_cache else make()
-            given = tuple(sizes.parameters), tuple(sources.buffers)
+            given = (*sizes.parameters, *sizes.long_parameters), tuple(sources.buffers)
             versions[assumed] = Version(name, code, *given, assumed)
         return nest.view
 

@@ -121,13 +121,28 @@ class StageFunc:
         body[point.variables] = values.at(result, index).stored(result.dtype)
 
         inside_out = list(tile.loops)[::-1]
-        extents = {PANELS: panels, TILES: tiles}
-        tiled = [loop for loop in inside_out if loop < 0]
-        counts = [columns.width, columns.runs, rows.runs, *(extents[loop] for loop in tiled)]
+        is_large = elements(part) >= SMALLEST_SHARED_PART * elements(result)
+        shared = tile.parallel if self.is_root and is_large else None
+        extents = {PANELS: panels, TILES: tiles} | {axis: sizes[axis] for axis in outer}
+        # Halide may not reorder a domain's loops, so those that are split are declared as two.
+        pieces = {TILES: tile.block} if tile.block and shared != TILES else {}
+        if shared is not None:
+            tasks = hl.max(number(tile.is_worth_sharing) * hl.Expr(self.sources.threads), 1)
+            pieces[shared] = hl.max(ceil_div(extents[shared], tasks), 1)
+        tiled, split = [loop for loop in inside_out if loop < 0], [at for at in pieces if at < 0]
+        counts = [columns.width, columns.runs, rows.runs]
+        counts += [pieces.get(loop, extents[loop]) for loop in tiled]
+        counts += [ceil_div(extents[loop], pieces[loop]) for loop in split]
         domain = hl.RDom([(0, count) for count in counts])
         loops = outer | {loop: domain[position] for position, loop in enumerate(tiled, 3)}
+        above = {loop: domain[position] for position, loop in enumerate(split, 5)}
+        counters = {loop: loops[loop] for loop in tiled}
+        for loop, piece in above.items():
+            counter = piece * pieces[loop] + loops[loop]
+            domain.where(counter < extents[loop])
+            counters[loop] = hl.min(counter, extents[loop] - 1)
         step = TilePosition(
-            domain[0], domain[1], domain[2], loops[TILES], loops[PANELS], point.outer
+            domain[0], domain[1], domain[2], counters[TILES], counters[PANELS], point.outer
         )
         written = indices(step)[1]
         for axis in (*columns.axes, *rows.axes) if number.clamps and self.is_root else ():
@@ -138,23 +153,16 @@ class StageFunc:
         update = self.func.update(self._updates).allow_race_conditions()
         self._updates += 1
         nest = [loops[loop] for loop in inside_out]
-        if tile.block:
-            nest.insert(2, hl.RVar())
-            update.split(
-                loops[TILES], nest[2], loops[TILES], tile.block, hl.TailStrategy.GuardWithIf
-            )
+        nest[2:2] = [piece for loop, piece in above.items() if loop != shared]
+        if shared is not None:
+            self._task = above[shared] if shared < 0 else hl.Var()
+            if shared >= 0:
+                guarded = hl.TailStrategy.GuardWithIf
+                update.split(loops[shared], self._task, loops[shared], pieces[shared], guarded)
+            nest.append(self._task)
+            update.parallel(self._task)
         update.reorder(*step[:3], *nest)
         schedule_tile(update, columns.width, *step[:3])
-        shared = tile.parallel
-        is_large = elements(part) >= SMALLEST_SHARED_PART * elements(result)
-        if shared is not None and self.is_root and is_large:
-            tasks = hl.max(number(tile.is_worth_sharing) * hl.Expr(self.sources.threads), 1)
-            share = hl.max(ceil_div(extents[shared] if shared < 0 else sizes[shared], tasks), 1)
-            self._task = hl.RVar() if shared < 0 else hl.Var()
-            update.split(
-                loops[shared], self._task, loops[shared], share, hl.TailStrategy.GuardWithIf
-            )
-            update.reorder(*nest, self._task).parallel(self._task)
         update.never_partition_all()
         for func, level in accumulators.items():
             if level is Level.ROOT:

@@ -8,6 +8,8 @@ import halide as hl
 
 from eqsat_fusion.ir.dims import Call, Dim, Factor, Shape, Symbolic, as_call, is_nonnegative, terms
 from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.types import INT64
+from eqsat_fusion.targets.cpu.codegen.values import Value
 
 # Vectors are widened for a row that holds so many, since the last may be computed almost twice.
 FEWEST_WIDE_VECTORS = 3
@@ -30,6 +32,7 @@ class Sizes:
     def __init__(self, result: Shape, reads: Iterable[Shape], grade: Grade) -> None:
         self.grade, self.is_careful = grade, grade is Grade.CAREFUL
         self.parameters: dict[Dim, Any] = {}
+        self.long_parameters: dict[Dim, Any] = {}
         self.assumed: dict[Dim, None] = {}
         self._result = result
         self._nonzero = {f for dim in result if len(terms(dim)) == 1 for f in terms(dim)[0][0]}
@@ -46,6 +49,12 @@ class Sizes:
             if self._is_positive(dim):  # which spares the simplifier its cases
                 self.parameters[dim].set_min_value(1)
         return hl.Expr(self.parameters[dim])
+
+    def as_number(self, dim: Dim) -> Value:
+        """To compute with, and so in 64 bits."""
+        if not isinstance(dim, Symbolic):
+            return Value.of(dim, INT64)
+        return Value(hl.Expr(self.long_parameters.setdefault(dim, hl.Param(hl.Int(64)))), INT64)
 
     def lanes(self, size: Dim, wanted: int, widening: int) -> int:
         """The width of vectors along an axis."""

@@ -63,7 +63,7 @@ class Accumulator:
         )
         count: Any = math.prod(extents)
         if not is_fixed(count):
-            count = Value(sources.sizes(count), state[0].dtype)
+            count = sources.sizes.as_number(count)
         result = self.reducer.result(self.math, state, count)
         self.value = self.math.bind(self.math.rounded(result, node.output.dtype))
 

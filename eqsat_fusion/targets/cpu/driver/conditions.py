@@ -7,7 +7,8 @@ from eqsat_fusion.ir.dims import Dim, Shape, call, is_nonnegative, product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.primitives import primitives
-from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_counting
+from eqsat_fusion.targets.cpu.hints import is_fixed
+from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
 
 # Each condition is a dimension that must be zero.
 
@@ -54,8 +55,11 @@ def _conditions(node: Node) -> Iterator[Dim]:
     if node.spec.kind is Kind.VIEW and not node.spec.keeps_order and "shape" in node.attrs:
         for size, length in zip(node.attrs["shape"][::-1], output[::-1], strict=False):
             yield (size - length) * (size - 1)
-    if is_counting(node):  # kernels take sizes in 32 bits
-        yield at_least(2**31 - 1, call("max", node.attrs["start"], -node.attrs["start"]))
+    if node.description.is_indexed:  # there is no position among no terms
+        yield product(output) * at_least(product(node.description.extents), 1)
+    if node.spec.is_quantised and node.spec.kind is Kind.ELEMENTWISE:  # only its scales broadcast
+        pairs = zip(inputs[0][::-1], output[::-1], strict=False)
+        yield from (size - length for size, length in pairs if not is_fixed(size))
 
 
 def _of_access_maps(node: Node) -> Iterator[Dim]:

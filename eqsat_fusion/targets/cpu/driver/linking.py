@@ -17,7 +17,7 @@ from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import HALVES, INT64, TensorType, bits
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, indexed_axes
-from eqsat_fusion.targets.cpu.codegen.kernels import MOST_ELEMENTS, Pipeline, Version
+from eqsat_fusion.targets.cpu.codegen.kernels import Pipeline, Version
 from eqsat_fusion.targets.cpu.driver.assembler import Assembler
 from eqsat_fusion.targets.cpu.driver.compiler import Compiler
 from eqsat_fusion.targets.cpu.driver.conditions import at_least, equal, kernel_conditions
@@ -33,7 +33,15 @@ from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.bilinear import Bilinear
 from eqsat_fusion.targets.cpu.rewrite.halves import Unrounded
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
-from eqsat_fusion.targets.cpu.runtime.image import DISCARD, STATUS, TEAM, THREADS, Failure, Launch
+from eqsat_fusion.targets.cpu.runtime.image import (
+    DISCARD,
+    MOST_ELEMENTS,
+    STATUS,
+    TEAM,
+    THREADS,
+    Failure,
+    Launch,
+)
 from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
 from eqsat_fusion.targets.cpu.schedule.layouts import Port
 from eqsat_fusion.targets.cpu.schedule.packing import in_words
@@ -170,10 +178,7 @@ class Linker:
         ]
         (layouts, pipelines), meanings = self.compiler.kernel(fast, ports, wide)
         meant = functools.cache(lambda value: substitute(value, meanings))
-        for condition, node in kernel_conditions(graph):
-            self.assembler.require_zero(
-                condition, self.misfit(node.op, *node.shapes[1:], node.shapes[0])
-            )
+        self.require(graph)
         for node in layouts.graph.live_nodes():
             self.limit(meant(node.output.shape))
         storages = {x: given.storage for x, given in zip(layouts.graph.inputs, inputs, strict=True)}
@@ -214,6 +219,13 @@ class Linker:
                 )
                 taken.append((place, method))
         return self.compiler.by_algorithms(graph, tuple(taken)) if taken else graph, extended
+
+    def require(self, graph: Graph) -> None:
+        """Stop unless the sizes suit its ops."""
+        for condition, node in kernel_conditions(graph):
+            self.assembler.require_zero(
+                condition, self.misfit(node.op, *node.shapes[1:], node.shapes[0])
+            )
 
     def retyped(self, source: StorageView, shape: Any) -> StorageView:
         """Under another spelling of its shape."""

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from eqsat_fusion.fusion.plan import Kernel, Plan, Role
-from eqsat_fusion.ir.dims import product
+from eqsat_fusion.ir.dims import product, symbols
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.cpu.driver.compiler import Compiler
@@ -70,7 +70,6 @@ class _Builder:
         given = [self._from_python(name, plan.types[name], name in native) for name in plan.inputs]
         for _, value in given:
             if isinstance(value, StorageView):
-                linker.limit(value.view.shape)
                 describe_flat(assembler, value.storage)
         results = self._steps(plan, [value for _, value in given], ())
         results = [*map(self._dense, results, output_types(plan))]
@@ -176,6 +175,9 @@ class _Builder:
         assembler, linker = self.assembler, self.linker
         self.compiler.fallbacks.append(node.op)
         types = [tensor.type for tensor in node.inputs]
+        is_typed = node.foreign is None and all(each.is_regular for each in types)
+        if is_typed and (names := symbols(node.shapes)) and all(map(assembler.knows, names)):
+            linker.require(self.compiler.one_op(node.op, *types, **node.attrs))
         operands = [*map(self._dense, operands, types)]
         inputs = tuple(map(self._to_python, operands, types))
         known = assembler.known_symbols()

@@ -16,6 +16,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Symbolic, substitute, symbols
 from eqsat_fusion.ir.tensor_type import TensorType
 from eqsat_fusion.targets.cpu.runtime.image import (
+    MOST_ELEMENTS,
     NEXT,
     STATUS,
     TEAM,
@@ -168,6 +169,10 @@ class _Frame:
                 )
                 name = place.name.partition("\0")[0]
                 raise Error(f"{name!r} turned out as {actual}, but the model declares {expected}")
+            if array.size > MOST_ELEMENTS:
+                raise Error(
+                    f"{array.shape} is over {MOST_ELEMENTS:,} elements; use a smaller batch"
+                )
             if not (array.flags.c_contiguous and array.flags.aligned):
                 array = array.copy()
             held.append(array)

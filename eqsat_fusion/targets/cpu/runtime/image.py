@@ -12,6 +12,7 @@ from eqsat_fusion.ir.tensor_type import TensorType
 # The first registers. Nothing reads DISCARD.
 NEXT, STATUS, TEAM, THREADS, DISCARD = range(5)
 FIXED_REGISTERS = 5
+MOST_ELEMENTS = 2**31 - 1  # of a tensor: Halide's indices have 32 bits
 
 
 class Place(NamedTuple):

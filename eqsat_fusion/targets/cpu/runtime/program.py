@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from eqsat_fusion.errors import Error
 from eqsat_fusion.files import PathLike, Sources, require_unread
 from eqsat_fusion.ir.arguments import ordered_inputs
 from eqsat_fusion.ir.constants import Constant
@@ -73,9 +75,11 @@ class NativeProgram:
 
     def profile(self, inputs: Mapping[str, Any], calls: int = 10) -> list[KernelTime]:
         """Each kernel's median time in a call, in launch order."""
+        if not isinstance(calls, Integral) or calls < 1:
+            raise Error(f"calls is {calls!r}; expected a whole number, 1 or more")
         profile = Profile(self._image.routine.launches)
         self(inputs)
-        for _ in range(max(calls, 1)):
+        for _ in range(calls):
             self._run(inputs, profile.next_call())
         return profile.times()
 

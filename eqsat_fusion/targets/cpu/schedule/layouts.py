@@ -167,7 +167,7 @@ class Layouts:
         if is_matmul(node) or is_mix(node):
             return plain
         if is_convolution(node):
-            if group_size(node) >= CHANNELS_LAST_FROM:
+            if when_large(group_size(node)) >= CHANNELS_LAST_FROM:
                 channels = channel_axis(node)
                 return (*(axis for axis in plain if axis != channels), channels)
             operands = operands[:1]
