@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.cli import main
 from eqsat_fusion.targets.cpu.codegen import cache, kernels
 from eqsat_fusion.targets.cpu.runtime import file
@@ -151,3 +153,23 @@ def test_processes_may_fill_one_cache_at_once(tmp_path):
     processes = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in "abc"]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert len(os.listdir(tmp_path)) == 60
+
+
+# It calls each of the machine's functions, and has a host step, a loop and a parallel kernel.
+FIRST_SAVED = """g (float[n,16] x, int64[2] i, int64 most) => (float[?,16] y, float[2,16] z) {
+    r = Sinh(x) z = Gather(r, i) start = Constant<value_ints = [0]>()
+    end = Constant<value_ints = [9999]>() two = Constant<value_ints = [2]>()
+    half = Slice(x, start, end, start, two)
+    y = Loop<body = l (int64 t, bool go, float[?,16] p) => (bool on, float[?,16] q) {
+        on = Identity(go) q = Tanh(p) }>(most, "", half) }"""
+
+
+def test_a_program_of_version_1_still_runs():
+    try:
+        program = ef.load(Path(__file__).with_name("version_1.eqsat"), threads=2)
+    except ef.Error as error:
+        assert "this kind of machine" in str(error)
+        pytest.skip("it is for Linux on x86-64 with AVX2")
+    inputs = {"x": X.reshape(-1, 16), "i": np.array([3, -1]), "most": np.array(3)}
+    comparison = compare(program(inputs), reference_outputs(parsed(FIRST_SAVED), inputs))
+    assert comparison.ok, comparison.message
