@@ -24,8 +24,9 @@ from eqsat_fusion.targets.cpu.codegen.sums import Accumulator, Level, schedule_t
 from eqsat_fusion.targets.cpu.codegen.values import halide_type, stored_dtype
 from eqsat_fusion.targets.cpu.hints import elements
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat, is_mix
+from eqsat_fusion.targets.cpu.schedule.splits import AxisSplit
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
-from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, AxisSplit, RegisterTile
+from eqsat_fusion.targets.cpu.schedule.tiles import PANELS, TILES, RegisterTile
 
 # A smaller share of a Concat, such as its padding, is written by one thread.
 SMALLEST_SHARED_PART = 1 / 8

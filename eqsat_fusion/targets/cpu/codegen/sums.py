@@ -23,7 +23,8 @@ from eqsat_fusion.targets.cpu.codegen.functions import Math
 from eqsat_fusion.targets.cpu.codegen.values import Value
 from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.forms import held
-from eqsat_fusion.targets.cpu.schedule.tiles import INDEPENDENT_SUMS, RegisterTile
+from eqsat_fusion.targets.cpu.schedule.registers import INDEPENDENT_SUMS
+from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile
 
 # Of all a tile's sums together. With more, their shared operands spill out of the registers.
 MOST_UNROLLED_TERMS = 128

@@ -9,7 +9,7 @@ import numpy as np
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.targets.cpu.schedule.factors import NIBBLES_IN_A_WORD
-from eqsat_fusion.targets.cpu.schedule.tiles import AxisSplit
+from eqsat_fusion.targets.cpu.schedule.splits import AxisSplit
 
 WORD = np.dtype("uint32")
 

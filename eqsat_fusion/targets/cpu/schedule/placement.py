@@ -13,8 +13,9 @@ from eqsat_fusion.kernel.bounds import composed, joined
 from eqsat_fusion.kernel.description import AccessMap
 from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.forms import is_concat
+from eqsat_fusion.targets.cpu.schedule.registers import CACHE_WAYS
 from eqsat_fusion.targets.cpu.schedule.stages import Stage
-from eqsat_fusion.targets.cpu.schedule.tiles import CACHE_WAYS, RegisterTile
+from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile
 from eqsat_fusion.targets.host import Core
 
 
