@@ -21,6 +21,7 @@ from eqsat_fusion.targets.host import Core
 INDEPENDENT_SUMS = 8
 SUMS_OF_SLOWER_TERMS = 6  # where each term takes several instructions
 MOST_ROWS = 14
+LARGEST_PANEL = 3 / 4  # of the cache, through which the rows pass too
 # Where the number of rows is open, each needs a register for its address, and a few are expected.
 MOST_OPEN_ROWS, FEWEST_OPEN_ROWS = 8, 4
 # Tiles that run on from one line of an image to the next waste no rows, but leave no loop in which
@@ -54,6 +55,7 @@ def register_tile(
     axis = free[-1] if free else None
     mergers = {(), tuple(free[:-1])} if is_product else {()}
 
+    column_bytes = hint(anchor.taps) * anchor.inputs[-1].dtype.itemsize
     spare = factors.spare_registers(core)
     busy = SUMS_OF_SLOWER_TERMS if spare else INDEPENDENT_SUMS + 1
 
@@ -78,6 +80,11 @@ def register_tile(
         across, down = option
         steps = across.likely_pieces(length) * tiles(down) / height(down)
         loads = across.runs + down.runs
+        if (
+            is_product
+            and across.runs * across.width * column_bytes >= LARGEST_PANEL * core.cache_bytes
+        ):
+            loads += across.runs  # each tile fetches the panel from beyond the cache
         cycles = steps * (max(across.runs * down.runs, busy) + loads / 3)
         keeps_fusion = not down.merged or has_large_weights(anchor, layouts, core)
         return cycles if keeps_fusion else cycles * WORTH_OF_FUSION
