@@ -18,7 +18,7 @@ share weights. Each goes through `run`, the simulator and the default export, an
 with symbolic sizes or with other options. The oracle is ONNX Runtime with its optimisations off.
 A default export must also be right under OpenVINO, and under ONNX Runtime with its optimisations
 on, wherever the input is; it may not grow, nor move a product from integers to floating point.
-The test suite takes the first 200."""
+The test suite takes the first 100."""
 
 
 def _is_clean(seed: int, may_crash: bool) -> bool:

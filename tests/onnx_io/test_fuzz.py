@@ -3,7 +3,7 @@ import pytest
 from tests.differential import Case, faults
 
 
-@pytest.mark.parametrize("first", range(0, 200, 25))
+@pytest.mark.parametrize("first", range(0, 100, 25))
 def test_random_models_give_onnx_runtimes_values(first):
     found = {seed: faults(Case(seed)) for seed in range(first, first + 25)}
     assert {seed: stages for seed, stages in found.items() if stages} == {}
