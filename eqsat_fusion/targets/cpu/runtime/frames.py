@@ -26,12 +26,9 @@ from eqsat_fusion.targets.cpu.runtime.image import (
     Place,
     Routine,
 )
+from eqsat_fusion.targets.cpu.runtime.lending import SMALLEST_LENT, Lender
 from eqsat_fusion.targets.cpu.runtime.machine import Machine
 
-# A smaller output is copied. A larger one takes its memory along, and gives it back when dropped,
-# since fresh pages cost more than most memory-bound kernels do.
-SMALLEST_LENT = 1 << 15
-MOST_SPARE = 2  # one for the result that a loop still holds, and one for its next call
 _NOTHING = np.zeros(8, np.int64)  # where careful code reads in place of an empty array
 
 
@@ -90,16 +87,6 @@ class _Host:
         return evaluator(self.step.node)
 
 
-class _Block:
-    """Memory of the machine's that no slot holds."""
-
-    def __init__(self, machine: Machine, address: int, capacity: int) -> None:
-        self.address, self.capacity, self._free = address, capacity, machine.free
-
-    def __del__(self) -> None:
-        self._free(self.address)
-
-
 class _Frame:
     def __init__(self, routine: Routine, process: Process) -> None:
         self.routine, self.process = routine, process
@@ -111,7 +98,7 @@ class _Frame:
             words[register] = process.addresses[name]
         self.registers: Any = words.data
         self.values: dict[str, Any] = {}  # the tensors that only Python has
-        self._spare: dict[int, list[_Block]] = {}  # by slot
+        self._lender = Lender(process.machine, self.registers)
         freeing = weakref.finalize(self, _free_slots, process.machine, words, routine.slots)
         freeing.atexit = False  # a daemon thread may still be in a call
 
@@ -189,10 +176,9 @@ class _Frame:
             place.type.dtype,
             self.registers[place.pointer],
         )
-        if place.slot is not None and math.prod(shape) * dtype.itemsize >= SMALLEST_LENT:
-            return (
-                self._lend(place.slot, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-            )
+        size = math.prod(shape) * dtype.itemsize
+        if place.slot is not None and size >= SMALLEST_LENT:
+            return self._lender.lend(place.slot, size).view(dtype).reshape(shape)
         array = np.empty(shape, dtype)
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
         return array
@@ -207,16 +193,6 @@ class _Frame:
             else value
             for place, value in zip(places, values, strict=True)
         ]
-
-    def _lend(self, slot: int, size: int) -> np.ndarray:
-        registers, spare = self.registers, self._spare.setdefault(slot, [])
-        address, capacity = registers[slot], registers[slot + 1]
-        registers[slot] = registers[slot + 1] = 0
-        block = _Block(self.process.machine, address, capacity)
-        if spare:
-            other = spare.pop()
-            registers[slot], registers[slot + 1], other.address = other.address, other.capacity, 0
-        return np.asarray(_Lease(block, size, spare))
 
     def _error(self, failure: HostStep | Failure | None) -> Error:
         sizes = self.sizes()
@@ -236,23 +212,6 @@ class _Frame:
             )
 
         return Error("".join(map(text, failure.parts)) + at)
-
-
-class _Lease:
-    """The base of an output, and of every view of it."""
-
-    def __init__(self, block: _Block, size: int, spare: list[_Block]) -> None:
-        self._block, self._spare = block, spare
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (size,),
-            "data": (block.address, False),
-        }
-
-    def __del__(self, most: int = MOST_SPARE) -> None:
-        if len(self._spare) < most:
-            self._spare.append(self._block)
 
 
 def _sized(shape: Any, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from eqsat_fusion.targets.cpu.runtime.image import Image, Stored
 from eqsat_fusion.targets.cpu.runtime.machine import entry_of, machine
 from eqsat_fusion.targets.cpu.runtime.profile import KernelTime, Profile
 
-MOST_SIGNATURES = 1 << 12
+MOST_SIGNATURES = 1 << 12  # of inputs, remembered as checked
 
 
 class TensorSpec(NamedTuple):
