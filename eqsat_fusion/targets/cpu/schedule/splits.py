@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from eqsat_fusion.ir.dims import ceil_div
+from eqsat_fusion.ir.dims import ceil_div, terms
 from eqsat_fusion.targets.cpu.hints import hint, is_fixed
 
 
@@ -28,9 +28,12 @@ class AxisSplit(NamedTuple):
         return ceil_div(size, self.width * self.runs)
 
     def likely_pieces(self, size: int) -> float:
-        """Of an open size, the last piece is half full on average."""
+        """Of an open size, the last piece is half full on average, unless its factors fill it."""
         step = self.width * self.runs
-        return self.pieces(size) if is_fixed(size) else (hint(size) + (step - 1) / 2) / step
+        if is_fixed(size):
+            return self.pieces(size)
+        common = math.gcd(step, *(count for _, count in terms(size)))
+        return (hint(size) + (step - common) / 2) / step
 
     def start(self, size: Any, piece: Any, run: Any, minimum: Any) -> Any:
         """A size that is an expression must hold one run."""
