@@ -54,6 +54,15 @@ def register_tile(
         free = []  # a stencil goes line by line, so that others can run in step with it
     axis = free[-1] if free else None
     mergers = {(), tuple(free[:-1])} if is_product else {()}
+    if (
+        is_product
+        and free
+        and not is_fixed(sizes[free[-1]])
+        and has_large_weights(anchor, layouts, core)
+    ):
+        mergers = {
+            tuple(free[:-1])
+        }  # or each short sentence of a batch would end in a partial tile
 
     column_bytes = hint(anchor.taps) * anchor.inputs[-1].dtype.itemsize
     spare = factors.spare_registers(core)
