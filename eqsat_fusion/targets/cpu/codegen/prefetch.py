@@ -10,7 +10,7 @@ from typing import Any
 
 import halide as hl
 
-from eqsat_fusion.ir.dims import ceil_div
+from eqsat_fusion.ir.dims import Dim, call
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.targets.cpu.codegen.elements import Argument, Sources
 from eqsat_fusion.targets.cpu.codegen.values import Value, as_bits
@@ -25,18 +25,18 @@ class Prefetch:
     """
 
     def __init__(
-        self, sources: Sources, weights: Argument, index: Sequence[Any], done: Any, passes: int
+        self, sources: Sources, weights: Argument, index: Sequence[Any], done: Any, passes: Dim
     ) -> None:
         assert weights.packing is not None
         panels, *steps, vectors, lanes, terms = weights.packing.shape
         depth, width = math.prod(steps), vectors * lanes * terms
-        pace = min(ceil_div(width, passes), LINE_BYTES // weights.dtype.itemsize)
+        each = call("min", (passes + width - 1) // passes, LINE_BYTES // weights.dtype.itemsize)
+        pace, self._steps_ahead = sources.sizes(each), sources.sizes(depth * width // each)
         start = index[0] * (depth * width) + hl.min(done * (depth * pace), depth * (width - pace))
         at = start + sources.sizes.position(Strided.dense(steps), index[1:-3]) * pace
         again = weights._replace(is_prefetched=True)
         self._read = sources.load(again, Strided.dense([panels * depth * width]), [at])
         self._buffer = sources.buffers[again]
-        self._steps_ahead = depth * width // pace
 
     def beside(self, weight: Value) -> Value:
         # A constant would not do: Halide lifts it out of a parallel loop, and out of LLVM's sight.

@@ -1,11 +1,11 @@
 """The right factor of a product: packed constants, and what is computed from them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import halide as hl
 
-from eqsat_fusion.ir.dims import symbols
+from eqsat_fusion.ir.dims import Dim, call, symbols
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
@@ -66,11 +66,13 @@ class Weights(Elements):
         ):
             return value
         counters = dict(zip(self.tile.axes, self.point.outer, strict=True))
-        done, passes = 0, 1
+        done, passes = 0, cast(Dim, 1)
         for loop, extent in inside_panels(self.tile.loops).items():
             done, passes = done * extent + counters.get(loop, self.point.tile), passes * extent
         if self.tile.block:
-            done, passes = self.point.tile % self.tile.block, self.tile.block
+            rows, block = self.tile.rows, self.tile.block
+            tiles = (rows.size(self.product.output.type.sizes) + rows.runs - 1) // rows.runs
+            done, passes = self.point.tile % block, call("min", tiles, block)
         self.prefetch = Prefetch(self.sources, argument, at, done, passes)
         return self.prefetch.beside(value)
 
