@@ -83,7 +83,7 @@ def test_opaque_ops_strings_and_defaults_are_saved_too(tmp_path):
         (lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:], "damaged"),
         (lambda data: data[:50] + b"\xff" + data[51:], "damaged"),
         (lambda data: data.replace(b"\n", b"\r\n"), "damaged"),
-        (lambda data: data.replace(b"program 1 ", b"program 99"), "version 99.*upgrade"),
+        (lambda data: data.replace(b"program 2 ", b"program 99"), "version 99.*upgrade"),
     ],
 )
 def test_a_damaged_file_is_refused(saved, damage, cause, tmp_path):

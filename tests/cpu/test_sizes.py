@@ -158,3 +158,10 @@ def test_your_own_reduction_is_told_an_open_count(request):
     graph.output("y", mean(graph.input("x", (3, "n")), axis=1))
     y = ef.optimize(graph).compile()({"x": (x := weights(3, 11))})["y"]
     np.testing.assert_allclose(y.ravel(), x.mean(1), atol=1e-6)
+
+
+def test_a_conv_compiles_whose_lanes_lie_apart_in_an_open_row():
+    graph = ef.Graph()
+    x = ops.exp(graph.input("x", (1, "n", 11)).transpose(0, 2, 1))
+    graph.output("y", ops.conv_transpose(x, weights(11, 1, 20), stride=5))
+    assert assert_right_at_many_sizes(compile_plan(one_kernel(graph), 1), graph, 0, count=3)

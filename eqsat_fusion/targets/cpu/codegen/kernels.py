@@ -30,7 +30,7 @@ from eqsat_fusion.targets.cpu.runtime.image import MOST_ELEMENTS
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts, Port
 from eqsat_fusion.targets.cpu.schedule.placement import Placement, place_stages
 from eqsat_fusion.targets.cpu.schedule.stages import Stage, cut_into_stages
-from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile, choose_tile
+from eqsat_fusion.targets.cpu.schedule.tiles import RegisterTile, choose_tile, for_few_rows
 from eqsat_fusion.targets.host import host_core
 
 # In bytes. The allocator returns more to the system, so each iteration would fault its pages in.
@@ -81,11 +81,13 @@ def compile_kernel(
     layouts = Layouts(graph, ports)
     nodes = layouts.graph.live_nodes()
     target = host_target(_has_large_buffers(layouts))
-    description = repr((_as_text(layouts.graph), ports, core, threads, is_exact, str(target)))
+    description = repr((as_text(layouts.graph), ports, core, threads, is_exact, str(target)))
     # A user's op may depend on more than its definition shows.
     may_cache = not any(node.spec.digest for node in nodes)
     stages = cut_into_stages(layouts)
     tiles = {stage: choose_tile(stage, layouts, core, threads, is_exact) for stage in stages}
+    found = {each: for_few_rows(each, tiles[each], layouts, core, is_exact) for each in stages}
+    narrow = {stage: each for stage, each in found.items() if each}
     places = place_stages(stages, nodes, tiles, core)
 
     def root(stage: Stage) -> Stage:
@@ -101,7 +103,12 @@ def compile_kernel(
         reads = [x.shape for node in inlined for x in (*node.inputs, node.output)]
         sizes = Sizes(members[-1].result.shape, reads, grade)
         sources = Sources(layouts, frozenset(stored), sizes)
-        nest = _nested(members, tiles, places, sources)
+        chosen = dict(tiles)
+        for member in members if grade is Grade.FEW_ROWS else ():
+            if member in narrow:
+                chosen[member], condition = narrow[member]
+                sizes.assumed[condition] = None
+        nest = _nested(members, chosen, places, sources)
         arguments = [sources.zero, sources.threads, *sizes.parameters.values()]
         arguments += sizes.long_parameters.values()
         arguments += sources.buffers.values()
@@ -123,7 +130,8 @@ def compile_kernel(
         members = [member for member in stages if root(member) is stage]
         versions: dict[tuple[Dim, ...], Version] = {}
         for grade in Grade:
-            if () not in versions:
+            is_useful = grade is not Grade.FEW_ROWS or not narrow.keys().isdisjoint(members)
+            if is_useful and () not in versions:
                 view = add_version(members, grade, versions)
         gathers = _unchecked_gathers(members)
         pipelines.append(Pipeline(tuple(versions.values()), stage.result, view, gathers))
@@ -142,7 +150,7 @@ def _has_large_buffers(layouts: Layouts) -> bool:
     return max(reach, default=0) > MOST_ELEMENTS // 2
 
 
-def _as_text(graph: Graph) -> str:
+def as_text(graph: Graph) -> str:
     """All that code is made from. Of constants, only single numbers are built in."""
     numbers = {x: number for number, x in enumerate(graph.inputs)}
 

@@ -18,6 +18,7 @@ FEWEST_WIDE_VECTORS = 3
 class Grade(enum.Enum):
     """The versions of a pipeline, fastest first."""
 
+    FEW_ROWS = enum.auto()  # for a product that reads its weights for only a row or two
     LONG = enum.auto()  # for long rows
     PLAIN = enum.auto()  # for rows that fill a vector
     CAREFUL = enum.auto()  # for any sizes

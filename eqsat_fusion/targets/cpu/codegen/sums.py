@@ -109,12 +109,20 @@ class Accumulator:
     def _schedule_steps(self, update: Any, steps: Sequence[Any], extents: Sequence[int]) -> None:
         tile_size = self.tile.columns.runs * self.tile.rows.runs
         for count, step in enumerate(steps, 1):
-            if not is_fixed(extents[count - 1]):
+            if not is_fixed(extents[count - 1]) or self._gathers_open_row():
                 break
             if math.prod(extents[:count]) * tile_size <= MOST_UNROLLED_TERMS:
                 update.unroll(step)
             elif count == 1:
                 update.unroll(step, self._steps_at_once(extents[0]))
+
+    def _gathers_open_row(self) -> bool:
+        """Whether each lane has a load of its own. LLVM takes minutes over such unrolled steps."""
+        axis, x = self.tile.columns.axis, self.node.inputs[0]
+        if axis is None or is_fixed(self.node.output.shape[axis]):
+            return False
+        steps = zip(self.description.maps[0], self.sources.layouts.view(x).strides, strict=True)
+        return any(each.axis == axis and step * each.scale not in (0, 1) for each, step in steps)
 
     def _steps_at_once(self, extent: int) -> int:
         """In one trip of the innermost loop, where that is not unrolled whole."""

@@ -99,10 +99,14 @@ class Weights(Elements):
 
         others = sorted((axis for axis in range(len(sizes)) if axis != across[0]), key=nesting)
         depth = NIBBLES_IN_A_WORD if bits(tensor.dtype) == 4 else self.tile.factors.dot
-        split = columns._replace(axis=across[0])
+        runs = columns.runs // columns.grouped
+        split = columns._replace(axis=across[0], runs=runs, grouped=1)
         # The loops of a batch of weights lie outside that of the panels.
         batch = sum(nesting(axis)[1] < 0 or sizes[axis] == 1 for axis in others[:-1])
         batch *= self.tile.prefetches and is_matmul(self.product)
         packing = Packing(layouts.view(tensor), split, tuple(others), depth, batch)
-        at = packing.locate(index, self.point.panel, self.point.vector, self.point.lane)
+        panel, vector = self.point.panel, self.point.vector
+        if columns.grouped > 1:
+            panel, vector = panel * columns.grouped + vector // runs, vector % runs
+        at = packing.locate(index, panel, vector, self.point.lane)
         return Argument(base_of(tensor), packing, is_in_words=bits(tensor.dtype) == 4), at

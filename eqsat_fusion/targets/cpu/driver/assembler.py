@@ -1,8 +1,9 @@
 """Instructions and registers of the machine, and symbolic sizes as its arithmetic."""
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Call, Dim, Factor, Shape, Symbolic, symbol, terms
@@ -16,6 +17,7 @@ from eqsat_fusion.targets.cpu.runtime.image import (
 )
 
 LARGEST_WORD = 2**63 - 1
+T = TypeVar("T")
 
 
 class Assembler:
@@ -30,7 +32,7 @@ class Assembler:
         self.stops: dict[int, HostStep | Failure] = {}
         self._numbers: dict[int, int] = {}
         # What is computed, revealed or checked on every path to the next instruction.
-        self._known: ChainMap[Hashable, int] = ChainMap()
+        self._known: ChainMap[Hashable, Any] = ChainMap()
 
     @property
     def position(self) -> int:
@@ -82,6 +84,12 @@ class Assembler:
         is_new = fact not in self._known
         self._known[fact] = DISCARD
         return is_new
+
+    def once(self, key: Hashable, emit: Callable[[], T]) -> T:
+        """What `emit` gave for this key earlier on the path, or gives now."""
+        if key not in self._known:
+            self._known[key] = emit()
+        return self._known[key]
 
     def require_zero(self, dim: Dim, failure: Failure) -> None:
         if dim != 0 and self.is_new(("zero", dim)):

@@ -26,11 +26,12 @@ class Compiler:
     """Compiles equal kernels on equal layouts once."""
 
     def __init__(self, threads: int, is_exact: bool, nominal_sizes: Mapping[str, int]) -> None:
-        self.nominal_sizes = nominal_sizes
+        self.is_exact, self.nominal_sizes = is_exact, dict(nominal_sizes)
         self.weights = Weights()
         self.objects: dict[str, bytes] = {}
         self.fallbacks: list[str] = []
         self.one_op = functools.cache(_one_op)
+        self.copying = functools.cache(_copying)
         self.by_algorithms = functools.cache(by_algorithms)
         self.prepared = functools.cache(_prepared)
         self._renamed = functools.cache(_renamed)
@@ -43,9 +44,10 @@ class Compiler:
     ) -> tuple[CompiledKernel, dict[str, Dim]]:
         """The kernel has symbols of its own. Also gives the plan's for each."""
         of_ports = [name for port in ports for name in sorted(symbols(port.view))]
-        own = hinted(dict.fromkeys([*graph_symbols(graph), *of_ports]), self.nominal_sizes)
+        in_graph = graph_symbols(graph)
+        own = hinted(dict.fromkeys([*in_graph, *of_ports]), self.nominal_sizes)
         if own:
-            graph = self._renamed(graph, tuple(own.items()))
+            graph = self._renamed(graph, tuple((name, own[name]) for name in in_graph))
             ports = [port._replace(view=Strided(*substitute(port.view, own))) for port in ports]
         meanings: dict[str, Dim] = {repr(new): symbol(old) for old, new in own.items()}
         return self._compiled(graph, tuple(ports), wide), meanings
@@ -78,6 +80,13 @@ def _prepared(method: Bilinear, weights: Constant, view: Strided) -> list[Consta
         Constant(TensorType(shape, weights.type.dtype), functools.partial(load, place))
         for place, shape in enumerate(method.shapes(view.shape))
     ]
+
+
+def _copying(source: TensorType, dtype: np.dtype) -> Graph:
+    """By a Concat of one part, which no rewrite drops."""
+    graph = Graph()
+    graph.output("y", graph.add_input("x", source).astype(dtype).apply("Concat", axis=0))
+    return graph
 
 
 def _one_op(op: str, *operands: TensorType, **attrs: Any) -> Graph:

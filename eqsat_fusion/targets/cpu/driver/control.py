@@ -15,7 +15,6 @@ from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import BOOL, INT64, TensorType
 from eqsat_fusion.targets.cpu.driver.linking import Linker
 from eqsat_fusion.targets.cpu.driver.storage import StorageView, describe_flat
-from eqsat_fusion.targets.cpu.runtime.image import DISCARD
 
 Views: TypeAlias = Sequence[StorageView]
 Inline: TypeAlias = Callable[[Plan, Views], list[StorageView]]
@@ -78,14 +77,9 @@ class ControlFlow:
         return [*map(self.linker.retyped, results, declared)]
 
     def _scalar(self, source: StorageView, to: int) -> None:
-        """Machines are little-endian, so a bool is the low byte of its register."""
-        assembler = self.assembler
         misfit = self.linker.misfit(self.node.op, source.view.shape, ())
-        assembler.require_zero(product(source.view.shape) - 1, misfit)
-        width = assembler.number(source.storage.dtype.itemsize)
-        assembler.emit(
-            "copy", assembler.address(to), self.linker.address(source), width, to=DISCARD
-        )
+        self.assembler.require_zero(product(source.view.shape) - 1, misfit)
+        self.linker.scalar(source, to)
 
     def _in_register(self, register: int, tensor_type: TensorType) -> StorageView:
         storage = self.linker.storage(tensor_type.dtype, 1)
@@ -162,19 +156,12 @@ class ControlFlow:
         stacks = [linker.new_scratch(each.dtype, trip * product(each.shape)) for each in stacked]
         for stack in stacks:
             linker.reserve(stack, 0)
-        start = assembler.position
-        left = assembler.emit("max", assembler.scale(counter, -1, limit), assembler.number(0))
-        with assembler.only_if(assembler.emit("min", left, going)):
+        with linker.counting(counter, limit, going=going):
             results = body(trip, self._ready(states))
             for stack, each, result in zip(stacks, stacked, results[len(states) :], strict=True):
                 step = linker.dense(linker.retyped(result, each.shape), each.dtype)
                 linker.copy(step, stack, trip * product(each.shape))
             self._assign(states, results[: len(states)], own)
-            assembler.scale(counter, 1, assembler.number(1), to=counter)
-            assembler.jump(start)
-        for storage in linker.scratch:  # the next trip reads it again
-            if storage.first < start <= storage.last:
-                linker.use(storage)
         shapes = ((trip, *each.shape) for each in stacked)
         return self._ready(states), self._ready([*map(StorageView.whole, stacks, shapes)])
 

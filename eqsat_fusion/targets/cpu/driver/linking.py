@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -137,8 +137,39 @@ class Linker:
             source = self.apply("Cast", source, to=dtype.name)
         flat = self.reshape(source, (size,))
         if size != 1 and flat.view.strides != (1,):
-            flat = self.apply("Concat", flat, axis=0)  # of one part: a copy that no rewrite drops
+            (flat,) = self.launch(self._copying(flat, dtype), [flat])
         return StorageView(flat.storage, Strided.dense(shape)._replace(offset=flat.view.offset))
+
+    def _copying(self, source: StorageView, dtype: np.dtype) -> Graph:
+        return self.compiler.copying(TensorType(source.view.shape, source.storage.dtype), dtype)
+
+    def write(self, source: StorageView, target: StorageView) -> None:
+        """Into memory that is reserved, in the target's layout and dtype."""
+        source = self.retyped(source, target.view.shape)
+        if 0 not in target.view.shape:
+            self.launch(self._copying(source, target.storage.dtype), [source], into=target)
+
+    def scalar(self, source: StorageView, to: int | None = None) -> int:
+        """In a register. Machines are little-endian, so a bool is its low byte."""
+        assembler, to = self.assembler, self.assembler.allocate(0) if to is None else to
+        width = assembler.number(source.storage.dtype.itemsize)
+        assembler.emit("copy", assembler.address(to), self.address(source), width, to=DISCARD)
+        return to
+
+    @contextlib.contextmanager
+    def counting(
+        self, counter: int, limit: int, step: int = 1, going: int | None = None
+    ) -> Iterator[None]:
+        """The block repeats while the counter is below the limit, and `going` is not zero."""
+        assembler, start = self.assembler, self.assembler.position
+        left = assembler.emit("max", assembler.scale(counter, -1, limit), assembler.number(0))
+        with assembler.only_if(left if going is None else assembler.emit("min", left, going)):
+            yield
+            assembler.scale(counter, 1, assembler.number(step), to=counter)
+            assembler.jump(start)
+        for storage in self.scratch:  # the next trip reads it again
+            if storage.first < start <= storage.last:
+                self.use(storage)
 
     def address(self, source: StorageView) -> int:
         """Of its first element. It holds until more memory is reserved."""
@@ -164,8 +195,12 @@ class Linker:
         inputs: Sequence[StorageView],
         inner: Sequence[int] = (),
         shortcuts: Sequence[tuple[int, Bilinear]] = (),
+        into: StorageView | None = None,
     ) -> list[StorageView]:
-        """Only other kernels read the outputs that are `inner`, so these need not be rounded."""
+        """Only other kernels read the outputs that are `inner`, so these need not be rounded.
+
+        `into` is for the output of a copy.
+        """
         fast, inputs = self._with_shortcuts(graph, inputs, shortcuts)
         pairs = list(zip(fast.inputs, inputs, strict=True))
         wide = Unrounded(
@@ -176,6 +211,8 @@ class Linker:
             Port(self.retyped(given, x.shape).view, given.storage.constant is not None)
             for x, given in pairs
         ]
+        if into is not None:
+            ports.append(Port(into.view._replace(offset=0), False))
         (layouts, pipelines), meanings = self.compiler.kernel(fast, ports, wide)
         meant = functools.cache(lambda value: substitute(value, meanings))
         self.require(graph)
@@ -192,7 +229,9 @@ class Linker:
         for pipeline in pipelines:
             for gather in pipeline.gathers:
                 self._check(gather, stored(gather.inputs[1]), meant(gather.inputs[0].shape))
-            storages[pipeline.result] = self._call(pipeline, lambda x: stored(x).storage, meant)
+            result = into or self._new_result(pipeline, meant)
+            self._call(pipeline, result, lambda x: stored(x).storage, meant)
+            storages[pipeline.result] = result.storage
         if pipelines:
             launching = assembler.function("launch")
             calls = (
@@ -233,16 +272,24 @@ class Linker:
             self.assembler.require_zero(condition, self.misfit("op", source.view.shape, shape))
         return source._replace(view=source.view._replace(shape=shape))
 
+    def _new_result(self, pipeline: Pipeline, meant: Callable[..., Any]) -> StorageView:
+        view = Strided(*meant(pipeline.view))
+        storage = self.new_scratch(pipeline.result.dtype, view.span)
+        self.reserve(storage, view.span)
+        describe_flat(self.assembler, storage)
+        return StorageView(storage, view)
+
     def _call(
-        self, pipeline: Pipeline, storage_of: Callable[[Tensor], Storage], meant: Callable[..., Any]
-    ) -> Storage:
+        self,
+        pipeline: Pipeline,
+        result: StorageView,
+        storage_of: Callable[[Tensor], Storage],
+        meant: Callable[..., Any],
+    ) -> None:
         assembler, view = self.assembler, Strided(*meant(pipeline.view))
-        result = self.new_scratch(pipeline.result.dtype, view.span)
-        self.reserve(result, view.span)
-        describe_flat(assembler, result)
-        output = new_buffer(assembler, result.dtype, len(view.shape))
+        output = new_buffer(assembler, result.storage.dtype, len(view.shape))
         describe(assembler, output, view.shape, view.strides)
-        assembler.move(result.pointer, output + HOST)
+        assembler.move(self.address(result), output + HOST)
         # Before any branch, so that later calls find them computed.
         sizes = [[assembler.size(meant(dim)) for dim in each.sizes] for each in pipeline.versions]
         doubts = [
@@ -257,7 +304,7 @@ class Linker:
             addresses = assembler.allocate(*[0] * len(arguments))
             for pointer, register in enumerate(arguments, addresses):
                 assembler.point(pointer, register)
-            self.use(result)
+            self.use(result.storage)
             assembler.emit(
                 "launch", assembler.function(version.name), assembler.address(addresses), to=STATUS
             )
@@ -268,7 +315,6 @@ class Linker:
                     emit(version, given)
                 otherwise.enter_context(assembler.only_if(doubt))
             emit(pipeline.versions[-1], sizes[-1])
-        return result
 
     def _only_if(self, dim: Dim) -> contextlib.AbstractContextManager[None]:
         is_certain = is_fixed(dim) and dim != 0

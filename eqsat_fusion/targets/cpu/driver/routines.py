@@ -11,10 +11,14 @@ from eqsat_fusion.fusion.plan import Kernel, Plan, Role
 from eqsat_fusion.ir.dims import product, symbols
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.types import TensorType
+from eqsat_fusion.targets.cpu.driver.attention import emit_attention, takes_blocks
 from eqsat_fusion.targets.cpu.driver.compiler import Compiler
 from eqsat_fusion.targets.cpu.driver.control import ControlFlow, output_types, runs_natively
+from eqsat_fusion.targets.cpu.driver.extensions import Growth, find_extending
 from eqsat_fusion.targets.cpu.driver.linking import Linker
+from eqsat_fusion.targets.cpu.driver.pieces import Pieces
 from eqsat_fusion.targets.cpu.driver.storage import StorageView, assign_slots, describe_flat
+from eqsat_fusion.targets.cpu.rewrite.attention import find_attention
 from eqsat_fusion.targets.cpu.rewrite.basics import SizesNeeded
 from eqsat_fusion.targets.cpu.runtime.image import HostStep, Image, Launch, Place, Routine
 from eqsat_fusion.targets.saved_nodes import dump_node
@@ -61,6 +65,7 @@ class _Builder:
         self.compiler, self.linker = compiler, Linker(compiler)
         self.assembler = self.linker.assembler
         self._numbers = itertools.count()
+        self._growths: dict[tuple[Plan, str], Growth] = {}  # by the tensor that each makes
 
     def routine(self, plan: Plan, outer_symbols: Sequence[str]) -> tuple[Routine, int]:
         """With the bytes of its scratch."""
@@ -68,17 +73,28 @@ class _Builder:
         for name in outer_symbols:
             assembler.reveal(name)
         given = [self._from_python(name, plan.types[name], name in native) for name in plan.inputs]
-        for _, value in given:
+        inputs = {name: value for name, (_, value) in zip(plan.inputs, given, strict=True)}
+        for extending in find_extending(plan):
+            growth = self._growths[plan, extending.whole] = Growth(linker, extending)
+            inputs[extending.head] = growth.head(self._native(inputs[extending.head]))
+        for value in inputs.values():
             if isinstance(value, StorageView):
                 describe_flat(assembler, value.storage)
-        results = self._steps(plan, [value for _, value in given], ())
-        results = [*map(self._dense, results, output_types(plan))]
+        results = self._steps(plan, list(inputs.values()), ())
+        extensions = [each.record(plan) for each in self._growths.values() if each.whole]
+        grown = {each.output for each in extensions}  # which are dense wherever they are read
+        for at, each in enumerate(output_types(plan)):
+            if at in grown:
+                results[at] = StorageView.whole(self._native(results[at]).storage, each.shape)
+            else:
+                results[at] = self._dense(results[at], each)
         places = [*map(self._to_python, results, output_types(plan))]
         assembler.stop_if(assembler.number(1))
         views = [result for result in results if isinstance(result, StorageView)]
+        wholes = {self._native(results[at]).storage for at in grown}
         for storage, view in views:
             # A kernel has written it straight into memory that can go to the caller.
-            is_whole = view.offset == 0 and product(view.shape) == storage.size
+            is_whole = storage in wholes or (view.offset, product(view.shape)) == (0, storage.size)
             storage.is_alone = is_whole and sum(other.storage is storage for other in views) == 1
         slots, scratch_bytes = assign_slots(assembler, linker.scratch, self.compiler.nominal_sizes)
         for at, result in enumerate(results):
@@ -96,6 +112,7 @@ class _Builder:
             tuple(places),
             assembler.stops,
             tuple(linker.launches),
+            tuple(extensions),
         ), scratch_bytes
 
     def _inline(self, plan: Plan, inputs: Sequence[StorageView]) -> list[StorageView]:
@@ -143,18 +160,33 @@ class _Builder:
                 ]
             else:
                 inner = [at for at, name in enumerate(step.outputs) if name not in handed_over]
-                results = self._kernel(step, [*map(self._native, operands)], inner)
+                results = self._kernel(plan, step, [*map(self._native, operands)], inner)
             values.update(zip(step.outputs, results, strict=True))
         return [value(name, name not in wanted) for _, name in plan.outputs]
 
     def _kernel(
-        self, step: Kernel, operands: Sequence[StorageView], inner: Sequence[int]
+        self, plan: Plan, step: Kernel, operands: Sequence[StorageView], inner: Sequence[int]
     ) -> Sequence[Value]:
         graph = step.graph
         assert graph is not None
+        growths = [self._growths[plan, n] for n in step.outputs if (plan, n) in self._growths]
+        attention = find_attention(graph)
+        if attention and not takes_blocks(attention, self.compiler.is_exact):
+            attention = None
         try:
-            return self.linker.launch(graph, operands, inner, step.shortcuts)
+            if not growths and not attention:
+                return self.linker.launch(graph, operands, inner, step.shortcuts)
+            self.linker.require(graph)
+            pieces = Pieces(self.linker, graph, operands, step.shortcuts)
+            for growth in growths:
+                concat = growth.extending.concat
+                pieces.known[concat.output] = growth.append(pieces.store(concat.inputs[1:]))
+            if attention:
+                pieces.known[attention.result] = emit_attention(attention, pieces)
+            return pieces.store([tensor for _, tensor in graph.outputs], inner)
         except SizesNeeded:
+            for growth in growths:
+                growth.whole = None
             values: dict[object, Value] = dict(zip(graph.inputs, operands, strict=True))
             for node in graph.live_nodes():
                 given = [

@@ -50,6 +50,11 @@ class StorageView(NamedTuple):
     def whole(cls, storage: Storage, shape: Any) -> StorageView:
         return cls(storage, Strided.dense(shape))
 
+    def sliced(self, axis: int, start: Any, size: Any) -> StorageView:
+        sizes, (_, strides, offset) = list(self.view.shape), self.view
+        sizes[axis] = size
+        return self._replace(view=Strided(tuple(sizes), strides, offset + start * strides[axis]))
+
 
 def new_buffer(assembler: Assembler, dtype: np.dtype, rank: int) -> int:
     held = stored_dtype(dtype)

@@ -24,7 +24,7 @@ from eqsat_fusion.targets.cpu.runtime.image import Image
 from eqsat_fusion.targets.cpu.runtime.machine import machine
 from eqsat_fusion.targets.saved_types import dump_type, frozen, plain, read_type
 
-MAGIC, VERSION = b"eqsat-fusion native program", 1
+MAGIC, VERSION = b"eqsat-fusion native program", 2
 _START = struct.Struct("<32s16sQ")  # the line, the checksum, the header's length
 _CHECKED_FROM, _PAGE, _ALIGNMENT = 48, 4096, 64
 _RECORDS = {
@@ -34,6 +34,7 @@ _RECORDS = {
         records.Routine,
         records.Place,
         records.HostStep,
+        records.Extension,
         records.Failure,
         records.Launch,
         records.Stored,

@@ -6,7 +6,7 @@ import ctypes
 import math
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -46,6 +46,13 @@ class Caller(NamedTuple):
     threads: int
     # If given, it is told each instruction's number and seconds, and the sizes.
     observe: Callable[[int, float, Callable[[], dict[str, int]]], None] | None = None
+
+
+class Lent(NamedTuple):
+    """An input of this shape at the start of `memory`, in which its extension is to grow."""
+
+    shape: tuple[int, ...]
+    memory: np.ndarray
 
 
 class Runner:
@@ -113,6 +120,12 @@ class _Frame:
         for name, size in outer.items():
             if name in routine.sizes:
                 registers[routine.sizes[name]] = size
+        grown = set()
+        for each in routine.extensions:
+            registers[each.capacity] = 0
+            if isinstance(lent := inputs[each.input], Lent):
+                registers[each.capacity] = lent.memory.shape[each.axis]
+                grown.add(each.output)
         held = [self._take(routine.inputs, inputs)]  # and the latest host step's results
         while True:
             at, started = registers[NEXT], time.perf_counter()
@@ -120,7 +133,7 @@ class _Frame:
             if registers[STATUS]:
                 stop = registers[NEXT] - 1
                 if stop == len(routine.code) - 1:
-                    return self._give(routine.outputs)
+                    return self._give(routine.outputs, grown)
                 if stop not in runner.hosts:
                     raise self._error(routine.stops.get(stop))
                 held[1:] = [self._on_host(runner.hosts[stop], caller._replace(observe=None))]
@@ -142,13 +155,17 @@ class _Frame:
         registers, held = self.registers, []
         for place, value in zip(places, values, strict=True):
             for axis, register in place.reveals:
-                registers[register] = value.shape[axis] if axis < np.ndim(value) else 0
+                shape = value.shape if isinstance(value, Lent) else np.shape(value)
+                registers[register] = shape[axis] if axis < len(shape) else 0
         sizes = self.sizes()
         for place, value in zip(places, values, strict=True):
             if place.pointer is None:
                 self.values[place.name] = value
                 continue
-            array, shape = np.asarray(value), _sized(place.type.shape, sizes)
+            if isinstance(value, Lent):
+                registers[place.pointer] = value.memory.ctypes.data
+                continue
+            array, shape = np.asarray(value), sized(place.type.shape, sizes)
             if array.shape != shape or array.dtype != place.type.dtype:
                 actual, expected = (
                     TensorType(array.shape, array.dtype),
@@ -172,7 +189,7 @@ class _Frame:
         if place.pointer is None:
             return self.values[place.name]
         shape, dtype, address = (
-            _sized(place.type.shape, sizes),
+            sized(place.type.shape, sizes),
             place.type.dtype,
             self.registers[place.pointer],
         )
@@ -183,10 +200,12 @@ class _Frame:
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
         return array
 
-    def _give(self, places: Sequence[Place]) -> list[Any]:
-        """The outputs share memory with no input, weight or other output."""
+    def _give(self, places: Sequence[Place], grown: Collection[int]) -> list[Any]:
+        """The outputs share memory with no input, weight or other output. The `grown` are None."""
         sizes = self.sizes()
-        values = [self._read(place, sizes) for place in places]
+        values = [
+            None if at in grown else self._read(each, sizes) for at, each in enumerate(places)
+        ]
         return [
             np.array(value, order="C")
             if place.pointer is None and isinstance(value, np.ndarray | np.generic)
@@ -208,13 +227,13 @@ class _Frame:
             if part is None:
                 return str(ctypes.c_int64.from_address(self.registers[STATUS]).value)
             return str(
-                list(_sized(part, sizes)) if isinstance(part, tuple) else substitute(part, sizes)
+                list(sized(part, sizes)) if isinstance(part, tuple) else substitute(part, sizes)
             )
 
         return Error("".join(map(text, failure.parts)) + at)
 
 
-def _sized(shape: Any, sizes: Mapping[str, int]) -> tuple[int, ...]:
+def sized(shape: Any, sizes: Mapping[str, int]) -> tuple[int, ...]:
     """Most symbolic sizes are bare names, for which `substitute` is slow."""
     return tuple(
         [

@@ -52,6 +52,15 @@ class Launch(NamedTuple):
     macs: Dim
 
 
+class Extension(NamedTuple):
+    """An output that starts with an input, by their numbers, and can grow in its memory."""
+
+    input: int
+    output: int
+    axis: int
+    capacity: int  # the register for that axis's length in such memory, or for 0
+
+
 class Routine(NamedTuple):
     """The machine's code for a plan. Addresses in `registers` are `in_frame` or `in_weights`."""
 
@@ -67,6 +76,7 @@ class Routine(NamedTuple):
     # Why the machine stops at an instruction. At the last, it has finished.
     stops: dict[int, HostStep | Failure]
     launches: tuple[Launch, ...]
+    extensions: tuple[Extension, ...] = ()
 
 
 class Stored(NamedTuple):

@@ -1,7 +1,7 @@
 """A compiled program, as its users call it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from eqsat_fusion.targets.cpu.runtime.frames import Caller, Process, Runner
 from eqsat_fusion.targets.cpu.runtime.image import Image, Stored
 from eqsat_fusion.targets.cpu.runtime.machine import entry_of, machine
 from eqsat_fusion.targets.cpu.runtime.profile import KernelTime, Profile
+from eqsat_fusion.targets.cpu.runtime.stateful import Stateful
 
 MOST_SIGNATURES = 1 << 12  # of inputs, remembered as checked
 
@@ -66,7 +67,15 @@ class NativeProgram:
         return {name: _described(place.type) for name, place in places}
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return self._run(inputs, None)
+        return self._run(self._ordered(inputs))
+
+    def stateful(self, carry: Mapping[str, str] | None = None) -> Stateful:
+        """A callable that gives each output in `carry` to that input of its next call.
+
+        By default each "present.X" goes to "past_key_values.X". An output that extends its input
+        grows in place.
+        """
+        return Stateful(self._image, self._defaults, self._run, carry)
 
     def save(self, path: PathLike) -> None:
         """One file with the code and the weights, for `ef.load`."""
@@ -80,11 +89,11 @@ class NativeProgram:
         profile = Profile(self._image.routine.launches)
         self(inputs)
         for _ in range(calls):
-            self._run(inputs, profile.next_call())
+            self._run(self._ordered(inputs), profile.next_call())
         return profile.times()
 
-    def _run(self, inputs: Mapping[str, Any], observe: Any) -> dict[str, Any]:
-        given, threads = self._ordered(inputs), self.threads
+    def _run(self, given: Sequence[Any], observe: Any = None) -> dict[str, Any]:
+        threads = self.threads
         team = self._machine.team(threads)
         try:
             results = self._runner.run(given, {}, Caller(team, threads, observe))

@@ -49,7 +49,9 @@ class Factors(NamedTuple):
         return int(self.dot == PAIRS and not core.has_vnni)
 
 
-def choose_factors(stage: Stage, layouts: Layouts, core: Core, is_exact: bool) -> Factors:
+def choose_factors(
+    stage: Stage, layouts: Layouts, core: Core, is_exact: bool, has_few_rows: bool = False
+) -> Factors:
     """For a stage whose vectors lie along the columns of its product."""
     product = stage.anchor
     assert product is not None
@@ -61,7 +63,8 @@ def choose_factors(stage: Stage, layouts: Layouts, core: Core, is_exact: bool) -
         return Factors(dot, Unpacking.BY_PANEL if dot > 1 else Unpacking.INLINED)
     if is_conversion(source) and layouts.is_constant(source.inputs[0]):
         return Factors(dot)
-    if dot == 1 and hint(product.output.type.size * product.taps) <= FEW_ROWS * elements(weights):
+    has_few_rows |= hint(product.output.type.size * product.taps) <= FEW_ROWS * elements(weights)
+    if dot == 1 and has_few_rows:
         sums_levels = not is_exact and _can_sum_levels(product, layouts)
         return Factors(dot, Unpacking.LEVELS if sums_levels else Unpacking.INLINED)
     is_small = weights.type.size * weights.dtype.itemsize <= core.cache_bytes // 4

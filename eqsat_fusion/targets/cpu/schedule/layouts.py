@@ -53,7 +53,7 @@ def _dense(sizes: tuple[int, ...], order: Order, gap: int = 0) -> Strided:
     return Strided(sizes, tuple(strides.get(axis, 0) for axis in range(len(sizes))))
 
 
-def _gap(row: int) -> int:
+def row_gap(row: int) -> int:
     if is_fixed(row):
         return 0 if row % COLLIDING_ROW else ROW_GAP
     return _to_odd_multiple(row)
@@ -66,7 +66,7 @@ def _to_odd_multiple(size: int) -> int:
 def _in_planes(sizes: tuple[int, ...], axes: Sequence[int]) -> Strided:
     """A Mix passes through all planes side by side, so they must start in different cache sets."""
     inside = tuple(axis for axis, size in enumerate(sizes) if axis not in axes and size != 1)
-    plane = _dense(sizes, inside, _gap(sizes[-1]) if inside[1:] else 0)
+    plane = _dense(sizes, inside, row_gap(sizes[-1]) if inside[1:] else 0)
     strides, step = (
         list(plane.strides),
         plane.strides[inside[0]] * sizes[inside[0]] if inside else 1,
@@ -78,7 +78,10 @@ def _in_planes(sizes: tuple[int, ...], axes: Sequence[int]) -> Strided:
 
 
 class Layouts:
-    """`graph` is the kernel with a copy wherever strides alone will not do."""
+    """`graph` is the kernel with a copy wherever strides alone will not do.
+
+    A port beyond those of the inputs says how the output must lie.
+    """
 
     def __init__(self, graph: Graph, ports: Sequence[Port]) -> None:
         self.graph = Graph()
@@ -88,6 +91,8 @@ class Layouts:
         self._wanted = _wanted_orders(graph)
         self._points = _points(graph)
         copy_graph(graph, self.graph, self._visit)
+        for (_, output), port in zip(self.graph.outputs, ports[len(graph.inputs) :], strict=False):
+            self._views[output] = port.view
 
     def view(self, tensor: Tensor) -> Strided:
         """Where the tensor lies in the storage of its base."""
@@ -160,7 +165,7 @@ class Layouts:
         if not columns or is_packed or self.view(weights).strides[columns[0]] == 1:
             return weights
         order = (*(axis for axis in row_major(weights) if axis not in columns), *columns)
-        return self._copy(weights, order, _gap(weights.type.sizes[columns[0]]))
+        return self._copy(weights, order, row_gap(weights.type.sizes[columns[0]]))
 
     def _natural_order(self, node: Node, operands: Sequence[Tensor]) -> Order:
         plain = row_major(node.output)

@@ -16,6 +16,7 @@ class AxisSplit(NamedTuple):
     runs: int = 1
     merged: tuple[int, ...] = ()  # outer axes that count as one with `axis`
     widening: int = 1  # of the runs, where an open size turns out long
+    grouped: int = 1  # how many panels of the packed weights a piece spans
 
     @property
     def axes(self) -> tuple[int, ...]:

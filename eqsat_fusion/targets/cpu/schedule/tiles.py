@@ -18,7 +18,7 @@ from eqsat_fusion.targets.cpu.rewrite.forms import (
     mixed_axes,
 )
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
-from eqsat_fusion.targets.cpu.schedule.factors import Factors, choose_factors
+from eqsat_fusion.targets.cpu.schedule.factors import Factors, Unpacking, choose_factors
 from eqsat_fusion.targets.cpu.schedule.layouts import Layouts
 from eqsat_fusion.targets.cpu.schedule.registers import (
     INDEPENDENT_SUMS,
@@ -41,6 +41,8 @@ SHORTEST_ACROSS_LANES = 8
 SMALLEST_PARALLEL = 8_000
 # An innermost axis of up to so many elements is interleaved from vectors along another.
 MOST_INTERLEAVED = 4
+FEWEST_WEIGHTS_FOR_A_ROW = 1 << 14  # that are worth a version of their own
+VECTORS_OF_A_ROW = 8, 4  # of plain weights, and of levels, which have two sums each
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,42 @@ def choose_tile(
     is_open = not is_fixed(rows.size(sizes)) and loops[-2:] == [PANELS, TILES]
     is_blocked = is_open and is_streamed and not factors.goes_by_panels
     return replace(tile, block=ceil_div(BLOCK_ROWS[-1], rows.runs)) if is_blocked else tile
+
+
+def for_few_rows(
+    stage: Stage, tile: RegisterTile, layouts: Layouts, core: Core, is_exact: bool
+) -> tuple[RegisterTile, Dim] | None:
+    """A tile of one row on the same packed weights, and what must not be negative for it to pay.
+
+    The usual tile would compute a lone row several times over.
+    """
+    product, sizes, columns = stage.anchor, stage.result.type.sizes, tile.columns
+    if product is None or columns.axis is None or column_axis(product) != columns.axis:
+        return None
+    rows, weights = tile.rows.size(sizes), product.inputs[1]
+    is_packed = layouts.is_constant(weights) or layouts.is_unpacked(weights)
+    is_one_matrix = kept_outside(product) <= {None, columns.axis}
+    if is_fixed(rows) or tile.rows.runs == 1 or not (is_packed and is_one_matrix):
+        return None
+    if not weights.type.is_static or weights.type.size < FEWEST_WEIGHTS_FOR_A_ROW:
+        return None
+    factors = choose_factors(stage, layouts, core, is_exact, has_few_rows=True)
+    if factors.unpacking not in (Unpacking.INLINED, Unpacking.LEVELS):
+        return None
+    most = VECTORS_OF_A_ROW[factors.unpacking is Unpacking.LEVELS] // columns.runs
+    panel = columns.runs * columns.width
+    group = max(
+        (n for n in range(1, most + 1) if sizes[columns.axis] % (n * panel) == 0), default=1
+    )
+    narrow = replace(
+        tile,
+        columns=columns._replace(runs=group * columns.runs, grouped=group),
+        rows=tile.rows._replace(runs=1),
+        prefetches=False,
+        factors=factors,
+        block=0,
+    )
+    return narrow, (tile.rows.runs if tile.factors.goes_by_panels else tile.rows.runs // 3) - rows
 
 
 def _is_of_fast_algorithm(stage: Stage) -> bool:

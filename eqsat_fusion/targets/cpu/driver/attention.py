@@ -1,0 +1,172 @@
+"""Attention as a loop over blocks of queries, each of which visits only the keys that it sees."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from eqsat_fusion.ir.dims import Dim, Shape, call, nominal, product, symbol
+from eqsat_fusion.ir.graph import Graph
+from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.types import INT64, TensorType, widened
+from eqsat_fusion.targets.cpu.codegen.kernels import as_text
+from eqsat_fusion.targets.cpu.driver.pieces import Pieces
+from eqsat_fusion.targets.cpu.driver.storage import StorageView, describe_flat
+from eqsat_fusion.targets.cpu.hints import is_fixed
+from eqsat_fusion.targets.cpu.rewrite.attention import Attention
+from eqsat_fusion.targets.cpu.schedule.layouts import row_gap
+
+BLOCK = 48  # queries; whole register tiles, whose scores for 2,048 keys fit the cache
+FEW_QUERIES = 4  # up to so many do not pay for transposing the keys
+FEWEST_FIXED_QUERIES = 256  # below it, the blocks that a mask removes do not pay for the loop
+LIKELY_KEYS = 1024  # if their number is open; short rows matter less
+# All layers use the same symbols, and so the same kernels. No model has such names.
+_START, _ROWS, _FIRST, _KEYS = "\0first query", "\0queries", "\0first key", "\0keys"
+
+
+def takes_blocks(attention: Attention, is_exact: bool) -> bool:
+    """Where a mask can remove keys, or few queries may meet many keys."""
+    queries = attention.axes[-1]
+    if not is_fixed(queries) and queries != attention.keys:
+        return True
+    is_long = not is_fixed(queries) or queries >= FEWEST_FIXED_QUERIES  # type: ignore[operator]
+    return is_long and not is_exact and _live_keys(attention) is not None
+
+
+def emit_attention(attention: Attention, pieces: Pieces) -> StorageView:
+    return _Blocks(attention, pieces).emit()
+
+
+def _shapes(attention: Attention) -> list[Shape]:
+    """Of the operands, with one spelling for the number of keys."""
+    queries, keys, values, *sides = (shape for _, shape in attention.operands)
+    count = attention.keys
+    sides = [(*shape[:-1], 1 if shape[-1] == 1 else count) for shape in sides]
+    return [queries, (*keys[:-1], count), (*values[:-2], count, values[-1]), *sides]
+
+
+@functools.lru_cache(1 << 6)
+def _live_keys(attention: Attention) -> Graph | None:
+    return attention.live_keys(_shapes(attention))
+
+
+_restated = functools.lru_cache(1 << 7)(Attention.restated)
+
+
+@functools.lru_cache(1 << 7)
+def _largest(*types: TensorType) -> Graph:
+    graph = Graph()
+    for x in [graph.add_input("x", each) for each in types]:
+        top = x.apply("ReduceMax", axes=tuple(range(x.ndim)), keepdims=False)
+        graph.outputs.append(("y", top.astype(INT64)))
+    return graph
+
+
+class _Blocks:
+    def __init__(self, attention: Attention, pieces: Pieces) -> None:
+        self.attention, self.linker, self.assembler = (
+            attention,
+            pieces.linker,
+            pieces.linker.assembler,
+        )
+        self.queries, linker = attention.axes[-1], pieces.linker
+        tensors = [x for x, _ in attention.operands]
+        stored = [*pieces.store(tensors[:3]), *map(pieces.shared, tensors[3:])]
+        shaped = map(linker.reshape, stored, (shape for _, shape in attention.operands))
+        self.operands = [*map(self._broadcast, shaped, _shapes(attention))]
+        self.ends = self._ends()
+        # The queries' axis comes right after the batch's, as it does once the heads are joined.
+        *outer, rows, width = range(len(attention.axes) + 1)
+        order, shape = (
+            [*outer[:1], rows, *outer[1:], width],
+            (*attention.axes, tensors[2].shape[-1]),
+        )
+        self.result = self._new(widened(attention.result.dtype), shape, order)
+
+    def emit(self) -> StorageView:
+        assembler, (queries, keys, *others) = self.assembler, self.operands
+        if is_fixed(self.queries):
+            self._loop(BLOCK, [queries, self._transposed(keys), *others])
+        else:
+            are_many = assembler.size(call("max", self.queries - FEW_QUERIES, 0))
+            with assembler.only_if(are_many):
+                self._loop(BLOCK, [queries, self._transposed(keys), *others])
+            with assembler.only_if(are_many, holds=False):
+                self._loop(1, self.operands)
+        return self.linker.reshape(self.result, self.attention.result.shape)
+
+    def _broadcast(self, x: StorageView, shape: Shape) -> StorageView:
+        return x if x.view.shape == shape else self.linker.apply("Expand", x, shape=shape)
+
+    def _new(self, dtype: np.dtype, shape: Any, order: list[int], gap: Dim = 0) -> StorageView:
+        sizes = [shape[axis] for axis in order]
+        sizes[-1] += gap
+        storage = self.linker.new_scratch(dtype, product(sizes))
+        self.linker.reserve(storage, storage.size)
+        describe_flat(self.assembler, storage)
+        view = Strided.dense(sizes).transpose([*map(order.index, range(len(order)))])
+        return StorageView(storage, view._replace(shape=shape))
+
+    def _transposed(self, keys: StorageView) -> StorageView:
+        """With the keys innermost, once for all blocks."""
+        shape = keys.view.shape
+        if keys.view.strides[-1] == 1:
+            return keys
+        result = self._new(keys.storage.dtype, shape, [*range(len(shape))], row_gap(shape[-1]))
+        self.linker.write(keys, result)
+        return result
+
+    def _ends(self) -> list[StorageView]:
+        graph = None if self.linker.compiler.is_exact else _live_keys(self.attention)
+        if graph is None:
+            return []
+        launch = functools.partial(self.linker.launch, graph, self.operands)
+        return self.assembler.once((as_text(graph), *self.operands[3:]), launch)
+
+    def _loop(self, block: int, operands: list[StorageView]) -> None:
+        linker, assembler, start = self.linker, self.assembler, symbol(_START)
+        counter = assembler.move(assembler.number(0))
+        is_whole = block == 1 or (is_fixed(self.queries) and self.queries % block == 0)  # type: ignore[operator]
+        rows: Dim = block if is_whole else symbol(_ROWS)
+        linker.compiler.nominal_sizes[_ROWS] = BLOCK
+        with linker.counting(counter, assembler.size(self.queries), block):
+            assembler.move(counter, assembler.reveal(_START))
+            if not is_whole:
+                assembler.move(
+                    assembler.size(call("min", self.queries - start, block)),
+                    assembler.reveal(_ROWS),
+                )
+            first, count = self._key_range(start, rows)
+            queries, keys, values, *sides = operands
+            parts = [_cut(queries, -2, start, rows), _cut(keys, -1, first, count)]
+            parts.append(_cut(values, -2, first, count))
+            parts += [_cut(_cut(x, -2, start, rows), -1, first, count) for x in sides]
+            graph = _restated(self.attention, tuple(x.view.shape for x in parts))
+            (block_result,) = linker.launch(graph, parts, [0])
+            linker.write(block_result, _cut(self.result, -2, start, rows))
+
+    def _key_range(self, start: Dim, rows: Dim) -> tuple[Dim, Dim]:
+        """The first key that any of these queries sees, and the count up to the last."""
+        linker, assembler, keys = self.linker, self.assembler, self.attention.keys
+        if not self.ends:
+            return 0, keys
+        sizes = linker.compiler.nominal_sizes
+        likely = nominal(keys, sizes) if is_fixed(keys) else LIKELY_KEYS
+        first, count = symbol(_FIRST), symbol(f"{_KEYS}{likely}")
+        sizes[repr(count)] = likely
+        parts = [_cut(x, -1, start, rows) for x in self.ends]
+        graph = _largest(*(TensorType(x.view.shape, x.storage.dtype) for x in parts))
+        before, end = map(linker.scalar, linker.launch(graph, parts))
+        # With an empty batch, there is no largest.
+        zero, every = assembler.number(0), assembler.size(keys)
+        before = assembler.emit("max", before, assembler.scale(every, -1))
+        assembler.scale(before, -1, to=assembler.reveal(_FIRST))
+        assembler.emit(
+            "max", assembler.scale(before, 1, end), zero, to=assembler.reveal(repr(count))
+        )
+        return first, count
+
+
+def _cut(x: StorageView, axis: int, start: Dim, size: Dim) -> StorageView:
+    """An axis that is broadcast stays as it is."""
+    return x if x.view.shape[axis] == 1 else x.sliced(axis, start, size)
