@@ -14,6 +14,7 @@ from eqsat_fusion.api.arguments import checked_count
 from eqsat_fusion.api.collector import no_full_collections
 from eqsat_fusion.egraph import Limits, saturate_graph
 from eqsat_fusion.egraph.snapshot import Snapshot
+from eqsat_fusion.frontends.onnx.convert.fused import holds_fused
 from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source, read_model
 from eqsat_fusion.frontends.onnx.load import load_for_export, load_for_native, load_graph, load_near
 from eqsat_fusion.ir.dims import Symbolic, symbols
@@ -119,8 +120,8 @@ class Saturation:
 
     @cached_property
     def symbolic_snapshot(self) -> Snapshot:
-        """The e-graph to export: unbound dimensions stay symbolic, and quantised groups whole."""
-        if not self.nominal_sizes and not holds_quantised(self.graph):
+        """The e-graph to export: unbound sizes stay symbolic, and quantised and fused ops whole."""
+        if not self.nominal_sizes and not (holds_quantised(self.graph) or holds_fused(self.model)):
             return self.snapshot
         log.info("saturating with symbolic sizes")
         graph = load_for_export(self.model, self.dims, self.shapes)

@@ -62,7 +62,7 @@ def load_for_export(model: Model, dims: Dims = None, shapes: Shapes = None) -> G
     """`load_graph`, with a symbol of its own for each unbound axis of an ONNX model's inputs.
 
     Runtimes do not hold axes of one name to one size, and files rely on that. They also match
-    quantised ops as they stand, so those stay opaque.
+    quantised ops as they stand, and have kernels for the fused ones, so those stay opaque.
     """
     if isinstance(model.content, Graph):
         return load_graph(model, dims, shapes)
@@ -84,7 +84,7 @@ def load_for_export(model: Model, dims: Dims = None, shapes: Shapes = None) -> G
             shape = tuple(apart(name, *entry) for entry in enumerate(declared.shape))
             types[name] = TensorType(shape, declared.dtype)
     with _naming_the_file(model):
-        return _imported(model, model.content, sizes, types, keeps_quantised=True)
+        return _imported(model, model.content, sizes, types, is_export=True)
 
 
 @contextmanager
@@ -118,13 +118,13 @@ def _imported(
     proto: ModelProto,
     sizes: dict[str, int],
     types: dict[str, TensorType],
-    keeps_quantised: bool = False,
+    is_export: bool = False,
     is_native: bool = False,
 ) -> Graph:
     graph = Graph(proto.graph.name)
     graph.source, graph.defaults = model, dict(model.defaults)
     named = symbols(tuple(declared.known_shape for declared in types.values()))
-    run = Import(model, sizes, named, keeps_quantised, is_native)
+    run = Import(model, sizes, named, is_export, is_native)
     scope = Scope(run, graph)
     for value in (value for value in proto.graph.input if value.name in types):
         tensor = scope.tensors[value.name] = graph.add_input(value.name, types[value.name])

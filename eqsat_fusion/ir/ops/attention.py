@@ -35,12 +35,12 @@ def _joined(shape: Any, heads: int) -> Shape:
     return (shape[0], shape[2], heads * shape[3]) if heads else shape
 
 
-def _heads_first(x: Any, heads: int) -> Any:
+def heads_first(x: Any, heads: int) -> Any:
     batch, count, length, width = _apart(x.shape, heads)
     return x.reshape(batch, length, count, width).transpose(HEADS_FIRST) if heads else x
 
 
-def _heads_back(y: Any, heads: int) -> Any:
+def heads_back(y: Any, heads: int) -> Any:
     return y.transpose(HEADS_FIRST).reshape(_joined(y.shape, heads)) if heads else y
 
 
@@ -60,19 +60,23 @@ def _attention_type(attrs: Attrs, *types: TensorType) -> TensorType:
     return TensorType(_joined((*masked[:3], v[3]), attrs["heads"]), common_dtype(*types))
 
 
-def _attention(attrs: Attrs, q: Any, k: Any, v: Any, *mask: Any) -> Any:
-    def repeated(x: Any) -> Any:
-        batch, count, *rest = x.shape
-        wide = x[:, :, None].apply("Expand", shape=(batch, count, q.shape[1] // count, *rest))
-        return wide.reshape(batch, q.shape[1], *rest)
+def repeated_heads(x: Any, heads: Any) -> Any:
+    """So many heads, by taking each of x's several times in a row."""
+    batch, count, *rest = x.shape
+    if count == heads:
+        return x
+    wide = x[:, :, None].apply("Expand", shape=(batch, count, heads // count, *rest))
+    return wide.reshape(batch, heads, *rest)
 
-    q, shared = _heads_first(q, attrs["heads"]), key_heads(attrs, q, k)
-    k, v = (repeated(_heads_first(x, shared)) for x in (k, v))
+
+def _attention(attrs: Attrs, q: Any, k: Any, v: Any, *mask: Any) -> Any:
+    q, shared = heads_first(q, attrs["heads"]), key_heads(attrs, q, k)
+    k, v = (repeated_heads(heads_first(x, shared), q.shape[1]) for x in (k, v))
     scores = q @ k.transpose(0, 1, 3, 2) * attrs["scale"]
     weights = sum(mask, scores).apply("Softmax", axes=(3,))
     if attrs["guarded"]:
         weights = weights.apply("IsNaN").apply("Where", weights.lift(0), weights)
-    return _heads_back(weights @ v, attrs["heads"])
+    return heads_back(weights @ v, attrs["heads"])
 
 
 define(
@@ -101,14 +105,17 @@ def _rotary_type(attrs: Attrs, x: TensorType, *tables: TensorType) -> TensorType
     return TensorType(_joined(full, attrs["heads"]), common_dtype(x, *tables))
 
 
+def turned(low: Any, high: Any, cos: Any, sin: Any) -> Any:
+    """The points (low, high) after a rotation, side by side on the last axis."""
+    return (low * cos - high * sin).apply("Concat", high * cos + low * sin, axis=low.ndim - 1)
+
+
 def _rotary(attrs: Attrs, x: Any, *tables: Any) -> Any:
     """It reads only the first half of each table."""
-    x = _heads_first(x, attrs["heads"])
+    x = heads_first(x, attrs["heads"])
     half = x.shape[3] // 2
     cos, sin = (table.reshape(table_shape(table))[:, None, :, :half] for table in tables)
-    low, high = x[..., :half], x[..., half:]
-    y = (low * cos - high * sin).apply("Concat", high * cos + low * sin, axis=3)
-    return _heads_back(y, attrs["heads"])
+    return heads_back(turned(x[..., :half], x[..., half:], cos, sin), attrs["heads"])
 
 
 define(

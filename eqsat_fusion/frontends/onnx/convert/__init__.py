@@ -2,12 +2,16 @@
 
 from eqsat_fusion.frontends.onnx.convert import (  # noqa: F401
     arithmetic,
+    attention,
+    grouped_attention,
     indexing,
     layout,
+    ort_norms,
     ort_quantised,
     quantised,
     recurrent,
     resizing,
+    rotary,
     signals,
     windows,
 )

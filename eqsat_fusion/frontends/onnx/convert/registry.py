@@ -25,9 +25,9 @@ def converts(
     def register(converter: Converter) -> Converter:
         def on_regular_types(site: Site) -> Tensor | Sequence[Tensor | None]:
             site.require(
-                not (is_quantised and site.run.keeps_quantised), "runtimes match it as it stands"
+                not (is_quantised and site.run.is_export), "runtimes match it as it stands"
             )
-            takes_narrow = is_quantised or (site.op in _CARRYING and not site.run.keeps_quantised)
+            takes_narrow = is_quantised or (site.op in _CARRYING and not site.run.is_export)
             for tensor in site.operands:
                 if not tensor.type.is_regular or not (takes_narrow or tensor.dtype in DTYPES):
                     raise Inexpressible(f"the op table takes no operand of the type {tensor.type}")

@@ -109,7 +109,7 @@ def _inferred(site: Site) -> tuple[dict[str, TypeProto], dict[str, Dim]]:
     raise Error(reason)
 
 
-def _declared(site: Site, name: str) -> TensorType:
+def declared_type(site: Site, name: str) -> TensorType:
     """The type that the file declares for an op that ONNX does not know."""
     run = site.run
 
@@ -138,12 +138,12 @@ def output_types(site: Site) -> tuple[list[TensorType], list[TypeProto | None]]:
     for name in site.proto.output:
         if name in inferred and inferred[name].WhichOneof("value"):
             found = protos.tensor_type(inferred[name], named)
-            if found.known_shape is None and (declared := _declared(site, name).known_shape):
+            if found.known_shape is None and (declared := declared_type(site, name).known_shape):
                 found = TensorType(tuple(map(site.run.unknown_size, declared)), found.known_dtype)
             types.append(found)
         else:
             is_first = name == site.proto.output[0]
-            types.append((is_first and contrib_type(site)) or _declared(site, name))
+            types.append((is_first and contrib_type(site)) or declared_type(site, name))
     return types, [
         inferred.get(name) or site.scope.declared.get(name) for name in site.proto.output
     ]

@@ -50,7 +50,7 @@ class Import:
     model: Model
     sizes: dict[str, int]
     input_symbols: set[str]
-    keeps_quantised: bool = False  # as opaque ops, which an export writes back as they were
+    is_export: bool = False  # quantised and fused ops then stay opaque, to be written as they were
     is_native: bool = False  # for kernels that take sizes when they run; no export holds Iota
     folder: Folder = field(default_factory=Folder)
     folded: dict[Hashable, Constant] = field(default_factory=dict)
@@ -297,7 +297,7 @@ class Site:
         while source is not None and source.op in ("Flatten", "Reshape", "Squeeze", "Unsqueeze"):
             source = source.inputs[0].producer
         self.require(
-            source is None or source.op != "DequantizeLinear" or not self.run.keeps_quantised,
+            source is None or source.op != "DequantizeLinear" or not self.run.is_export,
             "it changes nothing, but runtimes match its quantised group by it",
         )
         return x
