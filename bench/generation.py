@@ -13,6 +13,7 @@ from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.peer import optimized_onnxruntime
 from eqsat_fusion.check.timing import latencies
+from eqsat_fusion.ir.types import bits
 
 MODELS = ("smollm2_kv", "smollm2_kv_q4")
 CONTEXTS, PROMPT, GENERATED, STEPS, PROMPTS = (128, 2048), 512, 64, 25, 5
@@ -26,8 +27,8 @@ the first of {generated} greedy tokens on which the two agree. They take turns a
 each context, and at {prompts} prompts of {prompt} tokens; times are medians, and ratios are ONNX
 Runtime's time over ours. *Reads* is our step's time over that of one pass of numpy's `max` over as
 many bytes as the step's weights and cache hold."""
-CAUSAL = """Attention with {heads} heads of width 64 over {tokens:,} tokens, on one thread. The mask is
-an additive constant. A cell is the time with it over the time without."""
+CAUSAL = """Attention with {heads} heads of width 64 over {tokens:,} tokens, on one thread. The mask
+is an additive constant. A cell is the time with it over the time without."""
 Step = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
@@ -79,11 +80,15 @@ def weight_bytes(result: Any) -> int:
     """Of a table that is only looked up, a step reads next to nothing."""
     plan = result.native_plan
     read = {name for step in plan.steps if step.macs for name in step.inputs}
-    return sum(each.type.nbytes for name, each in plan.constants.items() if name in read)
+    return sum(
+        each.type.size * bits(each.type.dtype) // 8
+        for name, each in plan.constants.items()
+        if name in read
+    )
 
 
 def one_read(size: int) -> float:
-    memory = np.ones(size // 4, "float32")
+    memory = np.ones(size, "uint8")
     return latencies({"read": lambda _: {"top": memory.max()}}, {}, 0)["read"]
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.ir.dims import Dim, Shape, call, nominal, product, symbol
+from eqsat_fusion.ir.constants import Constant
+from eqsat_fusion.ir.dims import Dim, Shape, call, nominal, product, symbol, symbols
+from eqsat_fusion.ir.evaluate import evaluate
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import INT64, TensorType, widened
@@ -84,16 +86,24 @@ class _Blocks:
         self.result = self._new(widened(attention.result.dtype), shape, order)
 
     def emit(self) -> StorageView:
-        assembler, (queries, keys, *others) = self.assembler, self.operands
+        assembler = self.assembler
         if is_fixed(self.queries):
-            self._loop(BLOCK, [queries, self._transposed(keys), *others])
+            self._by_blocks()
         else:
             are_many = assembler.size(call("max", self.queries - FEW_QUERIES, 0))
             with assembler.only_if(are_many):
-                self._loop(BLOCK, [queries, self._transposed(keys), *others])
+                self._by_blocks()
             with assembler.only_if(are_many, holds=False):
                 self._loop(1, self.operands)
         return self.linker.reshape(self.result, self.attention.result.shape)
+
+    def _by_blocks(self) -> None:
+        """A group's heads go one by one, or their scores together would outgrow the cache."""
+        queries, keys, values, *sides = self.operands
+        shared = (self._transposed(keys), values)
+        heads = self.attention.axes[:-1]
+        own = [self._broadcast(x, (*heads, *x.view.shape[-2:])) for x in shared]
+        self._loop(BLOCK, [queries, *own, *sides])
 
     def _broadcast(self, x: StorageView, shape: Shape) -> StorageView:
         return x if x.view.shape == shape else self.linker.apply("Expand", x, shape=shape)
@@ -120,8 +130,19 @@ class _Blocks:
         graph = None if self.linker.compiler.is_exact else _live_keys(self.attention)
         if graph is None:
             return []
-        launch = functools.partial(self.linker.launch, graph, self.operands)
-        return self.assembler.once((as_text(graph), *self.operands[3:]), launch)
+        masks = self.operands[3:]
+        is_known = all(x.storage.constant and not symbols(x.view) for x in masks)
+
+        def compute() -> list[StorageView]:
+            if not is_known:
+                return self.linker.launch(graph, masks)
+            arrays = [
+                view.of(np.ascontiguousarray(x.constant.value())) for x, view in masks if x.constant
+            ]
+            ends = evaluate(graph, {x.name: y for x, y in zip(graph.inputs, arrays, strict=True)})
+            return [self.linker.constant(Constant.of(each)) for each in ends.values()]
+
+        return self.assembler.once((as_text(graph), *masks), compute)
 
     def _loop(self, block: int, operands: list[StorageView]) -> None:
         linker, assembler, start = self.linker, self.assembler, symbol(_START)
@@ -141,7 +162,9 @@ class _Blocks:
             parts = [_cut(queries, -2, start, rows), _cut(keys, -1, first, count)]
             parts.append(_cut(values, -2, first, count))
             parts += [_cut(_cut(x, -2, start, rows), -1, first, count) for x in sides]
-            graph = _restated(self.attention, tuple(x.view.shape for x in parts))
+            graph = _restated(
+                self.attention, tuple(x.view.shape for x in parts), linker.compiler.is_exact
+            )
             (block_result,) = linker.launch(graph, parts, [0])
             linker.write(block_result, _cut(self.result, -2, start, rows))
 

@@ -18,7 +18,7 @@ from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.passes.copying import repeated
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOATS, INT32, TensorType, widened
+from eqsat_fusion.ir.types import FLOATS, HALVES, INT32, TensorType, widened
 from eqsat_fusion.targets.cpu.hints import when_large
 from eqsat_fusion.targets.cpu.rewrite.forms import is_conversion, is_matmul
 
@@ -45,21 +45,25 @@ class Attention:
     def result(self) -> Tensor:
         return self.chain[-1].output
 
-    def restated(self, shapes: Sequence[Shape]) -> Graph:
+    def restated(self, shapes: Sequence[Shape], is_exact: bool) -> Graph:
         """For operands of these shapes. With one query, the keys are read as they lie."""
         graph, (queries, keys, values, *_) = self._inputs(shapes)
         dtype, is_step = queries.dtype, queries.shape[-2] == 1
         if is_step:
             terms = queries.astype(widened(dtype)) * _swapped(keys).astype(widened(dtype))
-            x = _swapped(terms.apply("ReduceSum", axes=(terms.ndim - 1,), keepdims=True))
+            x = _swapped(_by_row("ReduceSum", terms))
             x = x.astype(dtype)
         else:
             x = queries @ keys
         known = {self.chain[0].output: x}
+        last = next(node for node in self.chain[-2::-1] if not node.spec.keeps_order)
+        divides_last = _is_softmax(last) and not is_exact and last.output.dtype not in HALVES
         for node in self.chain[1:-1]:
             operands = [known[x] if x in known else self._side(graph, node, x) for x in node.inputs]
             if node.spec.keeps_order:
                 x = operands[0]
+            elif _is_softmax(node) and divides_last:
+                x = (operands[0] - _by_row("ReduceMax", operands[0])).apply("Exp")
             elif _is_softmax(node):
                 x = operands[0].apply(node.op, axes=(x.ndim - 1,))
             else:
@@ -70,6 +74,8 @@ class Attention:
             y = (x[..., 0, :] @ values[..., 0, :, :])[..., None, :]
         else:
             y = x @ values
+        if divides_last:  # the sum is at least 1, unless there are no keys
+            y = y * (1 / _by_row("ReduceSum", x).apply("Max", 1))
         graph.output("y", y)
         return graph
 
@@ -94,7 +100,7 @@ class Attention:
         if mask is None or mask.ndim < 2 or 1 in mask.shape[-2:]:
             return None
         mask, last = mask.astype(widened(mask.dtype)), mask.ndim - 1
-        is_removed = mask < mask.apply("ReduceMax", axes=(last,), keepdims=True) - REMOVING
+        is_removed = mask < _by_row("ReduceMax", mask) - REMOVING
         one = graph.constant("one", INT32.type(1))
         places = (
             (-self.keys, (-one).apply("Iota", size=self.keys)),
@@ -104,6 +110,7 @@ class Attention:
             ends = is_removed.apply("Where", one.apply("Iota", start=neutral, size=1), place)
             ends = ends.apply("ReduceMax", axes=(last,), keepdims=False)
             graph.output(f"ends {number}", ends)
+        del graph.inputs[:3]
         return graph
 
     def _inputs(self, shapes: Sequence[Shape]) -> tuple[Graph, list[Tensor]]:
@@ -119,6 +126,10 @@ class Attention:
 
 def _swapped(x: Tensor) -> Tensor:
     return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+
+
+def _by_row(reduction: str, x: Tensor) -> Tensor:
+    return x.apply(reduction, axes=(x.ndim - 1,), keepdims=True)
 
 
 def _is_softmax(node: Node) -> bool:
