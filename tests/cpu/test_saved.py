@@ -164,12 +164,27 @@ FIRST_SAVED = """g (float[n,16] x, int64[2] i, int64 most) => (float[?,16] y, fl
         on = Identity(go) q = Tanh(p) }>(most, "", half) }"""
 
 
-def test_a_program_of_version_1_still_runs():
+def released(name):
     try:
-        program = ef.load(Path(__file__).with_name("version_1.eqsat"), threads=2)
+        return ef.load(Path(__file__).with_name(name), threads=2)
     except ef.Error as error:
         assert "this kind of machine" in str(error)
         pytest.skip("it is for Linux on x86-64 with AVX2")
+
+
+def test_a_program_of_version_2_still_grows_its_cache_in_place():
+    """It holds present.k = Concat(past_key_values.k, k) along the middle axis."""
+    step, k = (
+        released("version_2.eqsat").stateful(),
+        np.arange(48, dtype="float32").reshape(2, 3, 8),
+    )
+    first, second = step({"k": k})["present.k"], step({"k": -k})["present.k"]
+    np.testing.assert_array_equal(second, np.concatenate([k, -k], axis=1))
+    assert np.shares_memory(first, second)
+
+
+def test_a_program_of_version_1_still_runs():
+    program = released("version_1.eqsat")
     inputs = {"x": X.reshape(-1, 16), "i": np.array([3, -1]), "most": np.array(3)}
     comparison = compare(program(inputs), reference_outputs(parsed(FIRST_SAVED), inputs))
     assert comparison.ok, comparison.message

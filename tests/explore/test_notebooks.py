@@ -15,7 +15,8 @@ def outputs(notebook):
 @each_notebook
 def test_it_runs_without_a_warning_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("EQSAT_MODEL", raising=False)
+    for variable in ("EQSAT_MODEL", "EQSAT_DECODER"):
+        monkeypatch.delenv(variable, raising=False)
     shown = outputs(executed(path))
     assert [output.text for output in shown if output.get("name") == "stderr"] == []
     assert any(kind.startswith("image/") for output in shown for kind in output.get("data", ()))
