@@ -39,6 +39,7 @@ def main() -> None:
     arguments.add_argument("--gym", type=Path, metavar="FOLDER", help="extraction-gym's e-graphs")
     arguments.add_argument("--rtl", type=Path, metavar="FOLDER", help="cycles measured on RTL")
     arguments.add_argument("--kokoro", type=Path, metavar="FILE", help="that model's ONNX file")
+    arguments.add_argument("--inductor", action="store_true", help="with torch and transformers")
     options = arguments.parse_args()
     if not any(options.models.glob("*.onnx")):
         write_models(options.models)
@@ -48,6 +49,7 @@ def main() -> None:
     jobs += [["gym", "--gym", options.gym.absolute()]] if options.gym else []
     jobs += [["rtl", "--rtl", options.rtl.absolute()]] if options.rtl else []
     jobs += [["speech", "--kokoro", options.kokoro.absolute()]] if options.kokoro else []
+    jobs += [["inductor"]] if options.inductor else []
     failed = []
     for name, *flags in jobs:
         print(f"== {name}", flush=True)

@@ -48,6 +48,8 @@ def run(page, folder):
 def test_page(page, tmp_path):
     if page.name == "cpu.md":
         pytest.importorskip("halide")
+    if page.name == "pytorch.md":
+        pytest.importorskip("torch")
     finished = run(page, tmp_path)
     assert finished.returncode == 0, finished.stdout[-2000:] + finished.stderr
 

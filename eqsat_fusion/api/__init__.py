@@ -1,6 +1,9 @@
 """The top of the pipeline."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from eqsat_fusion.api.arguments import names
 from eqsat_fusion.api.collector import no_full_collections
@@ -10,17 +13,23 @@ from eqsat_fusion.api.saturation import Settings
 from eqsat_fusion.errors import checked_seconds
 from eqsat_fusion.files import PathLike
 from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source
+from eqsat_fusion.frontends.torch import exported
 from eqsat_fusion.fusion.objective import CostFunction, Objective
 from eqsat_fusion.fusion.planner import Extractor
 from eqsat_fusion.targets.npu.hardware import Hardware
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["Result", "Saturated", "optimize", "saturate"]
 
 SATURATION_SHARE = 0.6  # of `optimize`'s time limit, so that some is always left to choose kernels
 
+Examples: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
+
 
 def saturate(
-    graph: Source,
+    graph: Source | torch.nn.Module | torch.export.ExportedProgram,
     dims: Dims = None,
     shapes: Shapes = None,
     math: str = "reassociate",
@@ -30,6 +39,7 @@ def saturate(
     *,
     node_limit: int | None = None,
     iteration_limit: int | None = None,
+    inputs: Examples = None,
 ) -> Saturated:
     """Fill an e-graph with the equal forms of `graph`. This half does not depend on hardware."""
     settings = Settings(
@@ -40,12 +50,12 @@ def saturate(
         node_limit,
         iteration_limit,
     )
-    return Saturated(graph, dims, shapes, settings)
+    return Saturated(exported(graph, inputs), dims, shapes, settings)
 
 
 @no_full_collections()
 def optimize(
-    graph: Source,
+    graph: Source | torch.nn.Module | torch.export.ExportedProgram,
     hardware: PathLike | Hardware = "npu",
     dims: Dims = None,
     shapes: Shapes = None,
@@ -60,9 +70,11 @@ def optimize(
     cost: CostFunction | None = None,
     cuts: int | None = None,
     objective: str = "cycles",
+    inputs: Examples = None,
 ) -> Result:
     """The cheapest fused program for `graph`: an ef.Graph, an onnx.ModelProto or a model's path.
 
+    It may also be an ExportedProgram, or a torch.nn.Module with its example `inputs`.
     `dims` and `shapes` bind symbolic sizes. `rules` adds rule files and `without` leaves rules
     out. Tensors in `keep` are stored, and those in `inline` never are. `objective` is what the
     kernels and their tilings minimise: "cycles", "dram_bytes" or "energy"; a `cost` function takes
@@ -71,7 +83,7 @@ def optimize(
     Hardware.load(hardware)  # a mistake in these should not wait for saturation
     Objective(objective, cost)
     share = SATURATION_SHARE * checked_seconds(time_limit)
-    saturated = saturate(graph, dims, shapes, math, rules, without, share)
+    saturated = saturate(graph, dims, shapes, math, rules, without, share, inputs=inputs)
     left = max(0.0, time_limit - saturated.seconds["saturate"])
     return saturated.extract(
         hardware, extractor, keep, inline, left, cost=cost, cuts=cuts, objective=objective

@@ -220,6 +220,20 @@ def test_an_upsample_needs_no_newer_opset(target):
     assert opset_of(round_trip(model, target)) == (target or 8)
 
 
+@pytest.mark.parametrize(
+    ("split", "index"),
+    [
+        ("n = Constant <value_int = 2> ()  s = SplitToSequence <axis = -1> (x, n)", 2),
+        ("n = Constant <value_ints = [1, 4]> ()  s = SplitToSequence <axis = 1> (x, n)", 1),
+        ("s = SplitToSequence <axis = 1, keepdims = 0> (x)", 3),
+    ],
+)
+def test_a_piece_of_a_split_needs_no_sequence(split, index):
+    body = f"{split}  i = Constant <value_int = {index}> ()  p = SequenceAt (s, i)  y = Neg (p)"
+    rank = "?" if "keepdims" in split else "?,?"
+    assert "SequenceAt" not in ops_of(optimized(unary(body, 17, shape="b,5", result=rank)))
+
+
 def test_custom_ops_and_rare_types_pass_through():
     model = parsed("""g (float[2,4] x, string[2] s) => (float[2,4] y, string[4] t) {
         a = com.microsoft.QuickGelu <alpha = 1.5> (x)  d = DequantizeLinear (q, scale)

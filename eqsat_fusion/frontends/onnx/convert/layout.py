@@ -239,16 +239,16 @@ def _position(site: Site, index: Dim, size: Dim, lowest: int, highest: Dim) -> D
     return call("min", index, highest)
 
 
-def _sliced(site: Site, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
+def _sliced(site: Site, x: Tensor, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
     """`ranges` holds (start, size, step) for some axes."""
-    whole = [(0, dim, 1) for dim in site.x.shape]
+    whole = [(0, dim, 1) for dim in x.shape]
     chosen = [ranges.get(axis, entry) for axis, entry in enumerate(whole)]
     chosen = [
         (start if size != 0 else 0, size, step if size not in (0, 1) else 1)
         for start, size, step in chosen
     ]
     if chosen == whole:
-        return site.x
+        return x
     starts, sizes, steps = zip(*chosen, strict=True)
     # The node as it stands needs no arithmetic on shapes when it is written out again.
     cuts = [(entry, full[1]) for entry, full in zip(chosen, whole, strict=True) if entry != full]
@@ -256,8 +256,8 @@ def _sliced(site: Site, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
         symbols_in(cut) and not (cut[2] == 1 and end_count(dim, *cut[:2])) for cut, dim in cuts
     ):
         site.require(site.op == "Slice", SYMBOLIC)
-        raise Inexpressible(SYMBOLIC, TensorType(sizes, site.x.dtype))
-    return site.add("Slice", site.x, starts=starts, sizes=sizes, steps=steps)
+        raise Inexpressible(SYMBOLIC, TensorType(sizes, x.dtype))
+    return site.add("Slice", x, starts=starts, sizes=sizes, steps=steps)
 
 
 @converts("Slice")
@@ -289,7 +289,7 @@ def _slice(site: Site) -> Tensor:
     except Inexpressible as kept:
         shape = (site.run.unknown_size() if a in axes else d for a, d in enumerate(site.x.shape))
         raise Inexpressible(kept.reason, TensorType(tuple(shape), site.x.dtype)) from None
-    return _sliced(site, ranges)
+    return _sliced(site, site.x, ranges)
 
 
 @converts("Split")
@@ -305,7 +305,34 @@ def _split(site: Site) -> Sequence[Tensor]:
     if len(sizes) != count or conflict(sum(sizes), total) or is_negative:
         raise Error(f"axis {axis} of {site.x.type} does not split into {count} of {list(sizes)}")
     starts = itertools.accumulate(sizes, initial=0)
-    return [_sliced(site, {axis: (at, size, 1)}) for at, size in zip(starts, sizes, strict=False)]
+    return [
+        _sliced(site, site.x, {axis: (at, size, 1)})
+        for at, size in zip(starts, sizes, strict=False)
+    ]
+
+
+@converts("SequenceAt", any_type=True)
+def _piece(site: Site) -> Tensor:
+    """One of a SplitToSequence's, which is how PyTorch's exporter writes a split."""
+    source = site.x.producer
+    site.require(source and source.op == "SplitToSequence" and source.source, NOT_IN_TABLE)
+    (x, *given), attrs, index = source.inputs, source.foreign.attributes, site.number(1)
+    site.require(x.type.is_regular and x.dtype in DTYPES and index >= 0, NOT_IN_TABLE)
+    (axis,) = site.axes([attrs.get("axis", 0)], x.ndim)
+    sizes, total = site.values(given[0]) if given else np.array(1, object), x.shape[axis]
+    if sizes is None:
+        raise Inexpressible(AT_RUN_TIME)
+    site.require(site.run.is_native or not symbols_in((total, *sizes.flat)), SYMBOLIC)
+    if sizes.ndim:
+        site.require(index < len(sizes) and not conflict(sum(sizes), total), NOT_IN_TABLE)
+        start, size = sum(sizes[:index]), sizes[index]
+    else:  # all but the last piece have that size
+        start = index * sizes.item()
+        size = call("min", sizes.item(), total - start) if given else 1
+    site.require(not any(map(is_nonnegative, (-size, start - total))), NOT_IN_TABLE)
+    y = _sliced(site, x, {axis: (start, size, 1)})
+    is_kept = given or attrs.get("keepdims", 1)
+    return y if is_kept else site.reshaped(y, (*y.shape[:axis], *y.shape[axis + 1 :]))
 
 
 @converts("Gather")

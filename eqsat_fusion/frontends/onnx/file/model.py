@@ -51,6 +51,7 @@ class Model:
     # The whole message, with its functions and data, unless it is a binary file at `path`.
     original: ModelProto | None = None
     sources: Sources = field(default_factory=dict)  # its file, and every file that it refers to
+    example_sizes: dict[str, int] = field(default_factory=dict)  # nominal ones, if it has its own
 
     def sizes(self, dims: Dims = None, shapes: Shapes = None) -> dict[str, int]:
         """The size of each symbol that `dims` or `shapes` binds."""
@@ -109,7 +110,7 @@ class Model:
                     if default is not None and default.type.rank == declared.rank:
                         nominal[name] = default.type.sizes[axis]
                     nominal.setdefault(name, NOMINAL_SIZE if axis else limits.NOMINAL_LEADING)
-        return nominal
+        return nominal | self.example_sizes
 
 
 Source: TypeAlias = PathLike | ModelProto | Graph | Model
@@ -137,16 +138,17 @@ def read_model(source: Source) -> Model:
         types = {tensor.name: tensor.type for tensor in source.inputs}
         return Model(source, types, dict(source.defaults))
     if isinstance(source, ModelProto):
-        return _checked(source, None, Weights(None), source)
+        return checked_model(source, None, Weights(None), source)
     if not isinstance(source, str | os.PathLike):
         raise Error(
-            f"a {type(source).__name__} is no model; pass a path, an onnx.ModelProto or a Graph"
+            f"a {type(source).__name__} is no model; pass a path, an onnx.ModelProto, a Graph "
+            "or a torch.nn.Module"
         )
     path = Path(source)
     is_text = path.suffix.lower() in TEXT_SUFFIXES
     proto, detached = (_parse_text(path), {}) if is_text else _parse_binary(path)
     try:
-        return _checked(proto, path, Weights(path, detached), proto if is_text else None)
+        return checked_model(proto, path, Weights(path, detached), proto if is_text else None)
     except Error as error:
         raise Error(f"{path}: {error}") from None
 
@@ -194,7 +196,7 @@ def _parse_binary(path: Path) -> tuple[ModelProto, dict[str, bytes]]:
     return proto, {proto.graph.initializer[at].name: data for at, data in detached.items()}
 
 
-def _checked(
+def checked_model(
     proto: ModelProto, path: Path | None, weights: Weights, original: ModelProto | None
 ) -> Model:
     if not proto.graph.output:

@@ -90,7 +90,10 @@ class Weights:
     in a hub's cache both the model and its data are links into one folder of blobs.
     """
 
-    def __init__(self, model: Path | None, detached: dict[str, bytes] | None = None) -> None:
+    def __init__(
+        self, model: Path | None, detached: dict[str, bytes] | None = None, absence: str = ""
+    ) -> None:
+        self._absence = absence  # why a tensor may have no data, if that is known
         self._folders = [] if model is None else [model.parent.resolve(), model.resolve().parent]
         self._detached = detached or {}
         self._files: dict[str, _DataFile] = {}
@@ -137,7 +140,7 @@ class Weights:
             elif stored.raw is not None and len(stored.raw()) != packed_bytes(result):
                 raise Error(f"it is declared as {result}, but holds {len(stored.raw())} bytes")
         except _NoData as error:
-            return Constant.absent(result, f"the tensor {proto.name!r}: {error}")
+            return Constant.absent(result, f"the tensor {proto.name!r}: {self._absence or error}")
         except Error as error:
             raise Error(f"the tensor {proto.name!r}: {error}") from None
         return Constant(result, lambda: _decode(stored, result), source=stored)
