@@ -15,7 +15,7 @@ ON_MODELS = (
 )  # fmt: skip
 ON_THEIR_OWN = (
     "spellings", "laws", "calibration", "opsets", "conformance", "fuzz", "systolic", "matmuls",
-    "cpu_fuzz", "weightless", "picture",
+    "attention", "cpu_fuzz", "weightless", "picture",
 )  # fmt: skip
 
 

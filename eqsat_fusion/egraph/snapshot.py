@@ -62,7 +62,7 @@ class Snapshot:
     fusible: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
     # (earlier, later): the rule that lets two contractions, windows or reductions share a kernel.
     paired: dict[tuple[ENode, ENode], str] = field(default_factory=dict)
-    # For a product, by the name of each fast algorithm that may compute it: the rule that says so.
+    # For a node, by the name of each algorithm that may compute it: the rule that says so.
     algorithms: dict[ENode, dict[str, str]] = field(default_factory=dict)
     # By rule, with those of bodies: the matches that took effect, and why the others did not.
     matches: Counter[str] = field(default_factory=Counter)

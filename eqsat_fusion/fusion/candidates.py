@@ -169,16 +169,17 @@ class Enumeration:
         # A kernel that ends in a Reshape is that kernel without it, and a free alias.
         if (is_alias(root) and root.children[0] not in self.inline) or root.eclass in self.inline:
             return True
+        may_gain = self.pricer.online.awaits_product(ranked.cut)
         try:
             candidate = self.pricer.tiled(ranked.cut)
         except Unschedulable:
-            return False
+            return may_gain
         self._flows.learn(ranked, candidate)
         apart = self._apart(candidate) if len(ranked.cut.anchors) > 1 else math.inf
         if candidate.measure <= apart:
             self.candidates[root.eclass].append(candidate)
         round_trip = 2 * self._flows.transfer[root.eclass]
-        return candidate.measure <= max(HOPELESS * apart, apart + round_trip)
+        return may_gain or candidate.measure <= max(HOPELESS * apart, apart + round_trip)
 
     def _apart(self, whole: Candidate) -> float:
         """The cost at which the candidates so far give the same outputs from the same leaves."""

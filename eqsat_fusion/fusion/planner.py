@@ -88,7 +88,7 @@ class Selection:
         for candidate, _ in self.steps:
             used |= {rule for _, _, rule in joins(self.snapshot, candidate.cut)}
             used |= {rule for node in candidate.nodes for rule in node.rules}
-            used |= {rule for _, _, rule in candidate.shortcuts}
+            used |= self.enumeration.pricer.algorithm_rules(candidate)
         return used
 
 

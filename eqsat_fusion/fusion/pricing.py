@@ -14,6 +14,7 @@ from eqsat_fusion.fusion.cuts import Cut
 from eqsat_fusion.fusion.forms import is_alias, kind_of
 from eqsat_fusion.fusion.names import class_names
 from eqsat_fusion.fusion.objective import Objective
+from eqsat_fusion.fusion.online import OnlineForms
 from eqsat_fusion.fusion.plan import Cost, Kernel, Role
 from eqsat_fusion.fusion.shortcuts import shortcuts
 from eqsat_fusion.fusion.target import WEIGHT_PREFIX, Shortcut, Target, Unschedulable
@@ -80,6 +81,7 @@ class Pricer:
         }
         self._described: dict[ENode, tuple[str, bool]] = {}
         self._shortcuts = shortcuts(snapshot, target)
+        self.online = OnlineForms(snapshot, target)
 
     def alone(self, node: ENode) -> Candidate:
         """A Reshape for free, an op on the host, or a kernel of one op."""
@@ -94,6 +96,7 @@ class Pricer:
 
     def tiled(self, cut: Cut, also_stored: Sequence[int] = ()) -> Candidate:
         """Raises Unschedulable."""
+        self.online.check(cut)
         nodes = cut.in_order()
         inner = {node.eclass: ~index for index, node in enumerate(nodes)}
         inputs: dict[int, int] = {}
@@ -153,6 +156,12 @@ class Pricer:
             ),
         )
 
+    def algorithm_rules(self, candidate: Candidate) -> set[str]:
+        """The rules that allow the algorithms which it takes."""
+        taken = self.target.algorithms(candidate.graph, candidate.cost) if candidate.graph else ()
+        fast = (rule for _, _, rule in candidate.shortcuts)
+        return {*fast, *self.online.rules(candidate.nodes, taken)}
+
     def has_kernel(self, node: ENode) -> bool:
         classes = (node.eclass, *node.children)
         if kind_of(node) is None or not all(self._is_tileable[each] for each in classes):
@@ -167,7 +176,8 @@ class Pricer:
         return [self.snapshot.classes[eclass].type for eclass in outputs]
 
     def _describe(self, node: ENode) -> tuple[str, bool]:
-        self._described[node] = f"{node.op}({node.attrs!r})", kind_of(node) is Kind.ELEMENTWISE
+        op, attrs = self.online.form(node)
+        self._described[node] = f"{op}({attrs!r})", kind_of(node) is Kind.ELEMENTWISE
         return self._described[node]
 
     def _graph(
@@ -189,7 +199,8 @@ class Pricer:
                 else tensors[child]
                 for child in node.children
             ]
-            tensors[node.eclass] = graph.add(node.op, operands, node.attrs)
+            op, attrs = self.online.form(node)
+            tensors[node.eclass] = graph.add(op, operands, attrs)
         for index, eclass in enumerate(outputs):
             graph.output(f"out{index}", tensors[eclass])
         return graph

@@ -13,6 +13,7 @@ from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import Attrs, TensorType, bits
 
 WEIGHT_PREFIX = "weight:"  # of the inputs of a kernel's graph that are constants of the model
+ONLINE, MASKED_BLOCKS = "online-softmax", "masked-blocks"  # algorithms, as rules name them
 
 
 def is_weight(kernel_input: Tensor) -> bool:
@@ -41,6 +42,7 @@ class Unschedulable(Exception):
 class Target(ABC):
     tells_weights_apart = False  # if not, kernels that differ only in that share a graph
     takes_symbols = False  # if not, an op on tensors of symbolic sizes runs on the host
+    has_online_softmax = False  # if so, kernels hold OnlineSoftmax wherever a rule allows it
 
     def __init__(self, launch_cycles: int, latency_cycles: int) -> None:
         self.launch = Cost(1, 0, launch_cycles)
@@ -60,6 +62,10 @@ class Target(ABC):
     ) -> Shortcut | None:
         """For a product of these operands with constant weights, if the algorithm pays."""
         return None
+
+    def algorithms(self, kernel: Graph, cost: Cost) -> Sequence[str]:
+        """Which of ONLINE and MASKED_BLOCKS the kernel's schedule of that price takes."""
+        return ()
 
     @abstractmethod
     def transfer(self, size: int) -> Cost:

@@ -98,7 +98,7 @@ def test_other_spellings_read_the_same(mlp, path, resave, capsys):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "message"),
     [
-        ("listing 2", "listing 3", ":1: this release reads versions 1 to 2, not 3"),
+        ("listing 3", "listing 4", ":1: this release reads versions 1 to 3, not 4"),
         ("eqsat-fusion", "another", ":1: this is no listing"),
         ('"rows": 32', '"rows": 0', r":2: \[array\] rows is 0"),
         ("schedule", "plan", ":3: expected a line that starts with 'schedule'"),

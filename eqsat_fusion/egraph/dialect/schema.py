@@ -74,7 +74,7 @@ NODE_FACTS = {
     "positions": _relation("i64", "i64"),
 }
 LAWS = ("commute", "compose", "distribute", "select", "repeat", "factor", "rows", "grow")
-ALGORITHMS = ("winograd", "strassen")
+ALGORITHMS = ("winograd", "strassen", "online-softmax", "masked-blocks")
 FUSION_RESULTS = ("fusible", "paired", "by-algorithm")
 
 _SORTS = {bool: "bool", int: "i64", float: "f64", str: "String"}

@@ -8,6 +8,7 @@ from eqsat_fusion.ir.ops import (  # noqa: F401
     mixes,
     moves,
     norms,
+    online_softmax,
     quantised,
     reductions,
     views,

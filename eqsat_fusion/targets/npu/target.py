@@ -6,13 +6,15 @@ import numpy as np
 
 from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel
-from eqsat_fusion.fusion.target import Target
+from eqsat_fusion.fusion.target import MASKED_BLOCKS, ONLINE, Target
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.tiling.search import Tiling, search_tilings
 
 
 class Accelerator(Target):
+    has_online_softmax = True
+
     def __init__(self, hardware: Hardware) -> None:
         super().__init__(hardware.launch_cycles, hardware.dram.latency_cycles)
         self.hardware = hardware
@@ -30,6 +32,12 @@ class Accelerator(Target):
     def prices(self, kernel: Graph, tradeoffs: bool) -> list[Cost]:
         self._tilings[kernel] = search_tilings(kernel, self.hardware, tradeoffs)
         return list(self._tilings[kernel])
+
+    def algorithms(self, kernel: Graph, cost: Cost) -> list[str]:
+        tiling = self._tilings[kernel][cost]
+        if tiling.nest.online is None:
+            return []
+        return [ONLINE, MASKED_BLOCKS] if tiling.kept < 1 else [ONLINE]
 
     def tiling(self, kernel: Kernel, objective: Objective) -> Tiling:
         """The tiling that the kernel was priced by; if another target priced it, the best."""

@@ -16,6 +16,7 @@ import numpy as np
 from eqsat_fusion.ir.dims import Dim, Shape, conflict, exact_quotient, product
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
+from eqsat_fusion.ir.ops.online_softmax import ONLINE_SOFTMAX
 from eqsat_fusion.ir.passes.copying import repeated
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOATS, HALVES, INT32, TensorType, widened
@@ -134,7 +135,7 @@ def _by_row(reduction: str, x: Tensor) -> Tensor:
 
 def _is_softmax(node: Node) -> bool:
     # By name: its description is that of its parts, which do not show that they sum to one.
-    return node.op == "Softmax" and node.attrs["axes"] == (node.output.ndim - 1,)
+    return node.op in ("Softmax", ONLINE_SOFTMAX) and node.attrs["axes"] == (node.output.ndim - 1,)
 
 
 def _is_number(x: Tensor) -> bool:

@@ -10,9 +10,10 @@ from eqsat_fusion.targets.addresses import Extent
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.isa.allocation import moved_through_dram, tensor_bytes
 from eqsat_fusion.targets.npu.isa.code import Code, Launch, bodies_of
+from eqsat_fusion.targets.npu.isa.faults import Fault
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.isa.uops import BoundUop
-from eqsat_fusion.targets.npu.isa.verifier import Fault, verify_routine
+from eqsat_fusion.targets.npu.isa.verifier import verify_routine
 
 
 class _Contents:

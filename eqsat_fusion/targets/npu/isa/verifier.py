@@ -13,23 +13,20 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.ops.online_softmax import RESCALE, RUNNING_MAXIMUM
 from eqsat_fusion.ir.strided import Box, Strided, box_shape, slices, volume, whole
 from eqsat_fusion.kernel.bounds import needed_range
 from eqsat_fusion.targets.addresses import Extent
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.regions import Side, regions
+from eqsat_fusion.targets.npu.isa.faults import Fault
+from eqsat_fusion.targets.npu.isa.running import RunningSoftmax
 from eqsat_fusion.targets.npu.isa.table import Routine
 from eqsat_fusion.targets.npu.isa.uops import Operation, Remote, Tile, Uop
 from eqsat_fusion.targets.npu.tiling.nest import Engine
 
 UNWRITTEN = -1
 _Chunk = dict[int, tuple[tuple[int, int], int]]  # for each reduced axis, its range and its size
-
-
-class Fault(Exception):
-    """What is wrong, and at which uOp if at any one."""
-
-    index: int | None = None
 
 
 @dataclass(slots=True)
@@ -84,16 +81,28 @@ class _Checker:
         # The partial sums that were stored, by number; and by port, which each element holds.
         self.spills: list[tuple[Remote, _Buffer]] = []
         self.spill_numbers: dict[int, np.ndarray] = {}
+        ops = {uop.operation.op for uop, _ in routine.uops.forms if uop.operation}
+        self.running = RunningSoftmax() if RUNNING_MAXIMUM in ops else None
 
     def check(self, uop: Uop) -> None:
+        running = self.running
         for tile in uop.tiles:
-            self._read(tile, uop.chunk.of - 1 - uop.chunk.number if uop.target is None else 0)
+            if uop.target is None:
+                self._read(tile, uop.chunk.of - 1 - uop.chunk.number)
+            else:
+                self._read(tile, running.owed(uop, tile) if running else 0)
         if uop.remote is not None:
             self._transfer(uop)
         if uop.target is not None:
-            chunk = self._operands(uop, uop.operation, uop.target.box) if uop.operation else {}
+            if running and uop.operation and uop.operation.op == RESCALE:
+                self._operands(uop, uop.operation, uop.target.box, in_chunks=False)
+                running.rescale(uop)
+                return
+            is_online = running is not None and running.follow(uop, uop.target)
+            in_chunks, box = is_online or uop.chunk.of > 1, uop.target.box
+            chunk = self._operands(uop, uop.operation, box, in_chunks) if uop.operation else {}
             self._write(uop, uop.target)
-            if uop.chunk.of > 1:
+            if in_chunks and not is_online:
                 self._accumulate(uop, uop.target, chunk)
             if uop.remote is not None and uop.remote.port in self.routine.outputs:
                 self._restore(uop.remote, uop.target)
@@ -124,7 +133,7 @@ class _Checker:
         if not buffer.owes(tile.box, owed):
             raise Fault(f"it reads {tile.address:#06x} before all of its tile is written")
 
-    def _operands(self, uop: Uop, operation: Operation, output: Box) -> _Chunk:
+    def _operands(self, uop: Uop, operation: Operation, output: Box, in_chunks: bool) -> _Chunk:
         """Each operand is the part of its tensor that the op's regions ask for."""
         regions = OPS[operation.op].regions(operation.attrs, *operation.shapes)
         boxes = [s.box if isinstance(s, Tile) else None for s in uop.sources]
@@ -138,7 +147,7 @@ class _Checker:
             for region, size, pair in zip(maps, shape, box or (), strict=False):
                 if matches and region.axis is not None:
                     matches = pair == needed_range(output[region.axis], region, size)
-                elif matches and region.reduced is not None and uop.chunk.of > 1:
+                elif matches and region.reduced is not None and in_chunks:
                     matches = pair == chunk.setdefault(region.reduced, (pair, size))[0]
                 else:
                     matches = matches and pair == (0, size)

@@ -20,7 +20,7 @@ from eqsat_fusion.targets.saved_nodes import dump_node
 from eqsat_fusion.targets.saved_types import dump_type
 
 MAGIC = "eqsat-fusion listing"
-VERSION = 2
+VERSION = 3
 
 
 def write_listing(

@@ -18,6 +18,7 @@ from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
 from eqsat_fusion.targets.npu.isa.uops import Chunk, Operation, Remote, Tile, Uop
 from eqsat_fusion.targets.npu.schedule.overlap import in_parts, overlapped
 from eqsat_fusion.targets.npu.schedule.sequence import sequence
+from eqsat_fusion.targets.npu.tiling.bands import kept_chunks
 from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_buffers, needed_early
 from eqsat_fusion.targets.npu.tiling.intervals import (
     NO_LOOP,
@@ -64,8 +65,10 @@ def lower_kernel(
     """`on_chip` gives the SRAM address of each port that the tiling takes to be there."""
     validate_tiling(tiling)
     steps = tiling.nest.steps
-    tree = LoopTree(tiling.nest, tiling.order, [split.pieces for split in tiling.splits])
-    if (count := sum(tree.count(step.loops.union(step.own_loops)) for step in steps)) > MAX_UOPS:
+    trips = [split.pieces for split in tiling.splits]
+    tree = LoopTree(tiling.nest, tiling.order, trips, tiling.kept)
+    count = round(sum(tree.count(step.loops.union(step.own_loops)) for step in steps))
+    if count > MAX_UOPS:
         raise Error(
             f"it takes {count:,} uOps, and at most {MAX_UOPS:,} are lowered for one kernel; "
             "use a smaller input, a larger SRAM, or the predicted cost"
@@ -86,9 +89,11 @@ def lower_kernel(
     for step in steps:
         if step.is_in_place:
             buffers[step] = _Buffer(step.port, on_chip[step.port], 0, 1, rows[:0, 0])
+        elif step.rescales:
+            buffers[step] = buffers[step.rescales]
     forms = []
     may_cut = not (tiling.is_naive or rates.pays_for_runs(hardware) or any(s.sums for s in steps))
-    early, busiest = needed_early(tiling.nest), max(tree.runs.values())
+    early, busiest = needed_early(tiling.nest), round(max(tree.runs.values()))
     for entry in runs:
         if not entry.step.is_in_place:
             form = entry.form(buffers)
@@ -140,7 +145,7 @@ def _allocate(
     numbers = {entry.step: number for number, entry in enumerate(runs)}
     for buffer in assign_buffers(tiling.nest):
         first = buffer.steps[0]
-        ends = (ranges(interval, _split(tiling, interval)) for interval in first.access)
+        ends = (ranges(interval, tiling.split(interval)) for interval in first.access)
         longest = (int((high - low).max()) for low, high in ends)
         size = rates.whole_bytes(math.prod(longest) * first.itemsize)
         level = Buffering.STREAMS if tree.is_streamed(first.loops) else buffer.level
@@ -160,10 +165,6 @@ def _allocate(
     return buffers
 
 
-def _split(tiling: Tiling, interval: Interval) -> Split:
-    return Split() if interval.loop == NO_LOOP else tiling.splits[interval.loop]
-
-
 class _Runs:
     """All the runs of one step. Its numbers are columns, with an entry for each."""
 
@@ -180,8 +181,14 @@ class _Runs:
         self.step = step
         self.places = places
         self.iterations = rows[self.places]
+        self._trips: list[Any] = [split.pieces for split in tiling.splits]
         self._pieces: dict[int, Any] = {NO_LOOP: 0}
         self._ranges: dict[Interval, tuple[Any, Any]] = {}
+        if band := tiling.nest.band:
+            first, counts = kept_chunks(band, tiling.split(band.rows), tiling.split(band.keys))
+            tile, keys = self._piece(band.rows.loop), band.keys.loop
+            self._pieces[keys] = first[tile] + self._iteration(keys)
+            self._trips[keys] = counts[tile] if np.ndim(tile) else int(counts[0])
 
     def refills(self) -> np.ndarray:
         """The places at which a tile begins that is neither empty nor the same as the last."""
@@ -215,6 +222,8 @@ class _Runs:
         sizes = form.column(volume(box))
         if self.turns and step is self.turns.held:
             sizes = sizes * ~self._is_after_a_turn(2)
+        if step.rescales:
+            sizes = sizes * (self._iteration(step.rescales.depth) > 0)
         return form if sizes.all() else form.select(np.flatnonzero(sizes))
 
     def spilling(self, store: Form, product: Step) -> list[Form]:
@@ -246,7 +255,7 @@ class _Runs:
     def _box(self, access: Access) -> Box:
         for interval in access:
             if interval not in self._ranges:
-                low, high = ranges(interval, _split(self.tiling, interval))
+                low, high = ranges(interval, self.tiling.split(interval))
                 piece = self._piece(interval.loop)
                 ends = low[piece], high[piece]
                 self._ranges[interval] = ends if np.ndim(piece) else (int(ends[0]), int(ends[1]))
@@ -274,9 +283,9 @@ class _Runs:
 
     def _chunk(self) -> Chunk:
         number, of, seen, size = 0, 1, 0, 1
-        outer = [self.step.depth] if self.step is self.tiling.nest.spilled else []
+        outer = {self.step.depth} - {NO_LOOP, *self.step.own_loops}
         for index in (*outer, *self.step.own_loops):
-            loop, trips = self.tiling.nest.loops[index], self.tiling.splits[index].pieces
+            loop, trips = self.tiling.nest.loops[index], self._trips[index]
             if loop.kind is not LoopKind.MICRO_PANEL:
                 ((low, high),) = self._box((loop.interval,))
                 number, of = number * trips + self._iteration(index), of * trips

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from eqsat_fusion.targets.npu.tiling.bands import kept_chunks
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
 from eqsat_fusion.targets.npu.tiling.nest import Step
 from eqsat_fusion.targets.npu.tiling.search import Tiling
 
@@ -18,11 +20,21 @@ from eqsat_fusion.targets.npu.tiling.search import Tiling
 def sequence(tiling: Tiling) -> np.ndarray:
     """A row for each run of a step: the iteration of every loop, and then the step's number."""
     walk = _Walk(tiling)
-    return walk.iterate(tiling.order, lambda: walk.run(tiling.nest.steps[-1]))
+    band = tiling.nest.band
+    if band is None:
+        return walk.whole()
+    # Each tile of rows counts its own chunks from 0, and stops after its last.
+    _, counts = kept_chunks(band, tiling.split(band.rows), tiling.split(band.keys))
+    walk.stops[band.keys.loop] = counts.max()
+    rows = walk.whole()
+    tiles = 0 if band.rows.loop == NO_LOOP else rows[:, band.rows.loop]
+    return rows[rows[:, band.keys.loop] < counts[tiles]]
 
 
 class _Walk:
     def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+        self.stops: dict[int, int] = {}  # of a loop that ends early
         self.trips = [split.pieces for split in tiling.splits]
         self.numbers = {step: number for number, step in enumerate(tiling.nest.steps)}
         self.iteration = [0] * len(self.trips)
@@ -30,10 +42,13 @@ class _Walk:
         self.clock = itertools.count(1)
         self.computed_at: dict[Step, int] = {}
 
+    def whole(self) -> np.ndarray:
+        return self.iterate(self.tiling.order, lambda: self.run(self.tiling.nest.steps[-1]))
+
     def iterate(self, loops: Sequence[int], body: Callable[[], np.ndarray]) -> np.ndarray:
         if not loops:
             return body()
-        loop, trips, blocks = loops[0], self.trips[loops[0]], []
+        loop, trips, blocks = loops[0], self.stops.get(loops[0], self.trips[loops[0]]), []
         for iteration in range(min(2, trips)):
             self.iteration[loop], self.moved_at[loop] = iteration, next(self.clock)
             blocks.append(self.iterate(loops[1:], body))
@@ -41,6 +56,8 @@ class _Walk:
             # Every later iteration runs the same steps as the second.
             blocks.append(np.tile(blocks[1], (trips - 2, 1)))
             blocks[2][:, loop] = np.arange(2, trips).repeat(len(blocks[1]))
+        if loop in self.stops:
+            self.iteration[loop] = 0  # what follows the loop belongs to none of its iterations
         return np.concatenate(blocks)
 
     def run(self, step: Step) -> np.ndarray:

@@ -64,7 +64,7 @@ def _work(form: Form, routine: Routine, array_queue: np.ndarray, hardware: Hardw
         turns, macs = array_queue.searchsorted(form.places), volume(uop.target.box) * _terms(uop)
         rate, is_held = (
             rates.macs_per_cell(hardware, operands),
-            _array_still_holds(form, turns, hardware),
+            _array_still_holds(form, turns, hardware) & (not _is_rescaled(uop, routine, hardware)),
         )
         cycles = systolic.exec_cycles(hardware.array, _piece(uop), rate, is_held)
         # The first operands enter the array in the cycle that starts it.
@@ -103,6 +103,15 @@ def _array_still_holds(form: Form, turns: np.ndarray, hardware: Hardware) -> np.
         for end in pair:
             same &= np.diff(form.column(end)) == 0
     return np.concatenate([[False], same])
+
+
+def _is_rescaled(uop: Uop, routine: Routine, hardware: Hardware) -> bool:
+    """Whether the vector unit works on its sums between chunks, for which they leave the array."""
+    assert uop.target is not None
+    return rates.holds_outputs(hardware) and any(
+        other.engine is Engine.VECTOR and other.target and other.target.value == uop.target.value
+        for other, _ in routine.uops.forms
+    )
 
 
 def _piece(uop: Uop) -> systolic.Piece:

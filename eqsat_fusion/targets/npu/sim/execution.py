@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.ops import OPS, Kind
+from eqsat_fusion.ir.ops.online_softmax import RUNNING_MAXIMUM, raised
 from eqsat_fusion.ir.ops.spec import in_float32
 from eqsat_fusion.ir.strided import Box, box_shape, slices
 from eqsat_fusion.ir.types import widened
@@ -53,7 +54,12 @@ def execute(uops: Iterable[Uop], sram: Memory, tensors: Sequence[np.ndarray]) ->
                 destination[...] = result
                 continue
             frame = _frame(uop.operation, box, boxes, arrays)
-            if uop.chunk.of > 1:
+            if uop.operation.op == RUNNING_MAXIMUM:  # by name: it has a result after each chunk
+                own = OPS[RUNNING_MAXIMUM].run(
+                    uop.operation.attrs, frame, arrays, destination.dtype
+                )
+                destination[...] = raised(destination, own) if uop.chunk.number else own
+            elif uop.chunk.of > 1:
                 _accumulate(uop.operation, uop.chunk, frame, arrays, destination)
             else:
                 destination, spec = _result(destination), OPS[uop.operation.op]

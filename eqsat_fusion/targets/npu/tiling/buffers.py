@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.targets.npu.hardware.regions import Side
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
 from eqsat_fusion.targets.npu.tiling.nest import Engine, Nest, Step
 
 
@@ -62,7 +63,10 @@ def assign_buffers(nest: Nest) -> list[Buffer]:
     buffer_of: dict[Step, Buffer] = {}
     free: list[Buffer] = []
     for step in nest.steps:
-        if step.engine is Engine.STORE or step.is_in_place:
+        if step.engine is Engine.STORE or step.is_in_place or step.rescales:
+            continue
+        if step.depth != NO_LOOP and not step.product:  # it is kept from one chunk to the next
+            buffers.append(Buffer([step], {step.engine}))
             continue
         engines = {step.engine, *(reader.engine for reader in readers[step])}
         dying = [s for s in dict.fromkeys(step.sources) if _dies_at(s, step, readers[s])]
@@ -98,6 +102,7 @@ def _dies_at(source: Step, step: Step, readers: list[Step]) -> bool:
     """Whether `step` is the last to read the tile. A reader in a deeper loop reads it again."""
     return (
         not source.is_in_place
+        and (source.depth == NO_LOOP or source.product is not None)
         and readers[-1] is step
         and all(
             reader.loops == source.loops and not reader.own_loops and reader.engine is Engine.VECTOR

@@ -327,6 +327,8 @@ def _depth_knobs(
     longest, alignment = max(extents), alignments[loops[0]]
     smallest = alignment if effort is Effort.COARSE else _smallest_tile(longest, hardware)
     chunks = _tile_sizes(longest, alignment, smallest, 1.2 if len(loops) == 1 else 1.5)
+    if nest.online:  # it needs keys, values and scores at once, which may just miss the next size
+        chunks += [c * 3 // 4 for c in chunks if max(smallest, 2) < c * 3 // 4 < alignment]
     # (the last product's chunk, the others'): one may be held whole while the other streams.
     settings = [(chunk, chunk) for chunk in chunks]
     if effort is Effort.NAIVE:
@@ -334,6 +336,10 @@ def _depth_knobs(
     elif len(loops) > 1:
         settings += [pair for chunk in chunks for pair in ((chunk, WHOLE), (WHOLE, chunk))]
     like_last = {loops[0], *(loop for loop in loops if nest.loops[loop].kind is not LoopKind.DEPTH)}
+    if nest.online:  # with one chunk it is the plain nest; other passes over the keys move alike
+        keys = nest.loops[nest.online.keys].interval.high
+        settings = [pair for pair in settings if pair[0] < keys] or settings
+        like_last |= {loop for loop, extent in zip(loops, extents, strict=True) if extent == keys}
     found = dict.fromkeys(
         tuple(
             even_split(extent, alignments[loop], last if loop in like_last else others)

@@ -18,8 +18,9 @@ from eqsat_fusion.targets.npu.tiling.groups import with_groups_as_batches
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Split, measure
 from eqsat_fusion.targets.npu.tiling.names import loop_names
 from eqsat_fusion.targets.npu.tiling.nest import LoopKind, Nest, Rows, build_nest
+from eqsat_fusion.targets.npu.tiling.online import online_forms
 from eqsat_fusion.targets.npu.tiling.pipeline import Predictor
-from eqsat_fusion.targets.npu.tiling.search import Option, Tiling
+from eqsat_fusion.targets.npu.tiling.search import ONLINE_ROWS, Option, Tiling
 from eqsat_fusion.targets.npu.tiling.sums import spilled, with_loaded_sums
 from eqsat_fusion.targets.npu.tiling.workload import Workload
 
@@ -34,7 +35,7 @@ def imposed_tiling(
     """Loops that `tiles` leaves out are not split. Buffers have two copies where those fit."""
     _check_sizes(tiles)
     errors = []
-    for nest in _nests_with(set(tiles), primitives(graph), hardware, on_chip):
+    for nest in _nests_with(set(tiles), graph, hardware, on_chip):
         try:
             return _tiled(nest, hardware, tiles, reserved, on_chip)
         except Error as error:
@@ -80,8 +81,9 @@ def _check_sizes(tiles: Any) -> None:
             raise Error(f"the tile of {name} is {size!r}; expected a whole number from 1")
 
 
-def _nests(graph: Graph, hardware: Hardware, on_chip: frozenset[int]) -> Iterator[Nest]:
+def _nests(kernel: Graph, hardware: Hardware, on_chip: frozenset[int]) -> Iterator[Nest]:
     """All that the search may try, the plainest first."""
+    graph = primitives(kernel)
     yield (plain := build_nest(graph, hardware, Rows.HELD, on_chip))
     for axis, interval in enumerate(plain.steps[-1].access):
         if interval.loop != NO_LOOP and any(step.product for step in plain.steps):
@@ -92,6 +94,10 @@ def _nests(graph: Graph, hardware: Hardware, on_chip: frozenset[int]) -> Iterato
     for rows in (Rows.FILLED, Rows.STREAMED):
         with suppress(Unschedulable):
             yield build_nest(graph, hardware, rows, on_chip)
+    for online in online_forms(kernel):
+        for rows in ONLINE_ROWS:
+            with suppress(Unschedulable):
+                yield build_nest(online, hardware, rows, on_chip)
     if batched := with_groups_as_batches(graph):
         with suppress(Unschedulable):
             yield build_nest(batched, hardware, Rows.STREAMED, on_chip)

@@ -14,9 +14,12 @@ from eqsat_fusion.targets.npu.tiling.spreads import any_of, both, either, negate
 
 
 class LoopTree:
-    """How the loops nest under one order of the grid, and how often each runs."""
+    """How the loops nest under one order of the grid, and how often each runs.
 
-    def __init__(self, nest: Nest, order: tuple[int, ...], trips: list[Any]) -> None:
+    An online softmax runs only the share `kept` of the iterations over its keys.
+    """
+
+    def __init__(self, nest: Nest, order: tuple[int, ...], trips: list[Any], kept: Any) -> None:
         self.active = [settled(count > 1) for count in trips]
         # Each loop that may lie directly inside another, and under which tilings it does.
         self.children: dict[int, list[tuple[int, Any]]] = defaultdict(list)
@@ -24,7 +27,9 @@ class LoopTree:
         self.depth = {NO_LOOP: 0}
         self._counts: dict[frozenset[int], Any] = {}
         self._homes: dict[frozenset[int], list[tuple[int, Any]]] = {}
-        self._trips = trips
+        self._trips = [*trips]
+        if nest.band:
+            self._trips[nest.band.keys.loop] = trips[nest.band.keys.loop] * kept
         self._chain(order, frozenset(), [(NO_LOOP, True)])
         for step in reversed(nest.steps):
             if nest.banking and step is nest.banking.step:  # always beside the strips that drain it

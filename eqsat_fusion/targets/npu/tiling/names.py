@@ -42,6 +42,8 @@ def loop_names(nest: Nest) -> list[str]:
         if interval.loop != NO_LOOP:
             refined = nest.loops[interval.loop].refines
             found.setdefault(interval.loop if refined == NO_LOOP else refined, f"axis{axis}")
+    if nest.online:
+        found[nest.online.keys] = "keys"
     names: list[str] = []
     seen = Counter[str]()
     for number, loop in enumerate(nest.loops):

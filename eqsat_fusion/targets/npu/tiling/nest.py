@@ -16,6 +16,7 @@ import numpy as np
 
 from eqsat_fusion.fusion.target import Unschedulable, is_weight
 from eqsat_fusion.ir.graph import Graph, Node
+from eqsat_fusion.ir.ops.online_softmax import RESCALE, RUNNING_MAXIMUM, RUNNING_SUM, WEIGHTS
 from eqsat_fusion.ir.ops.spec import Kind
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.tensor import Tensor
@@ -25,6 +26,7 @@ from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.rates import Layout, Usage, itemsize
 from eqsat_fusion.targets.npu.tiling import intervals as intervals
 from eqsat_fusion.targets.npu.tiling.accumulators import accumulator_dtype
+from eqsat_fusion.targets.npu.tiling.bands import Band
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval
 
 
@@ -92,7 +94,9 @@ class Step:
     usage: Usage = Usage.ACTIVATION
     itemsize: float = 0  # of its tile; for a store, of what it writes
     layout: Layout = Layout.STRIDED
-    depth: int = NO_LOOP  # a product's loop over chunks; its own, unless its sums are spilled
+    # The loop over its chunks. A product owns it, unless its sums are spilled.
+    depth: int = NO_LOOP
+    rescales: Step | None = None  # the step in whose tile it works, before each later chunk
     sums: Step | None = None  # a product's load of its tile of the output, which it starts from
     is_in_place: bool = False  # a load of what lies densely in SRAM already, which moves nothing
     sources: list[Step] = field(default_factory=list)  # the steps of its operands, and `sums`
@@ -114,12 +118,26 @@ class Banking:
     strips: int
 
 
+@dataclass(frozen=True, eq=False)
+class Online:
+    """An online softmax, whose maximum and sum run in the depth loop of its product."""
+
+    product: Step
+    keys: int
+    band: Band | None  # if chunks of keys are skipped
+
+
 @dataclass(eq=False)
 class Nest:
     loops: list[TileLoop]
     steps: list[Step]  # in the order in which they first run; the last is the output's store
     banking: Banking | None = None
     spilled: Step | None = None  # a product whose depth loop is in the grid (see sums.py)
+    online: Online | None = None
+
+    @property
+    def band(self) -> Band | None:
+        return self.online.band if self.online else None
 
     @property
     def grid(self) -> list[int]:
@@ -198,6 +216,10 @@ class _Builder:
                     self.stored[node.output] = (port, restrided)
             if not self.reread.isdisjoint(node.inputs):
                 self.reread.add(node.output)
+        self.online = _online_product(graph)
+        if self.online:  # no sum over the keys holds them whole
+            keys = self.online.inputs[0].shape[-1]
+            self.reread -= {n.output for n in graph.nodes if n.description.extents == (keys,)}
 
     def build(self, strip_axis: int | None) -> Nest:
         root = self._root_store(strip_axis)
@@ -207,7 +229,10 @@ class _Builder:
             self._store_inner(tensor, port)
         order: dict[Step, None] = {}
         _visit(root, order)
-        return Nest(self.loops, list(order))
+        nest = Nest(self.loops, list(order))
+        if self.online:
+            _run_online(nest, self.steps[self.online.output][0])
+        return nest
 
     def _root_store(self, strip_axis: int | None) -> Step:
         """Trailing views become the store's strides, and a cheap activation rides on it."""
@@ -316,6 +341,10 @@ class _Builder:
         # A reduction of values that the kernel needs again takes whole rows, to read them once.
         streams = kind is LoopKind.DEPTH or self.frugal or is_root or node.output not in self.reread
         chunks: dict[int, Interval] = {}
+        if self.online and node.op in (RUNNING_MAXIMUM, RUNNING_SUM):
+            step.depth, step.usage = self.steps[self.online.output][0].depth, Usage.ACCUMULATOR
+            step.loops, chunks[0] = step.loops | {step.depth}, self.loops[step.depth].interval
+            step.dtype = accumulator_dtype(node) if node.op == RUNNING_SUM else step.dtype
         for maps, operand in zip(regions, node.inputs, strict=True):
             for axis, (region, size) in enumerate(zip(maps, operand.type.sizes, strict=True)):
                 if streams and region.reduced is not None and region.reduced not in chunks:
@@ -371,6 +400,51 @@ class _Builder:
         if len(whole) < len(access):
             raise Unschedulable("a stencil cannot read a product in strips")
         return whole
+
+
+def _online_product(graph: Graph) -> Node | None:
+    weights: set[Tensor] = set()
+    for node in graph.nodes:
+        if node.op == WEIGHTS or (weights and not weights.isdisjoint(node.inputs)):
+            if node.spec.kind is Kind.CONTRACTION:
+                return node
+            if node.op != RUNNING_SUM:
+                weights.add(node.output)
+    return None
+
+
+def _run_online(nest: Nest, product: Step) -> None:
+    """For each chunk of keys, the product and the sum are rescaled and then take its weights."""
+    ops = RUNNING_MAXIMUM, WEIGHTS, RUNNING_SUM
+    parts = [step for step in nest.steps if step.node and step.node.op in ops]
+    if len(parts) != len(ops) or sum(step.node is product.node for step in nest.steps) > 1:
+        raise Unschedulable("its readers need different tiles of an online softmax")
+    top, weights, total = parts
+    assert top.node is not None
+    added = [_rescaling(product, top), _rescaling(total, top), total]
+    product.sources += added
+    nest.steps.remove(total)
+    place = nest.steps.index(product)
+    nest.steps[place:place] = added
+    (rows, keys), band = weights.access[-2:], top.node.attrs["band"]
+    stores_keys = any(step.store and keys.loop in step.loops for step in nest.steps)
+    is_plain = rows.loop == NO_LOOP or (
+        nest.loops[rows.loop].kind is LoopKind.GRID
+        and all(loop.refines != rows.loop for loop in nest.loops)
+    )
+    skips = band and is_plain and not stores_keys
+    nest.online = Online(product, keys.loop, Band(rows, keys, *band) if skips else None)
+
+
+def _rescaling(step: Step, top: Step) -> Step:
+    scratch = Graph()
+    x, maximum = (scratch.add_input("x", each.tensor.type) for each in (step, top))
+    node = x.apply(RESCALE, maximum).producer
+    result = Step(Engine.VECTOR, step.tensor, step.access, step.loops | top.loops, step.dtype, node)
+    result.operands = [Operand(each.tensor, each.access, each) for each in (step, top)]
+    result.written, result.usage, result.rescales = step.access, step.usage, step
+    result.sources = [top]
+    return result
 
 
 def _alignment(tensor: Tensor) -> tuple[int, ...] | None:

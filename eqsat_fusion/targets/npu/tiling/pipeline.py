@@ -20,7 +20,7 @@ from eqsat_fusion.targets.npu.hardware.regions import Region, Side, regions
 from eqsat_fusion.targets.npu.tiling.buffers import Buffer, Buffering, needed_early
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP
 from eqsat_fusion.targets.npu.tiling.loops import LoopTree
-from eqsat_fusion.targets.npu.tiling.nest import Engine, LoopKind
+from eqsat_fusion.targets.npu.tiling.nest import Engine, LoopKind, Step
 from eqsat_fusion.targets.npu.tiling.spreads import (
     both,
     either,
@@ -56,12 +56,14 @@ class Busy:
     staged_vector: Any = 0
     chained_matrix: Any = 0  # of the products whose results another product needs
     banked_load: Any = 0  # of a banked product's left operand
+    value_load: Any = 0  # of the right operand of an online softmax's product
 
 
 PART_OF = {
     "staged_load": "early_load",
     "staged_vector": "early_vector",
     "banked_load": "early_load",
+    "value_load": "early_load",
     "chained_matrix": "matrix",
 }
 
@@ -163,6 +165,7 @@ class Predictor:
                 copies[key] = total(copies[key], size)
         self.copies = {key: self.fitting(size) for key, size in copies.items()}
         self.trips = list(map(self.fitting, workload.trips))
+        self.kept = self.fitting(workload.visits.kept) if workload.visits else 1
         self.has_product = any(step.product for step in self.nest.steps)
         self.has_chained_products = any(step.product for step in self.early)
         # Whose buffers are worked on in place until they are stored.
@@ -198,11 +201,15 @@ class Predictor:
     def _work(self) -> dict[tuple[frozenset[int], frozenset[int], str], Work]:
         """Steps that run equally often, in the same place and part of the pipeline, add up."""
         groups: dict[tuple[frozenset[int], frozenset[int], str], Work] = {}
+        online = self.nest.online
+        values = _needed_for(online.product.operands[1].step) if online else set()
         for step in self.nest.steps:
             part = step.engine.value
             if self.nest.banking and step is self.nest.banking.held:
                 part = "banked_load"
-            elif self.relays and step.product and step in self.early:
+            elif step.engine is Engine.LOAD and step in values:
+                part = "value_load"
+            elif (self.relays or online) and step.product and step in self.early:
                 part = "chained_matrix"
             elif step in self.staged:
                 part = f"staged_{part}"
@@ -216,7 +223,7 @@ class Predictor:
         return {key: Work(*map(self.fitting, work)) for key, work in groups.items()}
 
     def predict(self, order: tuple[int, ...], naive: bool) -> Prediction:
-        tree, banking = LoopTree(self.nest, order, self.trips), self.nest.banking
+        tree, banking = LoopTree(self.nest, order, self.trips, self.kept), self.nest.banking
         doubled = dict.fromkeys(Buffering, False) if naive else self._doubled(tree)
         spared = 0  # the share of the banked operand's loads
         if (
@@ -314,7 +321,9 @@ class Predictor:
         transfers = total(own.early_load, own.late_load, own.store)
         channel, matrix = total(transfers, inner.channel), total(own.matrix, inner.matrix)
         vector = total(own.early_vector, own.late_vector, inner.vector)
-        held = refilling = 0 if nested is True else self._stream(own, wait, doubled)
+        is_online = self.nest.online is not None and loop == self.nest.online.keys
+        stream = _stream_keys if is_online else self._stream
+        held = refilling = 0 if nested is True else stream(own, wait, doubled)
         if nested is not False:
             delayed = total(inner.refilling, PARTS_IN_THE_WAY * transfers)
             period = most(inner.steady, delayed)
@@ -381,6 +390,26 @@ class Predictor:
         if not is_zero(finishing := _finishing(own, self.latency * runs)):
             stalls = total(stalls, either(doubled[Buffering.RESULTS] | feeds_a_grid, 0, finishing))
         return stalls
+
+
+def _stream_keys(own: Busy, wait: Any, doubled: Doubled) -> Any:
+    """`_stream` for an online softmax, whose keys and values load beside each other's use."""
+    scoring, weighing = own.chained_matrix, own.matrix - own.chained_matrix
+    key_load = own.early_load - own.value_load - own.staged_load
+    keys = _awaited(key_load, wait)
+    scores = total(either(scoring > 0, scoring, keys), own.early_vector, weighing)
+    held = most(
+        scores,
+        total(keys, scoring),
+        total(_awaited(own.value_load, wait), weighing),
+        total(_awaited(own.staged_load, wait), own.early_vector),
+    )
+    contended = minimum(key_load, own.value_load)  # single buffers take turns by themselves
+    return either(doubled[Buffering.STREAMS], (held + contended) / 2, held)
+
+
+def _needed_for(step: Step | None) -> set[Step]:
+    return {step}.union(*map(_needed_for, step.sources)) if step else set()
 
 
 def _filling(own: Busy, wait: Any, is_in_place: bool) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,15 @@ from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.types import FLOAT32
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.hardware.regions import Side, regions
+from eqsat_fusion.targets.npu.tiling.bands import kept_share
 from eqsat_fusion.targets.npu.tiling.banking import banked, banking_axis
 from eqsat_fusion.targets.npu.tiling.buffers import Buffering, assign_buffers, needed_early
 from eqsat_fusion.targets.npu.tiling.choices import ROWS, STRIPS, Choices, Effort, choices_for
 from eqsat_fusion.targets.npu.tiling.groups import with_groups_as_batches
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Split, measure
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Interval, Split, measure
 from eqsat_fusion.targets.npu.tiling.names import tile_sizes
 from eqsat_fusion.targets.npu.tiling.nest import Nest, Rows, build_nest
+from eqsat_fusion.targets.npu.tiling.online import band_of, online_forms
 from eqsat_fusion.targets.npu.tiling.pipeline import Prediction, Predictor, Shortage
 from eqsat_fusion.targets.npu.tiling.roofline import least_work
 from eqsat_fusion.targets.npu.tiling.sums import with_loaded_sums
@@ -44,6 +47,7 @@ WORTH_SQUARE_TILES = 1.5  # of its bytes
 TRADEOFF_STEP = 1.03
 # With room for this many array tiles, smaller blocks are tried only if nothing else fits.
 ROOMY_TILES = 64
+ONLINE_ROWS = Rows.HELD, Rows.STREAMED  # for the norms beside an online softmax, whichever fits
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +62,15 @@ class Tiling:
     @property
     def tile_sizes(self) -> dict[str, int]:
         return tile_sizes(self.nest, self.splits, self.order)
+
+    @property
+    def kept(self) -> float:
+        """The share of an online softmax's blocks that are not skipped."""
+        band = self.nest.band
+        return kept_share(band, self.split(band.rows), self.split(band.keys)) if band else 1
+
+    def split(self, interval: Interval) -> Split:
+        return Split() if interval.loop == NO_LOOP else self.splits[interval.loop]
 
 
 class TooLarge(Unschedulable):
@@ -100,8 +113,12 @@ def search_tilings(
     best = search.best(build_nest(simple, hardware, Rows.HELD, on_chip))
     if best is None:
         best = search.best(build_nest(simple, hardware, Rows.STREAMED, on_chip))
+        if best is None or not naive:
+            best = search.online(graph, best)
     elif not naive:
+        is_worth_it = search.is_worth_online(graph, best)
         best = search.refined(best)
+        best = search.online(graph, best) if is_worth_it else best
     if best is None and (batched := with_groups_as_batches(simple)):
         best = search.best(build_nest(batched, hardware, Rows.STREAMED, on_chip))
     if best is None:
@@ -205,6 +222,22 @@ class _Search:
         for rows in (Rows.FILLED, Rows.STREAMED):
             if self._is_crowded_by_rows(best):
                 best = self._better(best, rows)
+        return best
+
+    def is_worth_online(self, kernel: Graph, held: Option) -> bool:
+        """If whole rows leave room and no keys can be skipped, chunks only add array fills."""
+        band = band_of(kernel)
+        return band is not None and (bool(band) or self._is_crowded_by_rows(held))
+
+    def online(self, kernel: Graph, best: Option | None) -> Option | None:
+        """The better of `best` and the kernel's tilings with an online softmax."""
+        for graph in online_forms(kernel):
+            with suppress(Unschedulable):
+                nests = (
+                    build_nest(graph, self.hardware, rows, self.on_chip) for rows in ONLINE_ROWS
+                )
+                other = next(filter(None, map(self.best, nests)), None)
+                best = other if other and (best is None or other.score < best.score) else best
         return best
 
     def _better(

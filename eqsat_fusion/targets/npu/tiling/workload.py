@@ -17,6 +17,7 @@ from eqsat_fusion.targets.npu.tiling.choices import Knob
 from eqsat_fusion.targets.npu.tiling.extents import extents_of
 from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, fixed
 from eqsat_fusion.targets.npu.tiling.nest import Banking, Engine, Nest, Step
+from eqsat_fusion.targets.npu.tiling.visits import Visits
 
 
 class Work(NamedTuple):
@@ -37,6 +38,7 @@ class Workload:
         self.has_plain_array = systolic.is_plain(hardware.array)
         self.extents = extents_of(tuple(knobs), hardware)
         self.shape, self.trips = self.extents.shape, self.extents.trips
+        self.visits = Visits(nest, knobs, self.trips) if nest.online else None
 
     def tile_bytes(self, step: Step) -> Any:
         size = self.extents.largest(step.access) * step.itemsize
@@ -44,6 +46,18 @@ class Workload:
 
     def work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
         """Its parts, each done once whenever one of some loops moves. Own loops are summed up."""
+        parts = self._work(step)
+        if self.visits is None:
+            return parts
+        scale = self.visits.scale(step)
+        return [(loops, Work(cycles * scale, moved * scale)) for loops, (cycles, moved) in parts]
+
+    def energy_pj(self, step: Step) -> Any:
+        """What one run of a step takes on chip, apart from its DRAM traffic."""
+        energy = self._energy_pj(step)
+        return energy if self.visits is None else energy * self.visits.scale(step)
+
+    def _work(self, step: Step) -> list[tuple[frozenset[int], Work]]:
         if step.view is not None:
             return [(step.loops, self._transfer(step))]
         if step.engine is Engine.MATRIX:
@@ -57,8 +71,7 @@ class Workload:
         )
         return [(step.loops, Work(cycles))]
 
-    def energy_pj(self, step: Step) -> Any:
-        """What one run of a step takes on chip, apart from its DRAM traffic."""
+    def _energy_pj(self, step: Step) -> Any:
         hardware, node, mean = self.hardware, step.node, self.extents.mean
         if step.view is not None:
             is_copied = step.port in self.on_chip and not step.is_in_place
@@ -71,7 +84,7 @@ class Workload:
         for operand in step.operands:
             if operand.step is not None:
                 touched = touched + mean(operand.access) * operand.step.itemsize
-        for loop in step.own_loops:
+        for loop in {*step.own_loops, step.depth} - {NO_LOOP} if self.visits else step.own_loops:
             touched = touched * self.trips[loop]
         work = mean(step.access) * node.taps
         operands = [operand.step for operand in step.operands if operand.step]
@@ -151,7 +164,7 @@ class Workload:
         fill = systolic.fill_cycles(self.hardware.array)
         rate = rates.macs_per_cell(self.hardware, step.operand_dtypes)
         # A tile that has the array to itself stays in it from one uOp to the next.
-        is_alone = not any(source.product for source in _upstream(step))
+        is_alone = not any(source.product or source.rescales for source in _upstream(step))
         if rates.holds_outputs(self.hardware):
             folds = folds * self._row_folds(rows)
             if is_alone:

@@ -1,0 +1,7 @@
+"""What the verifier raises."""
+
+
+class Fault(Exception):
+    """What is wrong, and at which uOp if at any one."""
+
+    index: int | None = None
