@@ -159,10 +159,16 @@ def as_call(dim: Dim) -> Call | None:
 
 def is_nonnegative(dim: Dim) -> bool:
     """Whether `dim` is at least zero at every size. False means unknown."""
-    return all(
-        coefficient >= 0 and all(map(_factor_is_nonnegative, factors))
-        for factors, coefficient in terms(dim)
-    )
+    if all(c >= 0 and all(map(_factor_is_nonnegative, factors)) for factors, c in terms(dim)):
+        return True
+    # A quotient lies within 1 below the exact one. That bounds a remainder, as in SAME padding.
+    for factors, c in terms(dim):
+        match factors:
+            case (Call("floordiv", numerator, int(divisor)),) if divisor > 0:
+                rest = dim - Symbolic(((factors, c),))
+                least = c * (numerator - (divisor - 1 if c > 0 else 0))
+                return is_nonnegative(rest * divisor + least + divisor - 1)
+    return False
 
 
 def _factor_is_nonnegative(factor: Factor) -> bool:

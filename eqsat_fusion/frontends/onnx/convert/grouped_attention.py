@@ -146,19 +146,15 @@ def _grouped(
     if last is None or total is None or (do_rotary and (cos is None or sin is None)):
         raise Inexpressible("its lengths or its rotary tables are missing")
     site.require(local_window_size == -1 or (causal and local_window_size > 0), DISPUTED)
-    if key is None or value is None:
-        packed = heads_first(query, num_heads + 2 * kv_num_heads)
-        q, k, v = (
-            packed[:, :num_heads],
-            packed[:, num_heads:-kv_num_heads],
-            packed[:, -kv_num_heads:],
-        )
-    else:
-        q = heads_first(query, num_heads)
-        k, v = (
-            heads_first(x.reshape(*query.shape[:2], x.shape[-1]), kv_num_heads)
-            for x in (key, value)
-        )
+    if key is None or value is None:  # packed; rules split a product by Slices of its last axis
+        width = heads_first(query, num_heads + 2 * kv_num_heads).shape[3]
+        keys_at, values_at = width * num_heads, width * (num_heads + kv_num_heads)
+        key, value = query[..., keys_at:values_at], query[..., values_at:]
+        query = query[..., :keys_at]
+    q = heads_first(query, num_heads)
+    k, v = (
+        heads_first(x.reshape(*query.shape[:2], x.shape[-1]), kv_num_heads) for x in (key, value)
+    )
     count = q.shape[2]
     lengths = _lengths(site, count, 0 if past_key is None else past_key.shape[2], last, total)
     if do_rotary and cos is not None and sin is not None:
