@@ -80,6 +80,7 @@ def assemble(
         tuple(kernels),
         tuple((name, names[eclass]) for name, eclass in results),
         nominal_sizes=graph.nominal_sizes,
+        extensions={names[head]: names[node.eclass] for head, node in pricer.extensions.items()},
     )
 
 

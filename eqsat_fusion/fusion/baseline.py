@@ -41,9 +41,11 @@ def unrewritten(graph: Graph) -> Snapshot:
     return Snapshot(graph, classes, class_of, "saturated", [], {})
 
 
-def baseline_plan(snapshot: Snapshot, target: Target, objective: Objective) -> Plan:
+def baseline_plan(
+    snapshot: Snapshot, target: Target, objective: Objective, is_body: bool = False
+) -> Plan:
     """`snapshot` is an `unrewritten` one."""
-    pricer = Pricer(snapshot, target, objective)
+    pricer = Pricer(snapshot, target, objective, is_body=is_body)
     steps, bodies = [], {}
     for node in (node for eclass in snapshot.classes for node in eclass.nodes):
         try:
@@ -52,5 +54,5 @@ def baseline_plan(snapshot: Snapshot, target: Target, objective: Objective) -> P
             name = node.source.name if node.source else node.op
             raise failure.error(f"node {name!r} ({node.op})") from None
         if node.bodies:
-            bodies[node] = [baseline_plan(body, target, objective) for body in node.bodies]
+            bodies[node] = [baseline_plan(body, target, objective, True) for body in node.bodies]
     return assemble(pricer, steps, {}, bodies)

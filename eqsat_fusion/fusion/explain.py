@@ -126,6 +126,9 @@ class _Explanation:
         if demanded := views.intersection(self.enumeration.forms.roots):
             what = "a graph output" if demanded.isdisjoint(self.enumeration.keep) else "in keep"
             yield f"It is {what}{'' if self.eclass in demanded else ', under another shape'}."
+            if node := self.pricer.extending.get(self.eclass):
+                head = self.pricer.names[node.children[0]]
+                yield f"It extends the input {head} in place: only what it adds is written."
         elif writer.role is Role.HOST:
             yield "No rule fuses the op that makes it."
         else:

@@ -110,7 +110,8 @@ def _layers(pricer: Pricer) -> list[set[ENode]]:
         rules = [rule for rule in node.rules if rule in snapshot.labels]
         return node.source is None and not added.isdisjoint(rules[-1:])
 
-    every = set(snapshot.nodes)
+    # Any other form of an extension would write over its head.
+    every = {node for node in snapshot.nodes if pricer.extending.get(node.eclass, node) is node}
     if pricer.target.takes_symbols:  # no rewrite is worth leaving native code for
         every = {n for n in every if n.source or kind_of(n) is None or pricer.has_kernel(n)}
     default = {node for node in every if not is_added(node)}

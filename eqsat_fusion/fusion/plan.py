@@ -115,6 +115,8 @@ class Plan:
     outputs: tuple[tuple[str, str], ...]  # (the output's name, the tensor that holds it)
     # At which symbolic kernels were priced. Any other symbol was taken as `NOMINAL_SIZE`.
     nominal_sizes: dict[str, int] = field(default_factory=dict, kw_only=True)
+    # By input, the output that was priced as extending it in place. To copy is as right.
+    extensions: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def cost(self) -> Cost:

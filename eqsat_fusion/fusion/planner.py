@@ -98,7 +98,7 @@ def _chosen(steps: Steps) -> dict[int, ENode]:
 
 class Planner:
     def __init__(self, snapshot: Snapshot, request: Request) -> None:
-        self.request = request
+        self.outermost, self.request = snapshot, request
         now = time.monotonic()
         self.deadline = now + request.time_limit
         self.enumeration_deadline = now + ENUMERATION_SHARE * request.time_limit
@@ -118,8 +118,8 @@ class Planner:
         keep = [eclass for scope, eclass in self.kept if scope is snapshot]
         inline = [eclass for scope, eclass in self.inlined if scope is snapshot]
         outputs = [snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs]
-        request = self.request
-        pricer = Pricer(snapshot, request.target, request.objective, request.keep)
+        request, is_body = self.request, snapshot is not self.outermost
+        pricer = Pricer(snapshot, request.target, request.objective, request.keep, is_body)
         roots = [*outputs, *keep, *also, *revealing(pricer).values()]
         return Pool(pricer, roots, keep, inline, request.cuts, self.enumeration_deadline)
 

@@ -11,6 +11,7 @@ from typing import Any
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.fusion.cuts import Cut
+from eqsat_fusion.fusion.extensions import EXTENSION_PREFIX, find_extensions, head_prefix
 from eqsat_fusion.fusion.forms import is_alias, kind_of
 from eqsat_fusion.fusion.names import class_names
 from eqsat_fusion.fusion.objective import Objective
@@ -49,7 +50,10 @@ def node_origins(node: ENode) -> tuple[str, ...]:
 
 
 class Pricer:
-    """Classes are named by a `preferred` name where they have one."""
+    """Classes are named by a `preferred` name where they have one.
+
+    A body extends nothing in place, since the host hands it its inputs.
+    """
 
     def __init__(
         self,
@@ -57,6 +61,7 @@ class Pricer:
         target: Target,
         objective: Objective,
         preferred: Collection[str] = (),
+        is_body: bool = False,
     ) -> None:
         self.snapshot, self.target, self.objective = snapshot, target, objective
         self.names = class_names(snapshot, preferred)
@@ -70,6 +75,11 @@ class Pricer:
             WEIGHT_PREFIX if eclass.constant and target.tells_weights_apart else "in"
             for eclass in classes
         ]
+        may_extend = target.extends_in_place and not is_body
+        self.extensions = find_extensions(snapshot, self.has_kernel) if may_extend else {}
+        self.extending = {node.eclass: node for node in self.extensions.values()}
+        for head, node in self.extensions.items():
+            self._prefixes[head] = head_prefix(classes[node.eclass].type.sizes)
         self._types = [f"{self._prefixes[n]} {eclass.type}" for n, eclass in enumerate(classes)]
         self._scalars = {
             index: (self._types[index], eclass.constant.value().tobytes())
@@ -90,7 +100,7 @@ class Pricer:
             cost = self._host(node)
             measure = self.objective.measure(cost)
             return Candidate(cut, [node], node.children, outputs, Role.HOST, cost, measure=measure)
-        if is_alias(node):
+        if is_alias(node) and node.children[0] not in self.extensions:  # a head is not dense
             return Candidate(cut, [node], node.children, outputs, Role.ALIAS, Cost())
         return self.tiled(cut)
 
@@ -113,7 +123,8 @@ class Pricer:
                     signature += (inputs.setdefault(child, len(inputs)), self._types[child])
         outputs = (*sorted(also_stored, key=lambda eclass: -inner[eclass]), cut.root.eclass)
         tradeoffs, priced = not self.objective.is_speed, self.target.priced
-        key = (*signature, tuple(inner[eclass] for eclass in outputs), tradeoffs)
+        stores = tuple([(inner[eclass], eclass in self.extending) for eclass in outputs])
+        key = (*signature, stores, tradeoffs)
         if (found := priced.get(key)) is None:
             graph = self._graph(nodes, tuple(inputs), outputs)
             try:
@@ -200,9 +211,12 @@ class Pricer:
                 for child in node.children
             ]
             op, attrs = self.online.form(node)
+            if node.eclass in self.extending and len(operands) > 2:  # the tail is stored as one
+                operands[1:] = [graph.add(op, operands[1:], attrs)]
             tensors[node.eclass] = graph.add(op, operands, attrs)
         for index, eclass in enumerate(outputs):
-            graph.output(f"out{index}", tensors[eclass])
+            prefix = EXTENSION_PREFIX if eclass in self.extending else "out"
+            graph.output(f"{prefix}{index}", tensors[eclass])
         return graph
 
     def _host(self, node: ENode) -> Cost:

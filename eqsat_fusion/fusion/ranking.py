@@ -33,11 +33,15 @@ class Flows:
         self._launch = measure(target.launch)
         by_size = {size: measure(target.transfer(size)) for size in set(pricer.bytes)}
         self.transfer = [by_size[size] for size in pricer.bytes]
+        # A kernel that ends in an extension neither loads its head nor stores it.
+        self._stores = list(self.transfer)
+        for head, node in pricer.extensions.items():
+            self._stores[node.eclass] -= 2 * self.transfer[head]
         self._share = [0.0] * len(pricer.bytes)  # what one reader of a class pays
         self._unshared = [0.0] * len(pricer.bytes)  # of that, what no other reader helps to pay
 
     def ranked(self, cut: Cut, work: float) -> Ranked:
-        traffic, below, spilled = self.transfer[cut.root.eclass], 0.0, 0.0
+        traffic, below, spilled = self._stores[cut.root.eclass], 0.0, 0.0
         for leaf in cut.leaves:
             traffic += self.transfer[leaf]
             if self._share[leaf]:

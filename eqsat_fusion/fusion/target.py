@@ -43,6 +43,7 @@ class Target(ABC):
     tells_weights_apart = False  # if not, kernels that differ only in that share a graph
     takes_symbols = False  # if not, an op on tensors of symbolic sizes runs on the host
     has_online_softmax = False  # if so, kernels hold OnlineSoftmax wherever a rule allows it
+    extends_in_place = False  # if not, an output that extends an input is a copy (extensions.py)
 
     def __init__(self, launch_cycles: int, latency_cycles: int) -> None:
         self.launch = Cost(1, 0, launch_cycles)

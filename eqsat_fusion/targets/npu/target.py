@@ -14,6 +14,7 @@ from eqsat_fusion.targets.npu.tiling.search import Tiling, search_tilings
 
 class Accelerator(Target):
     has_online_softmax = True
+    extends_in_place = True
 
     def __init__(self, hardware: Hardware) -> None:
         super().__init__(hardware.launch_cycles, hardware.dram.latency_cycles)

@@ -41,8 +41,8 @@ class Code(Plan):
         return (step for step in self.kernels() if isinstance(step, Launch))
 
     def storage(self) -> dict[str, str]:
-        """For each tensor, the one that owns its bytes."""
-        owners = {name: name for name in self.types}
+        """For each tensor, the one that owns its bytes. An extension owns those of its head."""
+        owners = {name: name for name in self.types} | self.extensions
         for step in self.steps:
             if step.role is Role.ALIAS:
                 owners[step.outputs[0]] = owners[step.inputs[0]]
@@ -62,7 +62,7 @@ class Code(Plan):
     def live_ranges(self) -> dict[str, tuple[int, int]]:
         """The first and the last step that needs each owner's bytes."""
         owners = self.storage()
-        ranges = dict.fromkeys(self.inputs, (0, 0))
+        ranges = {owners[name]: (0, 0) for name in self.inputs}
         uses = [(*step.inputs, *step.outputs) for step in self.steps]
         for index, names in enumerate([*uses, [tensor for _, tensor in self.outputs]]):
             for name in names:

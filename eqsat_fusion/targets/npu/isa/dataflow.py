@@ -36,6 +36,7 @@ class _Contents:
 
 def verify_code(code: Code, hardware: Hardware) -> None:
     _check_order(code)
+    _check_extensions(code)
     walk = _Walk(code, hardware)
     for number, step in enumerate(code.steps):
         try:
@@ -68,6 +69,26 @@ def _check_order(code: Code) -> None:
             raise Error(f"the program is not sound: {name!r} has no address in DRAM")
 
 
+def _check_extensions(code: Code) -> None:
+    """A launch that stores only a tail has a head in place, or else nothing needs its result."""
+    head_of = {extension: head for head, extension in code.extensions.items()}
+    launches = [step for step in code.steps if isinstance(step, Launch)]
+    launched = {name for launch in launches for name in launch.outputs}
+    for head, extension in code.extensions.items():
+        if head not in code.inputs or extension not in launched or head_of[extension] != head:
+            raise Error(f"the program is not sound: no launch extends an input {head!r} in place")
+    read = {name for step in code.steps for name in step.inputs} | {x for _, x in code.outputs}
+    for launch in launches:
+        for port, name in enumerate(launch.tensors):
+            is_output = port in launch.routine.outputs
+            has_head = name in (head_of if is_output else code.extensions)
+            sizes = code.types[head_of.get(name, name)].sizes if has_head else None
+            is_unused = is_output and name not in read
+            is_resident = has_head and port in launch.routine.on_chip
+            if is_resident or (launch.routine.heads.get(port) != sizes and not is_unused):
+                raise Error(f"the program is not sound: a launch mistakes the head of {name!r}")
+
+
 class _Walk:
     def __init__(self, code: Code, hardware: Hardware) -> None:
         self.code = code
@@ -77,7 +98,7 @@ class _Walk:
         self.on_host = set(code.constants)
         self.verified: dict[Routine, dict[int, Extent]] = {}
         for name in code.inputs:
-            self._write_off_chip(name)
+            self._write_off_chip(self.owners[name])
 
     def step(self, step: Kernel) -> None:
         if isinstance(step, Launch):
@@ -93,6 +114,8 @@ class _Walk:
             before, after = (self.code.types[names[0]] for names in (step.inputs, step.outputs))
             if (before.size, before.dtype) != (after.size, after.dtype):
                 raise Fault(f"{after} is no reshape of {before}")
+            if step.inputs[0] in self.code.extensions:
+                raise Fault(f"{step.inputs[0]!r} is not dense, so it has no free reshape")
 
     def _launch(self, launch: Launch) -> None:
         routine = launch.routine
@@ -105,6 +128,8 @@ class _Walk:
             if port in launch.routine.on_chip:
                 self.sram.write(launch.tensors[port], self._on_chip(launch, port))
             else:
+                if launch.tensors[port] in self.code.extensions.values():
+                    self.require_off_chip([launch.tensors[port]])  # its head
                 self._write_off_chip(launch.tensors[port])
         # Checked after the writes, which overlap in time with every read.
         for port, name in enumerate(launch.tensors):

@@ -85,6 +85,8 @@ class Routine:
     # The SRAM address of each port whose tensor stays there between kernels.
     on_chip: Mapping[int, int] = field(default_factory=dict)
     reserved: int = 0  # bytes at the bottom of SRAM that hold such tensors
+    # The sizes of the head in a port's storage: all there is of an input, or what an output keeps.
+    heads: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
 
 
 def _form_key(uop: Uop) -> Any:

@@ -76,6 +76,9 @@ class _Checker:
         self.buffers: dict[int, _Buffer] = {}
         self.overwritten: dict[int, Tile] = {}  # the last tile lost at each address
         self.stored = {port: np.zeros(routine.ports[port].size, bool) for port in routine.outputs}
+        self.heads = {port: _head_mask(routine, port) for port in routine.heads}
+        for port in self.heads.keys() & self.stored.keys():
+            self.stored[port] |= self.heads[port]
         self.fetched: dict[int, Tile] = {}
         self.regions = regions(hardware.sram, routine.reserved)
         # The partial sums that were stored, by number; and by port, which each element holds.
@@ -175,6 +178,12 @@ class _Checker:
         low, high = view.crop(box).bounds() if _inside(box, whole(view.shape)) else (-1, -1)
         if low < 0 or high >= routine.ports[port].size:
             raise Fault("it reaches outside its tensor")
+        if port in self.heads:
+            in_head = view.crop(box).of(self.heads[port])
+            if port not in routine.outputs and not in_head.all():
+                raise Fault("it reaches outside its tensor")
+            if uop.target is None and in_head.any():
+                raise Fault("it stores over the input that its output extends")
         near = uop.target or uop.sources[0]
         is_gather = uop.target is not None and uop.operation is not None
         if isinstance(near, Tile) and not is_gather and near.box != box:
@@ -249,6 +258,12 @@ class _Checker:
         if not 0 <= number < of or (number and not buffer.owes(tile.box, of - number)):
             raise Fault(f"it adds chunk {number} at {start:#06x}, which lacks the chunk before")
         buffer.note(tile.box, of - number - 1)
+
+
+def _head_mask(routine: Routine, port: int) -> np.ndarray:
+    mask = np.zeros(routine.ports[port].sizes, bool)
+    mask[tuple(map(slice, routine.heads[port]))] = True
+    return mask.reshape(-1)
 
 
 def _inside(box: Box, outer: Box) -> bool:

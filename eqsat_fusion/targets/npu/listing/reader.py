@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import operator
 import re
 from typing import Any
 
@@ -90,7 +91,7 @@ class _Reader:
 
     def _code(self) -> Code:
         types: dict[str, TensorType] = {}
-        addresses = {}
+        addresses, extensions = {}, {}
         constants: dict[str, dict[str, Constant]] = {"default": {}, "constant": {}}
         while self._at("tensor"):
             data = self._take("tensor")
@@ -99,10 +100,16 @@ class _Reader:
             if "address" in data:
                 _require_static(name, types)
                 addresses[name] = natural(data["address"])
+            if "head_of" in data:
+                extensions[_require_static(name, types)] = data["head_of"]
             for key in constants.keys() & data.keys():
                 constants[key][name] = read_constant(data[key], self.path)
                 if key == "constant" and constants[key][name].type != types[name]:
                     raise Error(f"the data of {name!r} is not {types[name]}")
+        for head, extension in extensions.items():
+            storage = types[_require_static(extension, types)]
+            if not _is_head(types[head].sizes, storage) or types[head].dtype != storage.dtype:
+                raise Error(f"{head!r} is {types[head]}, which is no head of {storage}")
         inputs = _names(self._take("inputs"), types)
         steps: list[Kernel] = []
         while self._at("alias", "launch", "host"):
@@ -110,10 +117,13 @@ class _Reader:
                 source, target = (_require_static(name, types) for name in self._take("alias"))
                 steps.append(Kernel((), (), (source,), (target,), Cost(), Role.ALIAS))
             else:
-                steps.append(self._launch(types) if self._at("launch") else self._host(types))
+                is_launch = self._at("launch")
+                steps.append(self._launch(types, extensions) if is_launch else self._host(types))
         outputs = tuple((str(name), _names([at], types)[0]) for name, at in self._take("outputs"))
         defaults, fixed = constants.values()
-        return Code(types, inputs, defaults, fixed, tuple(steps), outputs, addresses)
+        return Code(
+            types, inputs, defaults, fixed, tuple(steps), outputs, addresses, extensions=extensions
+        )
 
     def _host(self, types: dict[str, TensorType]) -> Kernel:
         data = self._take("host")
@@ -127,14 +137,17 @@ class _Reader:
             raise Error(f"the bodies of {node.name!r} do not match its node")
         return Kernel(ops, origins, inputs, outputs, cost, Role.HOST, node=node).with_bodies(bodies)
 
-    def _launch(self, types: dict[str, TensorType]) -> Launch:
+    def _launch(self, types: dict[str, TensorType], extensions: dict[str, str]) -> Launch:
         data = self._take("launch")
         (ops, origins, cost), tensors = _described(data), _names(data["tensors"], types)
-        ports = tuple(types[_require_static(name, types)] for name in tensors)
+        ports = tuple(types[_require_static(extensions.get(name, name), types)] for name in tensors)
         first, stop = map(natural, data["outputs"])
         resident = {natural(port): natural(at) for port, at in data.get("resident", [])}
         if not first < stop <= len(ports) or any(port >= len(ports) for port in resident):
             raise Error("its outputs and resident ports must be among its tensors")
+        heads = {natural(port): tuple(map(natural, sizes)) for port, sizes in data.get("heads", [])}
+        if not all(port < len(ports) and _is_head(heads[port], ports[port]) for port in heads):
+            raise Error("each of its heads must be the start of one of its tensors")
         outputs, reserved = range(first, stop), natural(data.get("reserved", 0))
         tiling = {name: natural(size) for name, size in data.get("tiling", {}).items()}
         texts, forms, starts = [], [], []
@@ -150,12 +163,14 @@ class _Reader:
                 raise Error(f"a uOp of this form starts with {start!r}")
             numbers.append(self.number)
             ends.append(line[len(start) :])
-        key = (ports, outputs, reserved, *resident.items(), *texts, *ends)
+        key = (ports, outputs, reserved, *resident.items(), *heads.items(), *texts, *ends)
         if key not in self.routines:
             uops = []
             for self.number, end in zip(numbers, ends, strict=True):
                 uops.append(_uop(end, forms))
-            self.routines[key] = Routine(UopTable.of(uops), ports, outputs, resident, reserved)
+            self.routines[key] = Routine(
+                UopTable.of(uops), ports, outputs, resident, reserved, heads
+            )
         read, written = tensors[:first] + tensors[stop:], tensors[first:stop]
         return Launch(
             ops, origins, read, written, cost, Role.TILED, routine=self.routines[key], tiling=tiling
@@ -174,6 +189,10 @@ def _require_static(name: str, types: dict[str, TensorType]) -> str:
     if not tensor_type.is_static or tensor_type.known_dtype is None:
         raise Error(f"{name!r} is {tensor_type}, and needs a known size here")
     return name
+
+
+def _is_head(sizes: tuple[int, ...], storage: TensorType) -> bool:
+    return len(sizes) == storage.rank and all(map(operator.le, sizes, storage.sizes))
 
 
 def _described(data: Any) -> tuple[tuple[str, ...], tuple[str, ...], Cost]:

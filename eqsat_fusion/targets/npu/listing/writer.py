@@ -60,6 +60,8 @@ class _Writer:
             data: dict[str, Any] = {"name": name, "type": dump_type(tensor_type)}
             if name in code.addresses:
                 data["address"] = code.addresses[name]
+            if name in code.extensions:
+                data["head_of"] = code.extensions[name]
             for key, constants in (("constant", code.constants), ("default", code.defaults)):
                 if name in constants:
                     data[key] = dump_constant(constants[name], self.weights)
@@ -92,6 +94,8 @@ class _Writer:
         }
         if routine.reserved or routine.on_chip:
             data |= {"reserved": routine.reserved, "resident": list(routine.on_chip.items())}
+        if routine.heads:
+            data["heads"] = list(routine.heads.items())
         yield _line("launch", data)
         for form in forms:
             yield _line("form", dump_form(form, self.hardware))

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eqsat_fusion.errors import Error
+from eqsat_fusion.fusion.extensions import extending, storage_sizes
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.strided import Box, volume
+from eqsat_fusion.ir.types import TensorType
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
 from eqsat_fusion.targets.npu.hardware.regions import regions
 from eqsat_fusion.targets.npu.isa.table import Form, Routine, UopTable
@@ -103,10 +105,21 @@ def lower_kernel(
                 forms += entry.spilling(form, tiling.nest.spilled)
             else:
                 forms.append(form)
-    ports = tuple(tensor.type for tensor in (*graph.inputs, *(t for _, t in graph.outputs)))
+    ports, heads = _ports(graph)
     outputs = range(len(graph.inputs), len(ports))
-    routine = Routine(UopTable(forms), ports, outputs, on_chip, reserved)
+    routine = Routine(UopTable(forms), ports, outputs, on_chip, reserved, heads)
     return routine if tiling.is_naive else overlapped(routine, hardware)
+
+
+def _ports(graph: Graph) -> tuple[tuple[TensorType, ...], dict[int, tuple[int, ...]]]:
+    """A routine's `ports` and `heads`."""
+    ports = [TensorType(storage_sizes(x), x.dtype) for x in graph.inputs]
+    heads = {port: x.type.sizes for port, x in enumerate(graph.inputs) if x.type != ports[port]}
+    for index, (_, tensor) in enumerate(graph.outputs):
+        if concat := extending(graph, index):
+            heads[len(ports)] = concat.inputs[0].type.sizes
+        ports.append(tensor.type)
+    return tuple(ports), heads
 
 
 def _moves_beside_a_stream(

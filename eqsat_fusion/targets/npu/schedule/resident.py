@@ -89,6 +89,7 @@ def _between_kernels(code: Code) -> list[_Stay]:
     calls = [step for step in code.steps if step.role is Role.HOST]
     outside = {owners[name] for call in calls for name in call.inputs}
     outside |= {owners[name] for _, name in code.outputs}
+    outside |= {each.tensors[port] for each in code.launches() for port in each.routine.heads}
     stays = []
     for step in code.steps:
         for name in step.outputs if isinstance(step, Launch) else ():

@@ -75,6 +75,7 @@ class _Lowerer:
     def code(self, plan: Plan) -> Code:
         steps = tuple(map(self._step, plan.steps))
         code = Code(plan.types, plan.inputs, plan.defaults, plan.constants, steps, plan.outputs)
+        code = dataclasses.replace(code, extensions=plan.extensions)
         if self.schedule == "resident":
             code = keep_resident(code, self.hardware, self.objective)
         return dataclasses.replace(code, addresses=allocate_dram(code, self.hardware))

@@ -39,6 +39,8 @@ class Machine(Executor):
             for name, owner in self.owners.items()
             if owner in code.addresses
         }
+        for head, extension in code.extensions.items():
+            self.in_dram[head] = self.in_dram[extension][tuple(map(slice, code.types[head].sizes))]
         self.launched: set[str] = set()
         super().__init__(code, is_repeated=is_body)
 
@@ -70,7 +72,7 @@ class Machine(Executor):
             if port in routine.on_chip:
                 ports.append(self.sram.array(routine.on_chip[port], of.sizes, of.dtype))
             elif name in self.in_dram:
-                ports.append(self.in_dram[name])
+                ports.append(self.in_dram[self.plan.extensions.get(name, name)])
             else:
                 ports.append(np.require(readers[port](), requirements="C"))
         try:

@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from eqsat_fusion.fusion.extensions import extending, storage_sizes
 from eqsat_fusion.fusion.target import Unschedulable, is_weight
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.online_softmax import RESCALE, RUNNING_MAXIMUM, RUNNING_SUM, WEIGHTS
 from eqsat_fusion.ir.ops.spec import Kind
-from eqsat_fusion.ir.strided import Strided
+from eqsat_fusion.ir.strided import Strided, whole
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import widened
 from eqsat_fusion.kernel.description import AccessMap, Product
@@ -190,6 +191,16 @@ def weights_of(graph: Graph) -> set[Tensor]:
     return weights
 
 
+def stored_part(graph: Graph, output: int) -> tuple[Tensor, Strided]:
+    """What is written of an output, and where: all of it, or the tail of an extension."""
+    tensor = graph.outputs[output][1]
+    view = Strided.dense(tensor.type.sizes)
+    if (concat := extending(graph, output)) is None:
+        return tensor, view
+    (head, tail), axis = concat.inputs, concat.attrs["axis"]
+    return tail, Strided(tail.type.sizes, view.strides, head.type.sizes[axis] * view.strides[axis])
+
+
 class _Builder:
     def __init__(self, graph: Graph, rows: Rows, on_chip: frozenset[int]) -> None:
         self.graph = graph
@@ -204,7 +215,7 @@ class _Builder:
         self.steps: dict[Tensor, list[Step]] = {}
         # Views of an input become the strides of a load.
         self.stored = {
-            tensor: (port, Strided.dense(tensor.type.sizes))
+            tensor: (port, Strided.dense(storage_sizes(tensor)).crop(whole(tensor.type.sizes)))
             for port, tensor in enumerate(graph.inputs)
         }
         readers = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
@@ -225,8 +236,8 @@ class _Builder:
         root = self._root_store(strip_axis)
         for tensor in [node.output for node in reversed(self.graph.nodes)] + self.graph.inputs:
             self.steps[tensor] = self._steps_for(tensor, root)
-        for port, (_, tensor) in enumerate(self.graph.outputs[:-1], len(self.graph.inputs)):
-            self._store_inner(tensor, port)
+        for index in range(len(self.graph.outputs) - 1):
+            self._store_inner(*stored_part(self.graph, index), len(self.graph.inputs) + index)
         order: dict[Step, None] = {}
         _visit(root, order)
         nest = Nest(self.loops, list(order))
@@ -236,8 +247,8 @@ class _Builder:
 
     def _root_store(self, strip_axis: int | None) -> Step:
         """Trailing views become the store's strides, and a cheap activation rides on it."""
-        output = tensor = self.graph.outputs[-1][1]
-        view = Strided.dense(tensor.type.sizes)
+        output, view = stored_part(self.graph, -1)
+        tensor = output
         while tensor not in self.stored and (undone := _undo(tensor.producer, view)):
             tensor, view = tensor.producer.inputs[0], undone
         activation = None
@@ -257,12 +268,12 @@ class _Builder:
         step.port, step.view, step.operands = port, view, [self._request(tensor, access)]
         return step
 
-    def _store_inner(self, tensor: Tensor, port: int) -> None:
+    def _store_inner(self, tensor: Tensor, view: Strided, port: int) -> None:
         sizes = tensor.type.sizes
         for step in self.steps.get(tensor, ()):
             if all(map(intervals.covers, step.access, sizes)):
                 step.store = Step(Engine.STORE, tensor, step.access, step.loops, tensor.dtype)
-                step.store.port, step.store.view = port, Strided.dense(sizes)
+                step.store.port, step.store.view = port, view
                 step.store.operands = [Operand(tensor, step.access, step)]
                 return
         raise Unschedulable(f"the kernel does not compute all of {tensor.name}")

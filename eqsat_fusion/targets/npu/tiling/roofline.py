@@ -7,7 +7,7 @@ from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.rates import Usage, itemsize, peak_macs
-from eqsat_fusion.targets.npu.tiling.nest import weights_of
+from eqsat_fusion.targets.npu.tiling.nest import stored_part, weights_of
 
 
 def least_work(graph: Graph, hardware: Hardware) -> Cost:
@@ -30,7 +30,12 @@ def least_work(graph: Graph, hardware: Hardware) -> Cost:
             computing += macs / peak_macs(hardware, [x.dtype for x in node.inputs])
             narrowest = min(map(width, node.inputs))
             operands += 2 * macs * narrowest / math.sqrt(hardware.sram.bytes / sums)
-    loaded = max(operands, sum(x.type.size * width(x) for x in graph.inputs))
-    moved = int(loaded) + math.ceil(sum(y.type.size * width(y) for _, y in graph.outputs))
+    stored = [stored_part(graph, index)[0] for index in range(len(graph.outputs))]
+    needed = set(stored)  # which leaves out a head that is only extended
+    for node in reversed(graph.nodes):
+        if node.output in needed:
+            needed.update(node.inputs)
+    loaded = max(operands, sum(x.type.size * width(x) for x in graph.inputs if x in needed))
+    moved = int(loaded) + math.ceil(sum(y.type.size * width(y) for y in stored))
     busiest = max(computing, moved / hardware.dram.bytes_per_cycle)
     return Cost(1, moved, hardware.launch_cycles + int(busiest))
