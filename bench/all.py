@@ -11,7 +11,7 @@ from bench.common import ROOT, parser
 ON_MODELS = (
     "algebra", "deployed", "models", "speed", "extractors", "saturation", "latency", "peers",
     "exports", "accuracy", "simulator", "cpu", "serving", "deployed_cpu", "sweep", "faults",
-    "machines", "generation",
+    "machines", "generation", "decoder_step",
 )  # fmt: skip
 ON_THEIR_OWN = (
     "spellings", "laws", "calibration", "opsets", "conformance", "fuzz", "systolic", "matmuls",

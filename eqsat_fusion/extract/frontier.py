@@ -102,7 +102,10 @@ class _Sweep:
             # A class taken twice in a cycle keeps its later node, which cannot need the earlier.
             picks.setdefault(self.graph.owner[node], node)
             _, node, earlier = earlier
-        bound = 0.0 if self.was_cut or self.dropped_nodes else total - sum(self.assumed.values())
+        assumed = self.graph.reached(self.route.guide, self.assumed).values()
+        bound = total - sum(self.graph.cost[node] for node in assumed)
+        if self.was_cut or self.dropped_nodes:
+            bound = 0.0
         picks = self.graph.reached(self.route.completed(picks))
         return Swept(picks, self.width if self.was_cut else self.widest, self.was_cut, bound)
 

@@ -65,7 +65,10 @@ def _run(searches: list[Search], steps: Iterable[Callable[[Search], None]], targ
 
 
 def _start(search: Search) -> None:
-    search.sweep(EXACT_WIDTH, FALLBACK_WIDTH)
+    if search.target:  # this step cannot prove an optimum
+        search.sweep_without_knots(EXACT_WIDTH, FALLBACK_WIDTH)
+    if search.is_open():
+        search.sweep(EXACT_WIDTH, FALLBACK_WIDTH)
 
 
 def _prune(search: Search) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 from eqsat_fusion.egraph.snapshot import ENode
 from eqsat_fusion.fusion.cuts import ANCHORS, Cut, joined
@@ -19,6 +19,7 @@ from eqsat_fusion.fusion.forms import (
 from eqsat_fusion.fusion.plan import Role
 from eqsat_fusion.fusion.pricing import Candidate, Pricer
 from eqsat_fusion.fusion.ranking import Flows, Ranked, best_first
+from eqsat_fusion.fusion.repeats import Found, Likeness, Outline, Surroundings, repeated
 from eqsat_fusion.fusion.target import Unschedulable
 
 DEFAULT_CUTS = 8
@@ -33,7 +34,8 @@ class Enumeration:
     """`candidates` has the ways to store each class. `failures` says why one op alone has none.
 
     A kernel is left out if smaller ones do the same for less, except under a user's cost function.
-    Where `forms` is as it was for an `earlier` enumeration, that one's cuts are taken over.
+    Where `forms` is as it was for an `earlier` enumeration, that one's cuts are taken over. A class
+    that repeats another, as in a later layer, takes over that one's (repeats.py).
     """
 
     def __init__(
@@ -55,15 +57,20 @@ class Enumeration:
         self._work: dict[ENode, float] = dict(earlier._work) if earlier else {}
         self._offered: dict[int, list[Ranked]] = {}  # the cuts that a reader may grow
         self._roots = frozenset(forms.roots)
+        self._likeness: Likeness = earlier._likeness if earlier else Likeness(pricer)
+        self._outlines: dict[int, Outline] = {}
+        self._visited: dict[Hashable, tuple[Found, Surroundings]] = {}
+        for eclass in forms.nodes:  # in a cycle, a class is read before its turn
+            self._likeness.note(eclass, None)
         changed = forms.unlike(earlier.forms) if earlier else set()
         unsettled: set[int] = set()  # their readers have other cuts to grow than they had earlier
         for eclass, nodes in forms.nodes.items():
             is_same = eclass not in changed and all(unsettled.isdisjoint(n.children) for n in nodes)
             if earlier and is_same and eclass not in self.inline:
-                self._take_over(eclass, earlier)
+                self._adopt(eclass, earlier._found(eclass))
                 continue
             self.is_complete = self.is_complete and time.monotonic() < deadline
-            self._visit(eclass, cuts if self.is_complete else min(cuts, LATE_CUTS))
+            self._enumerate(eclass, cuts if self.is_complete else min(cuts, LATE_CUTS))
             if earlier and (
                 eclass in changed
                 or self._offers(eclass) != earlier._offers(eclass)
@@ -74,10 +81,43 @@ class Enumeration:
     def _offers(self, eclass: int) -> set[frozenset[ENode]]:
         return {frozenset(each.cut.nodes.values()) for each in self._offered[eclass]}
 
-    def _take_over(self, eclass: int, earlier: Enumeration) -> None:
-        self._offered[eclass] = earlier._offered[eclass]
-        candidates = self.candidates[eclass] = earlier.candidates[eclass]
-        self._flows.settle(eclass, [each for each in candidates if len(each.outputs) == 1])
+    def _found(self, eclass: int) -> Found:
+        return Found(self.candidates[eclass], self._offered[eclass], self._outlines[eclass])
+
+    def _adopt(self, eclass: int, found: Found) -> None:
+        self.candidates[eclass], self._offered[eclass], self._outlines[eclass] = found
+        self._flows.settle(eclass, [each for each in found.candidates if len(each.outputs) == 1])
+        self._note(eclass)
+
+    def _note(self, eclass: int) -> None:
+        prices = tuple([each.measure for each in self.candidates[eclass]])
+        self._likeness.note(eclass, (self._standing(eclass), self._flows.of(eclass), prices))
+
+    def _standing(self, eclass: int) -> Hashable:
+        """How the rest of the program bears on the cuts that hold a class."""
+        forms = self.forms
+        sets = (self._roots, self.keep, self.inline)
+        place = forms.uses.get(eclass), forms.is_needed(eclass), forms.storage(eclass) == eclass
+        return *place, *[eclass in each for each in sets]
+
+    def _enumerate(self, eclass: int, limit: int) -> None:
+        nodes, outlines = self.forms.nodes[eclass], self._outlines
+        operands = dict.fromkeys([child for node in nodes for child in node.children])
+        offering = tuple([child in outlines for child in operands])
+        here = self._likeness.surroundings(nodes, [outlines[c] for c in operands if c in outlines])
+        key = here.key, offering, self._standing(eclass), self._is_passage(eclass), limit
+        if key in self._visited:
+            found, there = self._visited[key]
+            for twin, node in zip(there.nodes, nodes, strict=True):
+                self._work[node] = self._work.get(twin, 0)
+            self._adopt(eclass, repeated(found, there, here))
+            return
+        self._visit(eclass, limit)
+        outlines[eclass] = self._likeness.outline(self._offered[eclass])
+        self._note(eclass)
+        # A user's cost function sees names, which tell any two kernels apart.
+        if self.pricer.objective.function is None and self.failures.keys().isdisjoint(nodes):
+            self._visited[key] = self._found(eclass), here
 
     def _visit(self, eclass: int, limit: int) -> None:
         candidates = self.candidates[eclass] = []

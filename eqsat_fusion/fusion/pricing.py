@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -179,6 +179,20 @@ class Pricer:
             return False
         types = [self.snapshot.classes[each].type for each in classes]
         return self.target.has_kernel(node.op, node.attrs, types)
+
+    def class_traits(self, eclass: int) -> Hashable:
+        """All that a kernel's graph and price take from a class."""
+        return self._scalars.get(eclass, self._types[eclass]), eclass in self.extending
+
+    def node_traits(self, node: ENode) -> Hashable:
+        """Likewise from a node. Each that is foreign is unlike any other."""
+        if node.is_foreign:
+            return node
+        if not self.has_kernel(node):
+            return node.op, node.attrs
+        algorithms = self.snapshot.algorithms.get(node, {}).items()
+        described = self._described.get(node) or self._describe(node)
+        return described, self._shortcuts.get(node), *algorithms
 
     def _results(self, root: ENode, outputs: Sequence[int]) -> list[TensorType]:
         """A foreign node's class stands for all its outputs."""

@@ -54,6 +54,10 @@ class Flows:
         ranked.work = candidate.measure - self._launch - ranked.traffic
         return ranked.work
 
+    def of(self, eclass: int) -> tuple[float, float]:
+        """What a class passes on, rounded, since the order of a sum's terms varies."""
+        return round(self._share[eclass], 6), round(self._unshared[eclass], 6)
+
     def settle(self, eclass: int, candidates: list[Candidate]) -> None:
         """Fix a class's flow by the best of its candidates."""
         if not candidates:

@@ -153,7 +153,7 @@ def test_random_extensions_on_random_machines(seed):
     [
         (r', "head_of": "present"', "", "'past' has no address"),
         (r'"head_of": "present"', '"head_of": "new"', "which is no head of"),
-        (r'inputs \["past", ', 'inputs [', "read before it is computed"),
+        (r'inputs \["past", ', "inputs [", "read before it is computed"),
         (r', "heads": \[\[.*\]\]\]', "", "mistakes the head of"),
         (r"\[2, \[2, 3, 40, 8\]\]", "[2, [2, 3, 43, 8]]", "the start of one of its tensors"),
         (r"8, 1\], 320\]", "8, 1], 312]", "stores over the input"),

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from eqsat_fusion.extract import (
     EXTRACTORS,
+    Choice,
     Infeasible,
+    Problem,
     covers,
     extract,
     frontier,
@@ -140,6 +142,38 @@ def test_a_sweep_that_assumes_classes_still_gives_a_true_bound(monkeypatch):
         assert not swept.bound or search.graph.total(swept.picks) <= swept.bound + best * 0.501
         loose += 0 < swept.bound < best * 0.999
     assert loose > 100
+
+
+def test_a_sweep_without_knots_gives_a_true_bound_and_a_whole_choice(monkeypatch):
+    monkeypatch.setattr(route, "SMALL_CYCLE", 1)
+    monkeypatch.setattr("eqsat_fusion.extract.knots.SMALL_CYCLE", 1)
+    monkeypatch.setattr("eqsat_fusion.extract.search.ALLOWANCE", 0.5)
+    bounded = 0
+    for problem, best in feasible():
+        search = unsimplified(problem)
+        search.sweep_without_knots(1000, 1000)
+        assert search.bound <= best * (1 + 1e-9) and search.cost >= best * (1 - 1e-9)
+        assert same(search.graph.total(search.picks), search.cost)
+        bounded += search.bound > 0
+    assert bounded > 50
+
+
+def test_a_cheap_class_that_ties_a_large_cycle_needs_no_solver():
+    """Each of the first steps may also store the mask, which every step loads."""
+    mask, steps, first = 0, 400, 15
+    nodes = [Choice(mask, 10.0, ()), Choice(1, 1000.0, ())]
+    for step in range(2, steps + 1):
+        nodes += [
+            Choice(step, 1000.0, (step - 1, mask)),
+            Choice(step, 1990.0, (max(1, step - 2), mask)),
+        ]
+        if step <= first:
+            bundle = steps + step
+            nodes += [Choice(bundle, 1002.0, (step - 1,))]
+            nodes += [Choice(result, 0.0, (bundle,)) for result in (step, mask)]
+    result = extract(Problem(nodes, (steps,)))
+    assert "exact" in result.method and "HiGHS" not in result.method and result.gap < 1e-4
+    assert result.cost == extract(Problem(nodes, (steps,)), "ilp").cost
 
 
 @given(
