@@ -5,6 +5,7 @@ from random import Random
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import eqsat_fusion as ef
 from bench.classic import classic_plan
@@ -14,6 +15,7 @@ from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.samples import sample_inputs
 from eqsat_fusion.targets.npu.schedule.schedules import SCHEDULES
 from eqsat_fusion.targets.npu.target import Accelerator
+from tests.accelerator.attentions import attention, inputs_of
 from tests.accelerator.plans import NPU
 from tests.accelerator.random_kernels import random_machine
 from tests.accelerator.test_listing import assert_round_trip
@@ -102,6 +104,18 @@ def test_the_host_and_a_body_read_the_input():
         inputs = sample_inputs(model) | {"c": np.array(condition)}
         assert_right(result, model, inputs)
     result.lower().verify()
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_cache_is_extended_whole_where_attention_skips_keys(groups, window):
+    model = attention("added -inf", rows=24, past=70, window=window, groups=groups)
+    for node in (node for node in model.graph.node if node.op_type == "Concat"):
+        model.graph.output.append(helper.make_tensor_value_info(node.output[0], 1, None))
+    small = NPU.with_values({"sram.bytes": 4096, "array.rows": 8, "array.cols": 8})
+    result = ef.optimize(model, small)
+    assert len(result.plan.extensions) == 2 and "online-softmax" in result.rules
+    assert_sound(result, model, inputs_of(model))
 
 
 def test_a_cache_grows_from_empty():
