@@ -89,7 +89,9 @@ class Node:
         return self.spec.taps(self.attrs, *self.shapes)
 
     def __repr__(self) -> str:
-        arguments = [tensor.name for tensor in self.inputs] + [repr(self.attrs)] * bool(self.attrs)
+        arguments = [tensor.name for tensor in self.inputs]
+        if self.attrs:
+            arguments.append(repr(self.attrs))
         return f"{', '.join(t.name for t in self.outputs)} = {self.op}({', '.join(arguments)})"
 
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call, conflict
 from eqsat_fusion.ir.tensor_type import FLOAT8_KINDS, TensorType
 
 BOOL = np.dtype("bool")
@@ -93,6 +93,12 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 listed = " and ".join(str(list(shape)) for shape in shapes)
                 raise Error(f"shapes {listed} do not broadcast ({seen} against {dim})")
     return tuple(result)
+
+
+def broadcasts_to(target: Shape, *shapes: Shape) -> bool:
+    """Whether the shapes may broadcast against `target` and leave it as it is."""
+    shape = broadcast_shapes(target, *shapes)
+    return len(shape) == len(target) and not any(map(conflict, shape, target))
 
 
 def common_dtype(*types: TensorType) -> np.dtype:

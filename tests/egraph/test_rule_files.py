@@ -184,3 +184,12 @@ def test_the_listing(rule_file, capsys):
     assert (rules["mine"]["role"], rules["add-commutes"]["default"]) == ("rewrite", False)
     assert main(["rules"]) == 0
     assert "gelu.egg" in capsys.readouterr().out
+
+
+def test_the_window_of_a_qlinear_conv_is_that_of_its_weights(rule_file):
+    rule = f'(rule ((op n "QLinearConv") (window n 9)) ((by-algorithm "winograd" n)) {MINE} exact)'
+    example = """(example "mine"
+      (QLinearConv (input uint8 1 4 5 5) (filled 0.5) (filled 3 uint8)
+        (weights int8 2 4 3 3) (filled 0.25) (filled 0 int8) (filled 2) (filled 9 uint8)))"""
+    (verdict,) = check_rules([rule_file(rule + example)])
+    assert verdict.faults == []

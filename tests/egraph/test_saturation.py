@@ -217,3 +217,10 @@ def test_the_time_of_each_rule_is_recorded():
     first = saturate_graph(graph_of(gelu)).iterations[0]
     assert first.matches["gelu-erf"] == 1 and first.seconds["gelu-erf"] > 0
     assert 0 < first.seconds["polynomials"] < 1  # which only egglog times
+
+
+def test_a_divisor_whose_reciprocal_overflows_is_left_alone():
+    graph = ef.Graph()
+    x = graph.input("x", (4,), "float64")
+    graph.output("y", x * ops.sigmoid(x) / 1e-320)
+    assert saturate_graph(graph).stop_reason == "saturated"

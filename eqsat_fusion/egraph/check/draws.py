@@ -50,6 +50,11 @@ def draw(graph: Graph, kind: str, literals: Iterable[float]) -> dict[Tensor, np.
     return inputs
 
 
+def can_broadcast(array: np.ndarray, shape: tuple[int, ...]) -> bool:
+    sizes = zip(array.shape[::-1], shape[::-1], strict=False)
+    return array.ndim <= len(shape) and all(size in (1, full) for size, full in sizes)
+
+
 def _numbers(graph: Graph) -> list[float]:
     found = [value for node in graph.nodes for value in node.attrs.values() if type(value) is float]
     for constant in (tensor.constant for node in graph.nodes for tensor in node.inputs):
@@ -77,8 +82,7 @@ def _cancelling(
     small = random.choice(SMALL, shape)
     choices = [small, small, b, b / a]
     for other in others:
-        sizes = zip(other.shape[::-1], shape[::-1], strict=False)
-        if other.ndim <= len(shape) and all(size in (1, full) for size, full in sizes):
+        if can_broadcast(other, shape):
             choices.append(np.broadcast_to(other.astype(np.float64), shape))
     which = random.integers(len(choices), size=(1, *shape))
     return np.take_along_axis(np.stack(choices), which, 0)[0] * random.choice([1, -1], shape)

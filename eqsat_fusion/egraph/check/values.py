@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from eqsat_fusion.egraph.check.draws import can_broadcast
 from eqsat_fusion.egraph.functions.rounding import STEPS
 from eqsat_fusion.egraph.language.clauses import Clause
 from eqsat_fusion.egraph.store.terms import Term, Terms, tolerance
@@ -161,11 +162,7 @@ class Evaluation:
                 named[self._text(number)] = term.constant.value()
         for name, array in named.items():
             shown: Any = np.array2string(array, precision=7, threshold=64).replace("\n", "")
-            fits = array.ndim <= len(shape) and all(
-                size in (1, full)
-                for size, full in zip(array.shape[::-1], shape[::-1], strict=False)
-            )
-            if is_pointwise and fits:
+            if is_pointwise and can_broadcast(array, shape):
                 shown = f"{np.broadcast_to(array, shape)[at]!s} there"
             yield f"with {name}: {TensorType(array.shape, array.dtype)} = {shown}"
 
@@ -176,4 +173,6 @@ class Evaluation:
         if term.constant is not None:
             return f"c{number}" if term.value is None else f"{term.value:.7g}"
         parts = [self._text(child, depth - 1) if depth else "…" for child in term.children]
-        return f"{term.op}({', '.join(parts + [repr(term.attrs)] * bool(term.attrs))})"
+        if term.attrs:
+            parts.append(repr(term.attrs))
+        return f"{term.op}({', '.join(parts)})"

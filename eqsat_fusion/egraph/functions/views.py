@@ -100,7 +100,7 @@ def swap_last(terms: Terms, x: int, perm: tuple[int, ...]) -> int:
 
 @function(TENSOR, TENSOR, "Ints")
 def transposed_product(terms: Terms, a: int, b: int, perm: tuple[int, ...]) -> int:
-    """(a @ b)ᵀ as bᵀ @ aᵀ. Only users' rules call this."""
+    """(a @ b)ᵀ as bᵀ @ aᵀ. No shipped rule calls this, but users' rule files may."""
     return terms.apply("MatMul", swap_last(terms, b, perm), swap_last(terms, a, perm))
 
 

@@ -71,6 +71,8 @@ def _facts(node: ENode, snapshot: Snapshot) -> Iterator[tuple[Any, ...]]:
         yield ("reduces-axes",)
     if "strides" in node.attrs:
         x, *weights = (snapshot.classes[child].type.shape for child in node.children)
+        if node.op == "QLinearConv":  # by name: x's scale and zero point come before its weights
+            weights = weights[2:]
         output = snapshot.classes[node.eclass].type.shape
         yield "window", _known(product(weights[0][2:] if weights else node.attrs["kernel"]))
         yield "channels", _known(x[1]), _known(output[1]), _known(node.attrs.get("groups", x[1]))

@@ -5,7 +5,7 @@ import numpy as np
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.types import FLOATS, HALVES
 
-# For float32 and wider, then for half precision. rules/arithmetic.egg repeats the first pair.
+# For float32 and wider, then for half precision. rules/arithmetic.egg repeats float32's two.
 MAX_EPSILON, MAX_HALF_EPSILON = 1.001e-3, 0.05
 MAX_OFFSET, MAX_HALF_OFFSET = 256, 4  # the rounding of one is under 2e-5, or 2 ulps of 1
 

@@ -36,13 +36,17 @@ def _times(a: Monomial, b: Monomial) -> Monomial:
     return tuple(sorted(item for item in exponents.items() if item[1]))
 
 
+def _is_moderate(coefficient: float) -> bool:
+    return 1e-30 < abs(coefficient) < 1e30
+
+
 def _collected(terms: Iterable[tuple[Monomial, float]]) -> Polynomial | None:
     """None if it is too long, or if terms cancel: x − x is not 0 where x is infinite."""
     total: Polynomial = {}
     for monomial, c in terms:
         total[monomial] = total.get(monomial, 0.0) + c
     is_short = len(total) <= MAX_TERMS and all(len(each) <= MAX_FACTORS for each in total)
-    return total if is_short and all(1e-30 < abs(c) < 1e30 for c in total.values()) else None
+    return total if is_short and all(map(_is_moderate, total.values())) else None
 
 
 def add(a: Polynomial, b: Polynomial) -> Polynomial | None:
@@ -59,6 +63,8 @@ def power(base: Polynomial, exponent: float) -> Polynomial | None:
     if len(base) != 1:
         return multiply(base, base) if exponent == 2 else None
     ((monomial, c),) = base.items()
+    if not _is_moderate(c):  # its power could overflow
+        return None
     # The root of x² is not x, and that of x·y is defined where theirs are not.
     is_root = abs(exponent) == 0.5 and c > 0 and [abs(e) for _, e in monomial] == [1]
     if not is_root and exponent not in (-4, -3, -2, -1, 1, 2, 3, 4):

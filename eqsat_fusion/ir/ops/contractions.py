@@ -5,7 +5,7 @@ from typing import Any
 from eqsat_fusion.errors import Error
 from eqsat_fusion.ir.dims import Shape, conflict
 from eqsat_fusion.ir.ops.spec import Kind, aligned, define, rounding_once
-from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes, common_dtype
+from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes, broadcasts_to, common_dtype
 from eqsat_fusion.kernel.description import SUM, AccessMap, Description, multiply
 
 
@@ -33,8 +33,7 @@ def _gemm_type(attrs: Attrs, a: TensorType, b: TensorType, *bias: TensorType) ->
     left = TensorType(a.shape[:: -1 if attrs["transA"] else 1], a.dtype)
     right = TensorType(b.shape[:: -1 if attrs["transB"] else 1], common_dtype(b, *bias))
     result = _matmul_type(attrs, left, right)
-    shape = broadcast_shapes(result.shape, *(operand.shape for operand in bias))
-    if len(shape) != 2 or any(map(conflict, shape, result.shape)):
+    if not broadcasts_to(result.shape, *(operand.shape for operand in bias)):
         raise Error(f"the bias {bias[0]} does not broadcast to the product {result}")
     return result
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.ir.dims import Shape, conflict
+from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.ops import contractions, windows  # noqa: F401
 from eqsat_fusion.ir.ops.norms import per_channel
 from eqsat_fusion.ir.ops.quantised import BYTES, require_dtype
 from eqsat_fusion.ir.ops.spec import OPS, Kind, define
-from eqsat_fusion.ir.types import FLOAT32, INT32, NIBBLES, Attrs, TensorType, broadcast_shapes
+from eqsat_fusion.ir.types import FLOAT32, INT32, NIBBLES, Attrs, TensorType, broadcasts_to
 from eqsat_fusion.kernel.description import INTEGER_SUM, Description
 
 INT16 = np.dtype("int16")  # holds a byte less its zero point
@@ -20,8 +20,7 @@ MULTIPLIED = (*BYTES, *NIBBLES)
 
 
 def _require_fit(what: str, parameter: TensorType, operand: TensorType) -> None:
-    shape = broadcast_shapes(parameter.shape, operand.shape)
-    if len(shape) != operand.rank or any(map(conflict, shape, operand.shape)):
+    if not broadcasts_to(operand.shape, parameter.shape):
         raise Error(f"the {what} {parameter} does not broadcast to {operand}")
 
 

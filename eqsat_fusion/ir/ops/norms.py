@@ -8,7 +8,15 @@ from eqsat_fusion.ir.dims import conflict, exact_quotient
 from eqsat_fusion.ir.ops import tensor_math
 from eqsat_fusion.ir.ops.reductions import unstacked
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, aligned, check_axes, define, rounding_once
-from eqsat_fusion.ir.types import FLOATS, Attrs, TensorType, broadcast_shapes, common_dtype, widened
+from eqsat_fusion.ir.types import (
+    FLOATS,
+    Attrs,
+    TensorType,
+    broadcast_shapes,
+    broadcasts_to,
+    common_dtype,
+    widened,
+)
 from eqsat_fusion.kernel.description import WHOLE, Description
 
 EPSILON = 1e-5
@@ -54,8 +62,7 @@ def _check_real(x: TensorType, *parameters: TensorType) -> None:
 def _over_axes(attrs: Attrs, x: TensorType, *parameters: TensorType) -> TensorType:
     _check_real(x, *parameters)
     check_axes(attrs["axes"], x.rank)
-    shape = broadcast_shapes(x.shape, *(operand.shape for operand in parameters))
-    if len(shape) != x.rank or any(map(conflict, shape, x.shape)):
+    if not broadcasts_to(x.shape, *(operand.shape for operand in parameters)):
         raise Error(f"the scale and the bias must broadcast to {x}")
     return x
 

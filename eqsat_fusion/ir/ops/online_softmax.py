@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.dims import Shape
-from eqsat_fusion.ir.ops.reductions import over_axes, reduced_type
+from eqsat_fusion.ir.ops.reductions import over_axes, pair_type, reduced_type
 from eqsat_fusion.ir.ops.spec import REQUIRED, Kind, aligned, define
 from eqsat_fusion.ir.types import Attrs, TensorType, broadcast_shapes, widened
 from eqsat_fusion.kernel.description import MAXIMUM, SUM, WHOLE, Description
@@ -58,7 +58,7 @@ define(
     Kind.REDUCTION,
     1,
     defaults={"axes": REQUIRED, "band": ()},
-    infer=lambda attrs, x: TensorType((2, *reduced_type(attrs, x).shape), widened(x.dtype)),
+    infer=pair_type,
     description=_maximum,
     cycles=0.5,
     internal=True,

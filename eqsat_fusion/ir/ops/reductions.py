@@ -34,6 +34,11 @@ def reduced_type(attrs: Attrs, x: TensorType) -> TensorType:
     return TensorType(tuple(d for a, d in enumerate(x.shape) if a not in axes), x.dtype)
 
 
+def pair_type(attrs: Attrs, x: TensorType) -> TensorType:
+    """Of two statistics of x, stacked on a new first axis."""
+    return TensorType((2, *reduced_type(attrs, x).shape), widened(x.dtype))
+
+
 def over_axes(attrs: Attrs, x: Shape, first: int = 0, **parts: Any) -> Description:
     """Reduces x over the attributes' axes. Its other axes are the output's from `first` on."""
     axes, maps, position = attrs["axes"], [], first
@@ -194,7 +199,7 @@ def define_statistics(
         Kind.REDUCTION,
         1,
         defaults={"axes": REQUIRED, **defaults},
-        infer=lambda attrs, x: TensorType((2, *reduced_type(attrs, x).shape), widened(x.dtype)),
+        infer=pair_type,
         description=description,
         decompose=decompose,
         cycles=cycles / 2,

@@ -210,9 +210,10 @@ class Lowering:
             factor /= extent(axis for axis in x.summed if axis.is_averaged)
         else:
             factor *= extent(tap for tap in taps if not tap.is_averaged)
-        is_mean = x.right is None and not taps and is_static(x.summed)
+        is_plain_sum = x.right is None and not taps and is_static(x.summed)
         count = extent(axis for axis in x.summed if not axis.is_averaged)
-        if is_mean := is_mean and math.isclose(abs(factor) * count, 1, rel_tol=1e-7):
+        is_mean = is_plain_sum and math.isclose(abs(factor) * count, 1, rel_tol=1e-7)
+        if is_mean:
             factor = math.copysign(1, factor)
         options = [c for c in x.children if not is_divisor(c) and self._takes_a_factor(c)][::-1]
         options += sorted((c for c in x.children if c.size < x.size), key=lambda c: c.size)
