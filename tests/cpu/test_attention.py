@@ -106,3 +106,14 @@ def test_a_constant_mask_at_a_fixed_size_through_the_optimizer():
     )
     inputs["v"][:, :, -1] = np.nan
     assert not np.isnan(program(inputs)["y"][:, :, :200]).any()
+
+
+def test_weights_as_keys_and_values_take_no_blocks():
+    graph = ef.Graph()
+    levels = graph.constant("levels", (weights(16, 24) * 100).astype("int8"))
+    scores = graph.input("x", ("n", 16)) @ ops.dequantize(levels, np.float32(0.1), np.int8(0))
+    graph.output("y", ops.softmax(scores) @ weights(24, 8))
+    program, inputs = compile_plan(one_kernel(graph), 1), {"x": weights(60, 16)}
+    expected = reference_outputs(graph, inputs)["y"]
+    np.testing.assert_allclose(program(inputs)["y"], expected, atol=2e-5)
+    assert len(program.profile(inputs, 1)) == 1

@@ -1,11 +1,14 @@
 """Outputs that are carried to the next call, and caches that grow in place."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import eqsat_fusion as ef
 from eqsat_fusion import ops
 from eqsat_fusion.check import reference_outputs
+from eqsat_fusion.ir.constants import Constant
 from tests.cpu.decoders import causal_mask, decoder
 from tests.cpu.plans import weights
 
@@ -116,6 +119,38 @@ def test_only_some_caches_may_be_carried(model, program):
         del cache["past_key_values.key"]
         assert_close(step(given | cache), expected)
         cache = cache_of(expected)
+
+
+def test_a_copy_is_a_sequence_of_its_own(model, program):
+    step = program.stateful()
+    cache = cache_of(step(tokens(5, 0)))
+    fork, given = copy.copy(step), tokens(1, 5)
+    outputs = step(given)
+    assert_close(fork(tokens(2, 5)), reference_outputs(model, tokens(2, 5) | cache))
+    fork(tokens(1, 7))
+    assert_close(outputs, reference_outputs(model, given | cache))
+    assert not np.shares_memory(outputs["present.key"], fork(tokens(1, 8))["present.key"])
+
+
+def test_a_default_starts_the_state_and_must_fit_the_other_inputs():
+    graph = ef.Graph()
+    x, past = graph.input("x", ("b", "n", 8)), graph.input("past", ("b", "p", 8))
+    graph.output("whole", ops.concat([past, x], axis=1))
+    graph.defaults["past"] = Constant.of(weights(1, 2, 8))
+    step = ef.optimize(graph).compile(1).stateful({"whole": "past"})
+    with pytest.raises(ef.Error, match=r"'past' is float32\[1, 2, 8\]"):
+        step({"x": weights(2, 3, 8)})
+    np.testing.assert_array_equal(step({"x": weights(1, 3, 8)})["whole"][:, :2], weights(1, 2, 8))
+
+
+def test_the_size_of_an_input_may_depend_on_the_state():
+    graph = ef.Graph()
+    past, x = graph.input("past", ("p",), "int64"), graph.input("x", ("n",), "int64")
+    whole = graph.output("whole", ops.concat([past, x]))
+    graph.output("y", whole * graph.input("mask", whole.shape, "int64"))
+    step = ef.optimize(graph).compile(1).stateful({"whole": "past"})
+    step({"x": [1, 2], "mask": [1, 1]})
+    assert step({"x": [3], "mask": [0, 1, 1]})["y"].tolist() == [0, 2, 3]
 
 
 def test_a_state_of_fixed_size_starts_at_zero():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Dim, Shape, call, nominal, product, symbol, symbols
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call, nominal, product, symbol, symbols
 from eqsat_fusion.ir.evaluate import evaluate
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.strided import Strided
@@ -15,7 +15,7 @@ from eqsat_fusion.targets.cpu.codegen.kernels import as_text
 from eqsat_fusion.targets.cpu.driver.pieces import Pieces
 from eqsat_fusion.targets.cpu.driver.storage import StorageView, describe_flat
 from eqsat_fusion.targets.cpu.hints import is_fixed
-from eqsat_fusion.targets.cpu.rewrite.attention import Attention
+from eqsat_fusion.targets.cpu.rewrite.attention import Attention, find_attention
 from eqsat_fusion.targets.cpu.schedule.layouts import row_gap
 
 BLOCK = 48  # queries; whole register tiles, whose scores for 2,048 keys fit the cache
@@ -26,13 +26,19 @@ LIKELY_KEYS = 1024  # if their number is open; short rows matter less
 _START, _ROWS, _FIRST, _KEYS = "\0first query", "\0queries", "\0first key", "\0keys"
 
 
-def takes_blocks(attention: Attention, is_exact: bool) -> bool:
-    """Where a mask can remove keys, or few queries may meet many keys."""
+def attention_in_blocks(pieces: Pieces) -> Attention | None:
+    """The kernel's first, if a mask can remove keys, or few queries may meet many keys."""
+    attention = find_attention(pieces.kernel)
+    # Keys or values that are weights stay packed, and in their stored width, in plain products.
+    if attention is None or any(pieces.is_constant(x) for x, _ in attention.operands[1:3]):
+        return None
     queries = attention.axes[-1]
-    if not is_fixed(queries) and queries != attention.keys:
-        return True
-    is_long = not is_fixed(queries) or queries >= FEWEST_FIXED_QUERIES  # type: ignore[operator]
-    return is_long and not is_exact and _live_keys(attention) is not None
+    if isinstance(queries, Symbolic):
+        if queries != attention.keys:
+            return attention
+    elif queries < FEWEST_FIXED_QUERIES:
+        return None
+    return attention if _live_keys(attention, pieces.linker.compiler.is_exact) else None
 
 
 def emit_attention(attention: Attention, pieces: Pieces) -> StorageView:
@@ -48,8 +54,8 @@ def _shapes(attention: Attention) -> list[Shape]:
 
 
 @functools.lru_cache(1 << 6)
-def _live_keys(attention: Attention) -> Graph | None:
-    return attention.live_keys(_shapes(attention))
+def _live_keys(attention: Attention, is_exact: bool) -> Graph | None:
+    return None if is_exact else attention.live_keys(_shapes(attention))
 
 
 _restated = functools.lru_cache(1 << 7)(Attention.restated)
@@ -66,23 +72,17 @@ def _largest(*types: TensorType) -> Graph:
 
 class _Blocks:
     def __init__(self, attention: Attention, pieces: Pieces) -> None:
-        self.attention, self.linker, self.assembler = (
-            attention,
-            pieces.linker,
-            pieces.linker.assembler,
-        )
-        self.queries, linker = attention.axes[-1], pieces.linker
+        self.attention, self.queries = attention, attention.axes[-1]
+        self.linker, self.assembler = pieces.linker, pieces.linker.assembler
         tensors = [x for x, _ in attention.operands]
         stored = [*pieces.store(tensors[:3]), *map(pieces.shared, tensors[3:])]
-        shaped = map(linker.reshape, stored, (shape for _, shape in attention.operands))
+        shaped = map(self.linker.reshape, stored, (shape for _, shape in attention.operands))
         self.operands = [*map(self._broadcast, shaped, _shapes(attention))]
         self.ends = self._ends()
         # The queries' axis comes right after the batch's, as it does once the heads are joined.
         *outer, rows, width = range(len(attention.axes) + 1)
-        order, shape = (
-            [*outer[:1], rows, *outer[1:], width],
-            (*attention.axes, tensors[2].shape[-1]),
-        )
+        order = [*outer[:1], rows, *outer[1:], width]
+        shape = (*attention.axes, tensors[2].shape[-1])
         self.result = self._new(widened(attention.result.dtype), shape, order)
 
     def emit(self) -> StorageView:
@@ -127,7 +127,7 @@ class _Blocks:
         return result
 
     def _ends(self) -> list[StorageView]:
-        graph = None if self.linker.compiler.is_exact else _live_keys(self.attention)
+        graph = _live_keys(self.attention, self.linker.compiler.is_exact)
         if graph is None:
             return []
         masks = self.operands[3:]
@@ -147,24 +147,21 @@ class _Blocks:
     def _loop(self, block: int, operands: list[StorageView]) -> None:
         linker, assembler, start = self.linker, self.assembler, symbol(_START)
         counter = assembler.move(assembler.number(0))
-        is_whole = block == 1 or (is_fixed(self.queries) and self.queries % block == 0)  # type: ignore[operator]
+        is_whole = block == 1 or (isinstance(self.queries, int) and self.queries % block == 0)
         rows: Dim = block if is_whole else symbol(_ROWS)
         linker.compiler.nominal_sizes[_ROWS] = BLOCK
         with linker.counting(counter, assembler.size(self.queries), block):
             assembler.move(counter, assembler.reveal(_START))
             if not is_whole:
-                assembler.move(
-                    assembler.size(call("min", self.queries - start, block)),
-                    assembler.reveal(_ROWS),
-                )
+                left = assembler.size(call("min", self.queries - start, block))
+                assembler.move(left, assembler.reveal(_ROWS))
             first, count = self._key_range(start, rows)
             queries, keys, values, *sides = operands
             parts = [_cut(queries, -2, start, rows), _cut(keys, -1, first, count)]
             parts.append(_cut(values, -2, first, count))
             parts += [_cut(_cut(x, -2, start, rows), -1, first, count) for x in sides]
-            graph = _restated(
-                self.attention, tuple(x.view.shape for x in parts), linker.compiler.is_exact
-            )
+            shapes = tuple(x.view.shape for x in parts)
+            graph = _restated(self.attention, shapes, linker.compiler.is_exact)
             (block_result,) = linker.launch(graph, parts, [0])
             linker.write(block_result, _cut(self.result, -2, start, rows))
 
@@ -181,12 +178,10 @@ class _Blocks:
         graph = _largest(*(TensorType(x.view.shape, x.storage.dtype) for x in parts))
         before, end = map(linker.scalar, linker.launch(graph, parts))
         # With an empty batch, there is no largest.
-        zero, every = assembler.number(0), assembler.size(keys)
-        before = assembler.emit("max", before, assembler.scale(every, -1))
+        before = assembler.emit("max", before, assembler.size(-keys))
         assembler.scale(before, -1, to=assembler.reveal(_FIRST))
-        assembler.emit(
-            "max", assembler.scale(before, 1, end), zero, to=assembler.reveal(repr(count))
-        )
+        length = assembler.scale(before, 1, end)
+        assembler.emit("max", length, assembler.number(0), to=assembler.reveal(repr(count)))
         return first, count
 
 

@@ -69,13 +69,8 @@ class Growth:
         return self._head
 
     def append(self, tails: Sequence[StorageView]) -> StorageView:
-        linker, assembler, head, axis = (
-            self.linker,
-            self.linker.assembler,
-            self._head,
-            self.extending.axis,
-        )
-        shape = self.extending.concat.output.shape
+        linker, assembler, head = self.linker, self.linker.assembler, self._head
+        shape, axis = self.extending.concat.output.shape, self.extending.axis
         size, view = self._laid_out(shape)
         self.whole = whole = StorageView(linker.new_scratch(head.storage.dtype, size), view)
         linker.limit((size,))

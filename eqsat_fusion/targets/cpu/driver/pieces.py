@@ -40,6 +40,11 @@ class Pieces:
         self.known.update(zip(tensors, results, strict=True))
         return results
 
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether it is made of weights alone."""
+        _, read, _ = _piece(self.kernel, frozenset(self.known), (tensor,))
+        return all(self.known[x].storage.constant is not None for x in read)
+
     def shared(self, tensor: Tensor) -> StorageView:
         """Stored only once a call, if other kernels compute it alike, as all layers do a mask."""
         graph, read, _ = _piece(self.kernel, frozenset(self.known), (tensor,))

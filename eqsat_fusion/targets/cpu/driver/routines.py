@@ -11,14 +11,13 @@ from eqsat_fusion.fusion.plan import Kernel, Plan, Role
 from eqsat_fusion.ir.dims import product, symbols
 from eqsat_fusion.ir.graph import Node
 from eqsat_fusion.ir.types import TensorType
-from eqsat_fusion.targets.cpu.driver.attention import emit_attention, takes_blocks
+from eqsat_fusion.targets.cpu.driver.attention import attention_in_blocks, emit_attention
 from eqsat_fusion.targets.cpu.driver.compiler import Compiler
 from eqsat_fusion.targets.cpu.driver.control import ControlFlow, output_types, runs_natively
 from eqsat_fusion.targets.cpu.driver.extensions import Growth, find_extending
 from eqsat_fusion.targets.cpu.driver.linking import Linker
 from eqsat_fusion.targets.cpu.driver.pieces import Pieces
 from eqsat_fusion.targets.cpu.driver.storage import StorageView, assign_slots, describe_flat
-from eqsat_fusion.targets.cpu.rewrite.attention import find_attention
 from eqsat_fusion.targets.cpu.rewrite.basics import SizesNeeded
 from eqsat_fusion.targets.cpu.runtime.image import HostStep, Image, Launch, Place, Routine
 from eqsat_fusion.targets.saved_nodes import dump_node
@@ -170,14 +169,12 @@ class _Builder:
         graph = step.graph
         assert graph is not None
         growths = [self._growths[plan, n] for n in step.outputs if (plan, n) in self._growths]
-        attention = find_attention(graph)
-        if attention and not takes_blocks(attention, self.compiler.is_exact):
-            attention = None
+        pieces = Pieces(self.linker, graph, operands, step.shortcuts)
+        attention = attention_in_blocks(pieces)
         try:
             if not growths and not attention:
                 return self.linker.launch(graph, operands, inner, step.shortcuts)
             self.linker.require(graph)
-            pieces = Pieces(self.linker, graph, operands, step.shortcuts)
             for growth in growths:
                 concat = growth.extending.concat
                 pieces.known[concat.output] = growth.append(pieces.store(concat.inputs[1:]))

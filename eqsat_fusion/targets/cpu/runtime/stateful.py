@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -57,6 +58,12 @@ class Stateful:
         self._state: dict[str, np.ndarray] = {}
         self._memory: dict[str, np.ndarray] = {}
 
+    def __copy__(self) -> Stateful:
+        """A fork of the sequence. It takes memory of its own at its first call."""
+        fork = object.__new__(Stateful)
+        fork.__dict__.update(self.__dict__, _memory={}, _calling=threading.Lock())
+        return fork
+
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not self._calling.acquire(blocking=False):
             raise Error("this sequence is in a call already; give each thread its own `stateful()`")
@@ -68,7 +75,8 @@ class Stateful:
     def _step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A call that fails leaves the state as it was."""
         values, sizes = self._completed(inputs)
-        shapes = {each: sized(each.shape, sizes) for each in self._whole_types()}
+        wholes = {self._outputs[output] for output, _ in self._growing.values()}
+        shapes = {each: sized(each.shape, sizes) for each in wholes}
         memory, given = {}, dict(values)
         for name, (output, axis) in self._growing.items():
             held = None if name in inputs else self._memory.get(name)
@@ -83,37 +91,43 @@ class Stateful:
         self._memory = memory
         return outputs
 
-    def _whole_types(self) -> set[TensorType]:
-        return {self._outputs[output] for output, _ in self._growing.values()}
-
     def _completed(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
-        """All inputs, checked, and the sizes that they give."""
+        """All inputs and the sizes that they give. Nothing later checks the memory that is lent."""
         if not isinstance(inputs, Mapping):
             raise Error("inputs must be a dict of arrays, without the carried ones")
-        carried = [name for name in self._carry.values() if name not in inputs]
-        kept = {name: self._state[name] for name in carried if name in self._state}
-        # Many layers' caches are alike, and checking one of them checks all.
-        alike = {(self._types[name], x.shape): name for name, x in kept.items()}
-        checked = {*self._types} - {*carried} | {*alike.values()}
-        types = {name: each for name, each in self._types.items() if name in checked}
+        state = self._state or self._first_state(inputs)
+        kept = {name: state[name] for name in self._types if name in state and name not in inputs}
+        # Many layers' caches are alike, and checking the first of them checks all.
+        alike = {(self._types[name], kept[name].shape): name for name in reversed(kept)}
+        checked = {name: kept[name] for name in alike.values()} | {**inputs}
+        types = {n: each for n, each in self._types.items() if n in checked or n not in kept}
         try:
-            found = ordered_inputs(
-                types, self._defaults, {n: kept[n] for n in alike.values()} | {**inputs}
-            )
+            found = ordered_inputs(types, self._defaults, checked)
         except Error as error:
-            if not kept:
+            if not (self._state and kept):
                 raise
             ordered_inputs({n: types[n] for n in types if n not in kept}, self._defaults, inputs)
             raise Error(f"the carried state does not fit ({error}); call `reset` first") from None
         values, sizes = kept | dict(zip(types, found, strict=True)), dict[str, int]()
         for name, each in types.items():
             bind_sizes(each, values[name], sizes)
-        for name in (name for name in carried if name not in kept):
-            each, default = self._types[name], self._defaults.get(name)
-            empty = substitute(each.shape, dict.fromkeys(symbols(each.shape), 0) | sizes)
-            values[name] = np.zeros(empty, each.dtype) if default is None else default.value()
-            bind_sizes(each, values[name], sizes)
         return values, sizes
+
+    def _first_state(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Defaults, or else zeros, with 0 for each size that no other input gives."""
+        given = {name: each.value() for name, each in self._defaults.items()} | {**inputs}
+        sizes: dict[str, int] = {}
+        for name, each in self._types.items():
+            # What is no array of the right rank is refused later, by name.
+            with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                if name in given and each.is_regular and np.ndim(given[name]) == each.rank:
+                    bind_sizes(each, np.asarray(given[name]), sizes)
+        state = {}
+        for name in self._carry.values():
+            each = self._types[name]
+            shape = substitute(each.shape, dict.fromkeys(symbols(each.shape), 0) | sizes)
+            state[name] = given[name] if name in given else np.zeros(shape, each.dtype)
+        return state
 
 
 def _checked(
