@@ -46,7 +46,7 @@ def run(page, folder):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path):
-    if page.name == "cpu.md":
+    if page.name in ("README.md", "cpu.md"):
         pytest.importorskip("halide")
     if page.name == "pytorch.md":
         pytest.importorskip("torch")
