@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from eqsat_fusion.check.subject import Edit, Subject
 from eqsat_fusion.errors import Error
-from eqsat_fusion.frontends.onnx.protos import STANDARD_DOMAINS, nested_nodes, onnx_dtype, subgraphs
+from eqsat_fusion.frontends.onnx.protos import STANDARD_DOMAINS, nested_graphs, onnx_dtype
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, FLOATS, HALVES
 
@@ -68,7 +68,7 @@ class Rerounded:
 
     def _edit(self, model: ModelProto) -> None:
         has_where = all(o.version >= 9 for o in model.opset_import if o.domain in STANDARD_DOMAINS)
-        inner = [graph for node in nested_nodes(model.graph.node) for graph in subgraphs(node)]
+        inner = nested_graphs(model.graph)
         for graph in (*inner[::-1], model.graph):  # the innermost first, as nodes get copied
             _widen_types(graph)
             nodes = [new for node in graph.node for new in self._rounded(node, has_where)]

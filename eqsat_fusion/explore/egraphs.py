@@ -6,10 +6,9 @@ from typing import Any
 
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.explore.diagram import Box, Diagram, Item, Step, call, constant_text, shortened
-from eqsat_fusion.explore.graphs import leaf, model_name
+from eqsat_fusion.explore.graphs import leaf, model_name, names_by_tensor
 from eqsat_fusion.explore.view import View
 from eqsat_fusion.fusion.names import class_names, tensor_named, with_inner
-from eqsat_fusion.ir.tensor import Tensor
 
 NODES_SHOWN = 5  # of one e-class
 
@@ -57,9 +56,7 @@ class _Boxes:
         self.classes, self.chosen = snapshot.classes, chosen
         self.labels = class_names(snapshot)
         self.outputs = {snapshot.class_of[tensor] for _, tensor in snapshot.graph.outputs}
-        self.aliases: dict[Tensor, list[str]] = defaultdict(list)
-        for name, tensor in snapshot.graph.tensors.items():
-            self.aliases[tensor].append(name)
+        self.aliases = names_by_tensor(snapshot.graph)
         self.fusions: dict[ENode, set[str]] = defaultdict(set)
         for (producer, consumer), rule in snapshot.fusible.items():
             self.fusions[consumer].add(f"may take {producer.op} on chip, by {rule}")
@@ -77,10 +74,8 @@ class _Boxes:
         return [name for tensor in tensors for name in (tensor.name, *self.aliases[tensor])]
 
     def _box(self, key: int) -> Box:
-        eclass, names = (
-            self.classes[key],
-            list(dict.fromkeys([self.labels[key], *self._names(key)])),
-        )
+        eclass = self.classes[key]
+        names = list(dict.fromkeys([self.labels[key], *self._names(key)]))
         style = "output" if key in self.outputs else ""
         if not eclass.nodes:
             return leaf("constant" if eclass.constant else "input", eclass.type, names, style)

@@ -41,9 +41,7 @@ _STYLES = {
 
 @view_of.register
 def graph_view(graph: Graph, around: Any = None, size: int | None = None) -> View:
-    names: dict[Tensor, list[str]] = defaultdict(list)
-    for name, tensor in graph.tensors.items():
-        names[tensor].append(name)
+    names = names_by_tensor(graph)
     outputs = dict.fromkeys(tensor for _, tensor in graph.outputs)
     boxes: dict[int, Box] = {}
     key_of: dict[Tensor, int] = {}
@@ -117,6 +115,13 @@ def plan_view(
 def leaf(role: str, tensor_type: TensorType, names: Sequence[str], style: str = "") -> Box:
     caption = (shortened(names[0]), str(tensor_type))
     return Box((Item((role,), style="leaf"),), caption, tuple(names), f"{role} {names[0]}", style)
+
+
+def names_by_tensor(graph: Graph) -> defaultdict[Tensor, list[str]]:
+    names = defaultdict(list)
+    for name, tensor in graph.tensors.items():
+        names[tensor].append(name)
+    return names
 
 
 def model_name(graph: Graph) -> str:

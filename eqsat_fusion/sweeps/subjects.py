@@ -62,8 +62,8 @@ def at_sizes(models: list[ModelChoice], sizes: Mapping[str, list[Any]]) -> list[
         varied = {name: values for name, values in checked.items() if name in own}
         for chosen in itertools.product(*varied.values()):
             found.append(replace(model, dims=model.dims | dict(zip(varied, chosen, strict=True))))
-    for name in sizes.keys() - known:
-        raise Error(f"vary: {unknown('dimension', name, known)}")
+    if strays := [name for name in sizes if name not in known]:
+        raise Error(f"vary: {unknown('dimension', strays[0], known)}")
     return found
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from eqsat_fusion.errors import Error, import_extra
 from eqsat_fusion.files import PathLike, read_text, write_text
 from eqsat_fusion.sweeps import fronts, plots
+from eqsat_fusion.sweeps.fronts import Row
 
 FORMAT_VERSION = 1
 CSV_NAME = "results.csv"
@@ -32,8 +33,6 @@ _TEXT |= {"objective", "cost", "schedule", "bound"}
 # A spreadsheet runs a cell that starts with one of these. A quote before it makes it text.
 _RISKY = ("=", "+", "-", "@", "'")
 _ROWS_PRINTED = 20
-
-Row = dict[str, Any]
 
 
 class SweepTable:

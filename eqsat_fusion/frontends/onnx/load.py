@@ -128,8 +128,7 @@ def _imported(
     scope = Scope(run, graph)
     for value in (value for value in proto.graph.input if value.name in types):
         tensor = scope.tensors[value.name] = graph.add_input(value.name, types[value.name])
-        if value.type.WhichOneof("value") not in (None, "tensor_type"):
-            run.container_types[tensor] = value.type
+        run.note_container(tensor, value.type)
     for value, tensor in zip(proto.graph.output, _walk(scope, proto.graph), strict=True):
         graph.output(value.name, tensor)
         declared = value.type.tensor_type.elem_type

@@ -23,6 +23,8 @@ from eqsat_fusion.ir.types import TensorType
 UNKNOWN = TensorType(None, None)
 STANDARD_DOMAINS = ("", "ai.onnx")
 ORT_DOMAIN = "com.microsoft"
+ALLOWZERO_OPSET = 14  # from here, a Reshape can be given a size of 0
+ENDLESS = (1 << 31) - 1  # exporters write this, or more, for a bound that is none
 
 
 def numpy_dtype(code: int) -> np.dtype:
@@ -101,6 +103,11 @@ def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         yield node
         for graph in subgraphs(node):
             yield from nested_nodes(graph.node)
+
+
+def nested_graphs(graph: GraphProto) -> list[GraphProto]:
+    """The subgraphs at any depth, each before those inside it."""
+    return [inner for node in nested_nodes(graph.node) for inner in subgraphs(node)]
 
 
 def stored_tensors(holder: GraphProto | NodeProto) -> Iterator[TensorProto]:

@@ -116,7 +116,7 @@ def _gemm(site: Site) -> Tensor:
     return _sum(site, scaled)
 
 
-# So does a reduction that has `keepdims`.
+# One converter serves every reduction that has `keepdims`.
 @converts(*(name for name, spec in OPS.items() if "keepdims" in spec.defaults))
 def _reduce(site: Site) -> Tensor:
     x, spec = site.x, OPS[site.op]

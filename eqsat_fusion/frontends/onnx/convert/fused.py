@@ -63,10 +63,10 @@ def _drafted(
     """The formula in a graph of its own, so that a refusal leaves nothing behind."""
     draft, parameters = Graph(), list(inspect.signature(formula).parameters.values())[1:]
     slots = [each for each in parameters if each.kind is each.POSITIONAL_ONLY]
-    keywords = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+    keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     attrs = {key: value for key, value in site.attrs.items() if value != unread.get(key)}
-    for key in attrs.keys() - keywords.keys():
-        raise Inexpressible(f"its attribute {key} is not read")
+    for key in attrs:
+        site.require(key in keywords, f"its attribute {key} is not read")
     for at in range(len(slots), len(site.inputs)):
         site.require(site.inputs[at] is None, f"its input number {at} is not read")
     operands = [site.input(at) for at in range(len(slots))]

@@ -19,6 +19,7 @@ from eqsat_fusion.frontends.onnx.importer.scope import (
     Site,
 )
 from eqsat_fusion.frontends.onnx.limits import MAX_RANK
+from eqsat_fusion.frontends.onnx.protos import ALLOWZERO_OPSET, ENDLESS
 from eqsat_fusion.ir.dims import (
     Dim,
     Symbolic,
@@ -34,8 +35,7 @@ from eqsat_fusion.ir.ops.views import end_count, end_range
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import DTYPES, INT64, TensorType, broadcast_shapes
 
-_EXPAND_OPSET, _ALLOWZERO_OPSET = 8, 14  # an older model must stay writable at its own opset
-_ENDLESS = (1 << 31) - 1  # exporters write this, or more, for "to the end"
+_EXPAND_OPSET = 8  # an older model must stay writable at its own opset
 
 
 @converts("Constant")
@@ -140,7 +140,7 @@ def _tile(site: Site) -> Tensor:
     if all(1 in pair for pair in pairs):
         return site.x if shape == site.x.shape else site.add("Expand", site.x, shape=shape)
     symbolic = sum(isinstance(dim, Symbolic) for dim in shape)
-    if is_written and site.opset < _ALLOWZERO_OPSET and symbolic > 1:
+    if is_written and site.opset < ALLOWZERO_OPSET and symbolic > 1:
         reason = "its opset cannot reshape it where a size is 0"
         raise Inexpressible(reason, TensorType(shape, site.x.dtype))
     # Each count gets an axis of its own, before the one that it repeats.
@@ -230,7 +230,7 @@ def _position(site: Site, index: Dim, size: Dim, lowest: int, highest: Dim) -> D
             site.require(site.run.is_native, SYMBOLIC)
             is_negative = call("min", call("max", -index, 0), 1)
             index = call("max", index + is_negative * size, lowest)
-    elif isinstance(size, Symbolic) and abs(index) >= _ENDLESS:
+    elif isinstance(size, Symbolic) and abs(index) >= ENDLESS:
         return highest if index > 0 else call("min", lowest, highest)
     elif index < 0:
         index = call("max", index + size, lowest)
@@ -276,15 +276,15 @@ def _slice(site: Site) -> Tensor:
             last = size if step > 0 else size - 1
             # Runtimes read the largest end as "to the end" backwards too, against the standard.
             site.require(
-                step > 0 or isinstance(end, Symbolic) or end < _ENDLESS,
+                step > 0 or isinstance(end, Symbolic) or end < ENDLESS,
                 "runtimes disagree with the standard on its end",
             )
             first = _position(site, start, size, 0, last)
             stop = _position(site, end, size, 0 if step > 0 else -1, last)
             ranges[axis] = (first, _count(first, stop, step), step)
             if isinstance(size, Symbolic) and step == 1 and not symbols_in((start, end)):
-                is_first, is_last = start == 0 and 0 < end < _ENDLESS, start < 0 and end >= _ENDLESS
-                if (is_first or is_last) and start > -_ENDLESS:
+                is_first, is_last = start == 0 and 0 < end < ENDLESS, start < 0 and end >= ENDLESS
+                if (is_first or is_last) and start > -ENDLESS:
                     ranges[axis] = (*end_range(size, end if is_first else start), 1)
     except Inexpressible as kept:
         shape = (site.run.unknown_size() if a in axes else d for a, d in enumerate(site.x.shape))

@@ -200,6 +200,10 @@ class Weights:
             raise Error(f"its data file {location!r} cannot be read ({error})") from None
 
 
+def bytes_of(constant: Constant) -> np.ndarray:
+    return np.ascontiguousarray(constant.value()).reshape(-1).view(np.uint8)
+
+
 def serialized(name: str, constant: Constant) -> tuple[TensorProto, Any]:
     """An initializer without its raw data, and a buffer of that data if it has any."""
     stored, dtype = constant.source, constant.type.dtype
@@ -211,7 +215,7 @@ def serialized(name: str, constant: Constant) -> tuple[TensorProto, Any]:
         if stored.raw is not None:
             return header, stored.raw()
     if dtype in DTYPES:
-        return header, np.ascontiguousarray(constant.value()).reshape(-1).view(np.uint8).data
+        return header, bytes_of(constant).data
     is_stored = isinstance(stored, Stored)
     header.CopyFrom(stored.proto if is_stored else numpy_helper.from_array(constant.value()))
     header.name = name

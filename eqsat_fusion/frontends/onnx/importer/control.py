@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from onnx import GraphProto, TypeProto
+from onnx import GraphProto
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx import protos
@@ -45,7 +45,7 @@ class ControlFlow:
         scope = Scope(run, graph, is_speculative=True)
         for value, tensor_type in zip(proto.input, types, strict=True):
             scope.tensors[value.name] = graph.add_input(value.name, tensor_type)
-            self._note_container(graph.inputs[-1], value.type)
+            run.note_container(graph.inputs[-1], value.type)
         names = {tensor: name for name, tensor in reversed(self.outer.items())}
         inner = {tensor: graph.add_input(names[tensor], tensor.type) for tensor in self.captured}
         for name, tensor in self.outer.items():
@@ -54,15 +54,11 @@ class ControlFlow:
             scope.tensors.setdefault(name, inner[tensor])
             if tensor in run.symbolic_values:
                 run.symbolic_values[inner[tensor]] = run.symbolic_values[tensor]
-            self._note_container(inner[tensor], run.container_types.get(tensor))
+            run.note_container(inner[tensor], run.container_types.get(tensor))
         for value, tensor in zip(proto.output, self.walk(scope, proto), strict=True):
             is_own = graph.tensors.get(value.name, tensor) is tensor
             graph.output(value.name if is_own else tensor.name, tensor)
         return graph
-
-    def _note_container(self, tensor: Tensor | None, proto: TypeProto | None) -> None:
-        if tensor is not None and proto and proto.WhichOneof("value") not in (None, "tensor_type"):
-            self.site.run.container_types[tensor] = proto
 
     def _joined(self, one: TensorType, other: TensorType, keep: set[str]) -> TensorType:
         """A type that covers both, naming only the symbols in `keep` and new ones."""
@@ -127,7 +123,7 @@ class ControlFlow:
         inputs = [*self.site.operands, *self.captured]
         results = add_foreign(self.site, foreign, inputs, types, bodies)
         for tensor, value in zip(results[::-1], bodies[0].source.output[::-1], strict=False):
-            self._note_container(tensor, value.type)
+            self.site.run.note_container(tensor, value.type)
         return results
 
     def _if(self) -> Sequence[Tensor | None]:
@@ -161,7 +157,7 @@ class ControlFlow:
         bound = None if limit is None else site.values(limit)
         trips: Dim = site.run.unknown_size()
         if bound is not None and bound.size == 1 and not isinstance(bound.item(), Symbolic):
-            trips = max(bound.item(), 0) if bound.item() < (1 << 31) - 1 else trips
+            trips = max(bound.item(), 0) if bound.item() < protos.ENDLESS else trips
         going = body.outputs[0][1]
         never_stops = (condition is None or _is_true(condition)) and (
             going is body.inputs[1] or _is_true(going)

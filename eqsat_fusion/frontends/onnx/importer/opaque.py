@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto, TypeProto, helper, numpy_helper
 from onnx.checker import ValidationError
@@ -14,8 +13,8 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx import protos
 from eqsat_fusion.frontends.onnx.foreign import OnnxOp
 from eqsat_fusion.frontends.onnx.importer.contrib import contrib_type
-from eqsat_fusion.frontends.onnx.importer.folding import FOLDED_FOREIGN, MAX_SIZES
-from eqsat_fusion.frontends.onnx.importer.scope import Site
+from eqsat_fusion.frontends.onnx.importer.folding import FOLDED_FOREIGN
+from eqsat_fusion.frontends.onnx.importer.scope import Site, short_constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbol
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
@@ -84,8 +83,8 @@ def _inferred(site: Site) -> tuple[dict[str, TypeProto], dict[str, Dim]]:
     for name, tensor in zip(filter(None, site.proto.input), site.operands, strict=True):
         types[name] = site.run.container_types.get(tensor) or protos.type_proto(tensor.type)
         dims |= {repr(d): d for d in tensor.type.known_shape or () if isinstance(d, Symbolic)}
-        if tensor.constant and not tensor.constant.absence and tensor.type.size <= MAX_SIZES:
-            data[name] = numpy_helper.from_array(np.asarray(tensor.constant.value()))
+        if (value := short_constant(tensor)) is not None:
+            data[name] = numpy_helper.from_array(value)
     is_typed = all(proto.WhichOneof("value") for proto in types.values())
     if site.op == "STFT" and len(site.x.type.known_shape or ()) == 2:  # as PyTorch writes it
         types[site.proto.input[0]].tensor_type.shape.dim.add(dim_value=1)
@@ -150,15 +149,10 @@ def output_types(site: Site) -> tuple[list[TensorType], list[TypeProto | None]]:
 
 
 def _identity(tensor: Tensor | None) -> Any:
-    if tensor is None:
-        return None
-    if (
-        tensor.constant
-        and not tensor.constant.absence
-        and tensor.type.is_regular
-        and tensor.type.size <= MAX_SIZES
-    ):
-        return tensor.type, tensor.constant.value().tobytes()
+    if tensor is None or not tensor.type.is_regular:
+        return tensor
+    if (value := short_constant(tensor)) is not None:
+        return tensor.type, value.tobytes()
     return tensor
 
 
@@ -186,12 +180,7 @@ def import_opaque(
     captured = map(site.scope.lookup, protos.captured_names(site.proto))
     results = add_foreign(site, foreign, [*site.operands, *captured], types)
     for tensor, message in zip(results, messages, strict=False):
-        if (
-            tensor is not None
-            and message
-            and message.WhichOneof("value") not in (None, "tensor_type")
-        ):
-            site.run.container_types[tensor] = message
+        site.run.note_container(tensor, message)
     if key is not None:
         site.scope.shared[key] = [tensor for tensor in results if tensor is not None]
     return results

@@ -65,6 +65,11 @@ class Import:
         names = (f"unknown:{number}" for number in self._counter)
         return symbol(next(name for name in names if name not in self.input_symbols))
 
+    def note_container(self, tensor: Tensor | None, proto: TypeProto | None) -> None:
+        """Keep the type of a value that is no tensor, such as a sequence."""
+        if tensor is not None and proto and proto.WhichOneof("value") not in (None, "tensor_type"):
+            self.container_types[tensor] = proto
+
 
 class Scope:
     """The names of one ONNX graph. A branch that is inlined shares its parent's `graph`."""
@@ -94,6 +99,13 @@ class Scope:
         if name not in self.tensors:
             raise Error(f"nothing defines {name!r}: it is no input, initializer or node's output")
         return self.tensors[name]
+
+
+def short_constant(tensor: Tensor) -> np.ndarray | None:
+    """Its value, if it is a constant that is at hand and short enough to be a list of sizes."""
+    if tensor.constant and not tensor.constant.absence and tensor.type.size <= MAX_SIZES:
+        return np.asarray(tensor.constant.value())
+    return None
 
 
 def _only_element(x: Tensor) -> Tensor | None:
@@ -136,8 +148,8 @@ class Site:
 
     def values(self, tensor: Tensor) -> np.ndarray | None:
         """A short tensor's numbers and symbolic sizes, if they are known."""
-        if tensor.constant and not tensor.constant.absence and tensor.type.size <= MAX_SIZES:
-            return tensor.constant.value().astype(object)
+        if (value := short_constant(tensor)) is not None:
+            return value.astype(object)
         return self.run.symbolic_values.get(tensor)
 
     def sizes(self, index: int, attribute: str = "") -> tuple[Any, ...] | None:

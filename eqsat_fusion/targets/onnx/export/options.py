@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from eqsat_fusion.egraph.snapshot import ENode, Snapshot
 from eqsat_fusion.egraph.store.terms import OUTPUT
 from eqsat_fusion.frontends.onnx.file.weights import Sparse
+from eqsat_fusion.frontends.onnx.protos import ALLOWZERO_OPSET
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Symbolic
 from eqsat_fusion.ir.ops import OPS, Kind
 from eqsat_fusion.ir.types import FLOAT32, FLOAT64, HALVES, TensorType
 from eqsat_fusion.targets.onnx.export.quantised import quantised_tensors
 from eqsat_fusion.targets.onnx.write.attention import may_empty_a_row
-from eqsat_fusion.targets.onnx.write.opsets import ALLOWZERO_OPSET, Target, may_hold_zero
+from eqsat_fusion.targets.onnx.write.opsets import Target, may_hold_zero
 
 _SMALL_ELEMENTS = 1 << 12
 _LEAST_ATTRIBUTE = 2.0**-149  # an ONNX attribute is a float32, in which less is zero

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from eqsat_fusion.frontends.onnx.protos import ALLOWZERO_OPSET
 from eqsat_fusion.ir.dims import Shape
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.targets.onnx.export.building import NodeBuilder
 from eqsat_fusion.targets.onnx.export.quantised import quantised_tensors
-from eqsat_fusion.targets.onnx.write.opsets import ALLOWZERO_OPSET, Target, may_hold_zero
+from eqsat_fusion.targets.onnx.write.opsets import Target, may_hold_zero
 
 Pattern: TypeAlias = Callable[["Rewriter", Node], Tensor | None]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import AttributeProto, NodeProto, helper
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx import protos
@@ -99,7 +99,7 @@ class Emitter:
         for key, value in attrs.items():
             if not domain and key not in kinds:
                 raise Error(f"{op} has no attribute {key} in that opset")
-            value = float(value) if kinds.get(key) == 1 else value
+            value = float(value) if kinds.get(key) == AttributeProto.FLOAT else value
             node.attribute.append(helper.make_attribute(key, value, attr_type=kinds.get(key)))  # type: ignore[arg-type]
         self.nodes.append(node)
         self.has_transposed |= op == "Transpose"

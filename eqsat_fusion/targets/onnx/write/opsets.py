@@ -20,7 +20,6 @@ from eqsat_fusion.targets.onnx.write.quantised import granularity
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 DIALECTS = ("standard", "onnxruntime")
-ALLOWZERO_OPSET = 14
 _BUILDER_OPSET = 13
 _SOFTMAX_AS_FUNCTION = 13
 _SWISH_OPSET = 24  # the only one at which ONNX Runtime has Swish
@@ -205,7 +204,7 @@ def _attributes_need(node: Node) -> int:
         case "Reshape" if 0 in attrs["shape"] or (
             node.source is None and may_hold_zero(x.shape, attrs["shape"])
         ):
-            return ALLOWZERO_OPSET
+            return protos.ALLOWZERO_OPSET
         case "Softmax" | "LogSoftmax" if attrs["axes"] != trailing(x.ndim, attrs["axes"]):
             return 13
         case "MaxPool" | "AveragePool" if max(attrs["dilations"]) > 1:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from eqsat_fusion.frontends.onnx.file.weights import Sparse, Stored, packed_bytes
+from eqsat_fusion.frontends.onnx.file.weights import Sparse, Stored, bytes_of, packed_bytes
 from eqsat_fusion.ir.constants import CACHED_ELEMENTS, Constant
 
 _SMALL_BYTES = 1 << 10
@@ -80,11 +80,11 @@ class Pool:
         )
         if not constant.type.is_regular or not is_cheap or isinstance(constant.source, Sparse):
             return constant
-        data = _bytes_of(constant)
+        data = bytes_of(constant)
         sample = data[:: len(data) // 1021 + 1].tobytes()
         alike = self._alike.setdefault((constant.type, sample), [])
         for other in alike:
-            if data.data == _bytes_of(other).data:
+            if data.data == bytes_of(other).data:
                 return other
         alike.append(constant)
         return constant
@@ -136,7 +136,3 @@ class Pool:
                 leaves = frozenset().union(*parts)
             self._leaves[constant] = leaves
         return self._leaves[constant]
-
-
-def _bytes_of(constant: Constant) -> np.ndarray:
-    return np.ascontiguousarray(constant.value()).reshape(-1).view(np.uint8)

@@ -7,7 +7,13 @@ import numpy as np
 from onnx import numpy_helper
 
 from eqsat_fusion.errors import Error
-from eqsat_fusion.frontends.onnx.protos import ORT_DOMAIN, attribute_kinds, attributes, onnx_dtype
+from eqsat_fusion.frontends.onnx.protos import (
+    ALLOWZERO_OPSET,
+    ORT_DOMAIN,
+    attribute_kinds,
+    attributes,
+    onnx_dtype,
+)
 from eqsat_fusion.ir.constants import Constant
 from eqsat_fusion.ir.dims import Dim, Symbolic, symbols
 from eqsat_fusion.ir.evaluate import fold
@@ -185,8 +191,9 @@ def _reshape(out: Emitter, node: Node) -> str:
         return out.emit(given, x, axis=axis + x.ndim if axis < 0 else axis)
     if given in ("Squeeze", "Unsqueeze") and (name := _with_unit_axes(out, x, shape)):
         return name
+    has_allowzero = out.opset >= ALLOWZERO_OPSET
     if 0 in shape:
-        if out.opset >= 14:
+        if has_allowzero:
             return out.emit("Reshape", x, out.shape(shape), allowzero=1)
         return out.emit("Expand", out.constant(0, x.dtype), out.shape(shape))
     short: list[Dim] = [
@@ -202,7 +209,7 @@ def _reshape(out: Emitter, node: Node) -> str:
         return out.emit("Reshape", x, out.constant(node.given_shape))
     if name := _with_unit_axes(out, x, shape):
         return name
-    return out.emit("Reshape", x, out.shape(shape), allowzero=1 if out.opset >= 14 else None)
+    return out.emit("Reshape", x, out.shape(shape), allowzero=1 if has_allowzero else None)
 
 
 def _with_unit_axes(out: Emitter, x: Tensor, shape: tuple[Dim, ...]) -> str | None:

@@ -61,7 +61,7 @@ def _complaint(proto: ModelProto, constants: Mapping[str, Constant], is_full: bo
 
 def _drop_annotations(proto: ModelProto, graph: Graph) -> None:
     """ONNX's inference is wrong on some sizes, such as a ceil_mode pool's, and files repeat it."""
-    bodies = [g for node in protos.nested_nodes(proto.graph.node) for g in protos.subgraphs(node)]
+    bodies = protos.nested_graphs(proto.graph)
     for each in (proto.graph, *bodies):
         each.ClearField("value_info")
     for value in (value for body in bodies for value in (*body.input, *body.output)):
