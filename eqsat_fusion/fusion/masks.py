@@ -187,6 +187,8 @@ def _applied(op: str, attrs: Attrs, dtype: np.dtype, given: list[_Known | None])
         return _number(OPS[op].run(attrs, frame, [*map(np.asarray, numbers)], dtype)[()])
     if op == "Sub" and numbers[1] is not None and dtype in FLOATS:
         return _applied("Add", attrs, dtype, [given[0], _number(-numbers[1])])
+    if op == "Sub" and numbers[0] == -math.inf:
+        return given[0]
     if op == "Where" and numbers[0] is not None:
         return given[1] if numbers[0] else given[2]
     if op == "Where" and numbers[1] is not None and numbers[1] == numbers[2]:

@@ -65,6 +65,9 @@ PADDED = {
     "-inf and lowest": lambda m: m.add(m.s, m.band(INFINITE), m.padding(LOWEST)),
     # A padded key scores lower inside the band than outside it.
     "lowest and -inf": lambda m: m.where(m.is_kept(), m.where(m.is_token(), m.s, INFINITE), LOWEST),
+    "-inf less a bias": lambda m: m.d.op(
+        "Sub", m.where(m.is_kept(), m.s, INFINITE), m.d.input(m.kept.shape)
+    ),
     "clamped": lambda m: m.d.op("Max", m.add(m.s, m.band(LOWEST), m.padding(LOWEST)), LOWEST),
 }
 UNPROVEN = {

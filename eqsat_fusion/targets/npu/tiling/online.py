@@ -29,7 +29,7 @@ from eqsat_fusion.ir.ops.online_softmax import (
 from eqsat_fusion.ir.passes.copying import copy_graph, repeated
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import broadcast_shapes, widened
+from eqsat_fusion.ir.types import FLOATS, broadcast_shapes, widened
 
 
 class _Path(NamedTuple):
@@ -125,7 +125,7 @@ def _guard(weights: Tensor, readers: dict[Tensor, list[Node]]) -> Node | None:
 
 def _scales(node: Node, place: int) -> bool:
     if node.op == "Cast":
-        return node.output.dtype.kind not in "biu"
+        return node.output.dtype in FLOATS
     is_linear = node.op == "Mul" or (node.op == "Dropout" and not place)
     return is_linear and node.output.shape == node.inputs[place].shape
 
