@@ -23,13 +23,11 @@ from eqsat_fusion.targets.npu.hardware.sections import (
 from eqsat_fusion.targets.npu.hardware.silicon import estimated_area_mm2
 
 PRESETS = Path(__file__).parent / "presets"
+FORMAT_VERSION = 1
 
 
 def preset_names() -> list[str]:
     return [*(path.stem for path in sorted(PRESETS.glob("*.toml"))), "cpu"]
-
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)

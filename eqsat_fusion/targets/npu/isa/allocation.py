@@ -2,7 +2,7 @@
 
 from eqsat_fusion.targets.addresses import Arena
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
-from eqsat_fusion.targets.npu.isa.code import Code, Launch
+from eqsat_fusion.targets.npu.isa.code import Code
 
 
 def tensor_itemsize(code: Code, name: str, hardware: Hardware) -> float:
@@ -21,10 +21,9 @@ def moved_through_dram(code: Code) -> set[str]:
     owners = code.storage()
     return {
         owners[name]
-        for step in code.steps
-        if isinstance(step, Launch)
-        for port, name in enumerate(step.tensors)
-        if port not in step.routine.on_chip
+        for launch in code.own_launches()
+        for port, name in enumerate(launch.tensors)
+        if port not in launch.routine.on_chip
     } - set(code.constants)
 
 

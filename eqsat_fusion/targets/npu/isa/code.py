@@ -40,6 +40,10 @@ class Code(Plan):
         """Those of a body come once, after the call that runs it."""
         return (step for step in self.kernels() if isinstance(step, Launch))
 
+    def own_launches(self) -> list[Launch]:
+        """Without those of its bodies, whose tensors are not its own."""
+        return [step for step in self.steps if isinstance(step, Launch)]
+
     def storage(self) -> dict[str, str]:
         """For each tensor, the one that owns its bytes. An extension owns those of its head."""
         owners = {name: name for name in self.types} | self.extensions
@@ -52,7 +56,7 @@ class Code(Plan):
     def stored_itemsizes(self) -> dict[str, float]:
         """The widest elements that a launch stores to each of its outputs."""
         sizes: dict[str, float] = {}
-        for launch in (step for step in self.steps if isinstance(step, Launch)):
+        for launch in self.own_launches():
             for uop, _ in launch.routine.uops.forms:
                 if uop.target is None and uop.remote:
                     name = launch.tensors[uop.remote.port]

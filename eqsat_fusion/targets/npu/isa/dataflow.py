@@ -72,7 +72,7 @@ def _check_order(code: Code) -> None:
 def _check_extensions(code: Code) -> None:
     """A launch that stores only a tail has a head in place, or else nothing needs its result."""
     head_of = {extension: head for head, extension in code.extensions.items()}
-    launches = [step for step in code.steps if isinstance(step, Launch)]
+    launches = code.own_launches()
     launched = {name for launch in launches for name in launch.outputs}
     for head, extension in code.extensions.items():
         if head not in code.inputs or extension not in launched or head_of[extension] != head:

@@ -27,7 +27,6 @@ from eqsat_fusion.targets.npu.tiling.intervals import (
     Access,
     Interval,
     Split,
-    measure,
     ranges,
 )
 from eqsat_fusion.targets.npu.tiling.loops import LoopTree
@@ -45,12 +44,10 @@ def validate_tiling(tiling: Tiling) -> None:
     for index, (loop, split) in enumerate(zip(nest.loops, tiling.splits, strict=True)):
         if split.pieces < 1 or split.alignment < 1:
             raise Error(f"bad tiling: loop {index} has {split.pieces} pieces of {split.alignment}")
-        if loop.kind in (LoopKind.MICRO_PANEL, LoopKind.STRIP):
+        if loop.cuts_tiles:
             outer = Split() if loop.refines == NO_LOOP else tiling.splits[loop.refines]
             complete = (split.outer or Split()) == outer
-            complete &= (
-                split.pieces * split.alignment >= measure(loop.interval.sources[0], outer)[1]
-            )
+            complete &= split.pieces * split.alignment >= loop.longest_tile(outer)
         else:
             complete = split.pieces <= ceil_div(loop.interval.high, split.alignment)
         if not complete:

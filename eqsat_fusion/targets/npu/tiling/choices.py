@@ -9,18 +9,19 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.rates import holds_outputs
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Interval, Split, measure
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Interval, Split
 from eqsat_fusion.targets.npu.tiling.nest import LoopKind, Nest, TileLoop
 
 ROWS, COLUMNS, DEPTH = range(3)
-WHOLE = 1 << 60
+UNLIMITED = 1 << 60
 STRIPS = 8
 SHORT_AXIS = 16
 DEPTH_ALIGNMENT = 16  # keeps the chunks of a row a whole number of bursts
@@ -35,6 +36,10 @@ class Effort(enum.Enum):
 class Knob(NamedTuple):
     axis: int
     splits: tuple[Split, ...]
+
+    def on_its_axis(self, values: np.ndarray) -> np.ndarray:
+        """One value for each of its settings, shaped to broadcast over the grid."""
+        return values.reshape([-1 if axis == self.axis else 1 for axis in range(3)])
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,7 @@ def choices_for(nest: Nest, hardware: Hardware, effort: Effort) -> Choices:
 
 
 def _strips(loop: TileLoop, outer: Split) -> Split:
-    longest = measure(loop.interval.sources[0], outer)[1]
-    width = ceil_div(longest, STRIPS)
-    return Split(ceil_div(longest, width), width, outer)
+    return loop.parts_of(ceil_div(loop.longest_tile(outer), STRIPS), outer)
 
 
 def _column_loop(nest: Nest) -> int:
@@ -181,7 +184,7 @@ def _row_knobs(
         for step in nest.steps
     )
     has_product = any(step.product for step in nest.steps)
-    largest = WHOLE
+    largest = UNLIMITED
     if effort is Effort.NAIVE:
         largest = hardware.array.rows * (1 if has_product else hardware.array.cols)
     extents = tuple(nest.loops[loop].interval.high for loop in loops)
@@ -205,8 +208,8 @@ def _wants_square_tiles(nest: Nest, loops: list[int]) -> bool:
             if step.access[moving[-2]].sources:
                 return True
             if step.view is not None and step.node is None:
-                strides = [abs(step.view.strides[axis]) or WHOLE for axis in moving]
-                if min(strides) < strides[-1] < WHOLE:
+                strides = [abs(step.view.strides[axis]) or UNLIMITED for axis in moving]
+                if min(strides) < strides[-1] < UNLIMITED:
                     return True
     return False
 
@@ -235,16 +238,16 @@ def _row_splits(
     )
     found: dict[tuple[Split, ...], None] = {}
     for budget in sorted({min(budget, largest) for budget in budgets}, reverse=True):
-        for innermost in (WHOLE, 1 << math.isqrt(budget).bit_length())[: 1 + square]:
+        for innermost in (UNLIMITED, 1 << math.isqrt(budget).bit_length())[: 1 + square]:
             found[_filled(extents, alignments, families, budget, innermost)] = None
         # A row that does not divide into equal blocks does once it is cut at multiples of them.
         for blocks in (1, 2, 4) if tall else ():
             found[_filled(extents, alignments, families, budget, blocks * alignment)] = None
         if square and short_first != families:
-            found[_filled(extents, alignments, short_first, budget, WHOLE)] = None
+            found[_filled(extents, alignments, short_first, budget, UNLIMITED)] = None
         if any(alignments[loop] > 1 for loop in widest[:-1]) and budget < largest:
             # Whole groups of an outer axis, lest each of a group's tiles compute what they share.
-            splits = _filled(extents, alignments, families, budget, WHOLE)
+            splits = _filled(extents, alignments, families, budget, UNLIMITED)
             whole_groups = map(_whole_groups, extents, alignments, splits)
             found[tuple(whole_groups)] = None
     return list(zip(*found, strict=True))
@@ -261,7 +264,7 @@ def _filled(
     for family in families:
         left = budget
         for loop in reversed(family):
-            limit = innermost if loop == family[-1] and len(family) > 1 else WHOLE
+            limit = innermost if loop == family[-1] and len(family) > 1 else UNLIMITED
             tile = min(left, extents[loop], limit)
             tiles[loop] = min(tiles[loop], tile)
             left //= tile
@@ -295,27 +298,24 @@ def _column_knobs(
     has_wide_product = any(loop.refines == NO_LOOP for loop in micro_panels.values())
     settings: dict[tuple[Split, int], None] = {}
     for tile in tiles:
-        widths = [WHOLE, cols] if micro_panels and 3 * cols <= tile <= 64 * cols else [WHOLE]
+        widths = (
+            [UNLIMITED, cols] if micro_panels and 3 * cols <= tile <= 64 * cols else [UNLIMITED]
+        )
         if has_wide_product:
-            widths = [WHOLE, 4 * cols, cols] + [ceil_div(cols, 4), 1] * (
-                effort is not Effort.COARSE
-            )
+            widths = [UNLIMITED, 4 * cols, cols]
+            if effort is not Effort.COARSE:
+                widths += [ceil_div(cols, 4), 1]
         for width in widths:
-            limit = cols if effort is Effort.NAIVE else WHOLE
+            limit = cols if effort is Effort.NAIVE else UNLIMITED
             settings[even_split(extent, alignment, tile), min(width, limit)] = None
     knobs = {column: Knob(COLUMNS, tuple(split for split, _ in settings))}
     for index, loop in micro_panels.items():
-        knobs[index] = Knob(COLUMNS, tuple(_micro_panel_splits(loop, column, settings)))
+        splits = (
+            loop.parts_of(width, split if loop.refines == column else Split())
+            for split, width in settings
+        )
+        knobs[index] = Knob(COLUMNS, tuple(splits))
     return knobs
-
-
-def _micro_panel_splits(
-    loop: TileLoop, column: int, settings: Iterable[tuple[Split, int]]
-) -> Iterator[Split]:
-    for split, width in settings:
-        outer = split if loop.refines == column else Split()
-        longest = max(1, measure(loop.interval.sources[0], outer)[1])
-        yield Split(ceil_div(longest, width), min(width, longest), outer)
 
 
 def _depth_knobs(
@@ -334,7 +334,7 @@ def _depth_knobs(
     if effort is Effort.NAIVE:
         settings = [(min(chunk, hardware.array.rows),) * 2 for chunk in chunks]
     elif len(loops) > 1:
-        settings += [pair for chunk in chunks for pair in ((chunk, WHOLE), (WHOLE, chunk))]
+        settings += [pair for chunk in chunks for pair in ((chunk, UNLIMITED), (UNLIMITED, chunk))]
     like_last = {loops[0], *(loop for loop in loops if nest.loops[loop].kind is not LoopKind.DEPTH)}
     if nest.online:  # with one chunk it is the plain nest; other passes over the keys move alike
         keys = nest.loops[nest.online.keys].interval.high

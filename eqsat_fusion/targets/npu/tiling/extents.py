@@ -38,7 +38,7 @@ def _along(knob: Knob, values: Any) -> Any:
     """One value for each of the knob's settings, as an array on its axis; or one number."""
     if min(values) == max(values):
         return values[0]
-    return np.array(values, float).reshape([-1 if axis == knob.axis else 1 for axis in range(3)])
+    return knob.on_its_axis(np.array(values, float))
 
 
 @functools.lru_cache(1 << 14)

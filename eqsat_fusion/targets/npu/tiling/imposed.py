@@ -124,10 +124,9 @@ def _splits(nest: Nest, sizes: list[int | None], hardware: Hardware) -> list[Spl
     for loop, size, alignment in zip(nest.loops, sizes, alignments_of(nest, hardware), strict=True):
         extent = loop.interval.high
         size = min(int(size or extent), extent)
-        if loop.kind in (LoopKind.MICRO_PANEL, LoopKind.STRIP):
+        if loop.cuts_tiles:
             outer = Split() if loop.refines == NO_LOOP else splits[loop.refines]
-            longest = max(1, measure(loop.interval.sources[0], outer)[1])
-            splits.append(Split(ceil_div(longest, size), min(size, longest), outer))
+            splits.append(loop.parts_of(size, outer))
         else:
             even = even_split(extent, alignment, size)  # as the search would cut it
             is_as_given = measure(loop.interval, even)[1] == size

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Split, measure
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Split, measure
 from eqsat_fusion.targets.npu.tiling.nest import LoopKind, Nest, Step
 
 SPATIAL = ("d", "h", "w")
@@ -30,25 +30,27 @@ def _axis_names(step: Step) -> tuple[list[str], str]:
 def loop_names(nest: Nest) -> list[str]:
     """After the axes of the last product or window that a loop moves; or else of the output."""
     found: dict[int, str] = {}
+
+    def name_after(access: Access, axes: Sequence[str]) -> None:
+        for interval, name in zip(access, axes, strict=True):
+            if interval.loop != NO_LOOP:
+                refined = nest.loops[interval.loop].refines
+                found.setdefault(interval.loop if refined == NO_LOOP else refined, name)
+
     for step in reversed(nest.steps):
         if step.node and (step.product or step.node.description.windows):
             axes, depth = _axis_names(step)
-            for interval, name in zip(step.access, axes, strict=True):
-                if interval.loop != NO_LOOP:
-                    refined = nest.loops[interval.loop].refines
-                    found.setdefault(interval.loop if refined == NO_LOOP else refined, name)
+            name_after(step.access, axes)
             found |= dict.fromkeys((*step.own_loops[:1], step.depth), depth)
-    for axis, interval in enumerate(nest.steps[-1].access):
-        if interval.loop != NO_LOOP:
-            refined = nest.loops[interval.loop].refines
-            found.setdefault(interval.loop if refined == NO_LOOP else refined, f"axis{axis}")
+    output = nest.steps[-1].access
+    name_after(output, [f"axis{axis}" for axis in range(len(output))])
     if nest.online:
         found[nest.online.keys] = "keys"
     names: list[str] = []
     seen = Counter[str]()
     for number, loop in enumerate(nest.loops):
         name = found.get(number, "reduced" if loop.kind is LoopKind.REDUCTION else "k")
-        if loop.kind in (LoopKind.MICRO_PANEL, LoopKind.STRIP):
+        if loop.cuts_tiles:
             part = "panel" if loop.kind is LoopKind.MICRO_PANEL else "strip"
             part = "bank" if nest.banking and number == nest.banking.strips else part
             whole = "columns" if loop.owner and loop.owner.product else "row"

@@ -16,6 +16,7 @@ import numpy as np
 
 from eqsat_fusion.fusion.extensions import extending, storage_sizes
 from eqsat_fusion.fusion.target import Unschedulable, is_weight
+from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops.online_softmax import RESCALE, RUNNING_MAXIMUM, RUNNING_SUM, WEIGHTS
 from eqsat_fusion.ir.ops.spec import Kind
@@ -25,10 +26,10 @@ from eqsat_fusion.ir.types import widened
 from eqsat_fusion.kernel.description import AccessMap, Product
 from eqsat_fusion.targets.npu.hardware import Hardware
 from eqsat_fusion.targets.npu.hardware.rates import Layout, Usage, itemsize
-from eqsat_fusion.targets.npu.tiling import intervals as intervals
+from eqsat_fusion.targets.npu.tiling import intervals
 from eqsat_fusion.targets.npu.tiling.accumulators import accumulator_dtype
 from eqsat_fusion.targets.npu.tiling.bands import Band
-from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval
+from eqsat_fusion.targets.npu.tiling.intervals import NO_LOOP, Access, Interval, Split
 
 
 class Engine(enum.Enum):
@@ -45,9 +46,8 @@ class LoopKind(enum.Enum):
     REDUCTION = "reduction"  # over the chunks of a reduced axis
     DEPTH = "depth"  # over the chunks of a contraction's summed axis
     STRIP = "strip"  # over strips of the output's tile, once its products are done
-    MICRO_PANEL = (
-        "micro_panel"  # over a product's columns inside its depth loop, or along a held row
-    )
+    # Over a product's columns inside its depth loop, or along a held row.
+    MICRO_PANEL = "micro_panel"
 
 
 class Rows(enum.Enum):
@@ -64,6 +64,19 @@ class TileLoop:
     interval: Interval
     owner: Step | None = None  # the step whose own loop this is
     refines: int = NO_LOOP  # for micro-panels and strips: the loop whose tiles they cut
+
+    @property
+    def cuts_tiles(self) -> bool:
+        """Whether it cuts a tile into parts of one width, and not its range into equal pieces."""
+        return self.kind in (LoopKind.MICRO_PANEL, LoopKind.STRIP)
+
+    def longest_tile(self, outer: Split) -> int:
+        """Of those that it cuts, if the loop that it refines is split as `outer`."""
+        return max(1, intervals.measure(self.interval.sources[0], outer)[1])
+
+    def parts_of(self, width: int, outer: Split) -> Split:
+        longest = self.longest_tile(outer)
+        return Split(ceil_div(longest, width), min(width, longest), outer)
 
 
 @dataclass(eq=False, slots=True)
@@ -105,6 +118,13 @@ class Step:
     @property
     def operand_dtypes(self) -> list[np.dtype]:
         return [(operand.step or operand.tensor).dtype for operand in self.operands]
+
+    @property
+    def batch(self) -> Access:
+        """Of a product, the axes along which it is several."""
+        assert self.product is not None
+        named = (*self.product.rows, self.product.columns)
+        return tuple(interval for axis, interval in enumerate(self.access) if axis not in named)
 
 
 @dataclass(frozen=True, eq=False)

@@ -141,25 +141,21 @@ def _moved(axis: int, view: Node) -> int | None:
 def _rewritten(graph: Graph, path: _Path, band: tuple[int, ...]) -> Graph:
     copies: dict[Tensor, Tensor] = {}
 
+    def turned(x: Tensor) -> Tensor:
+        """Weights on the right go to the left: v @ p = (pᵀ @ vᵀ)ᵀ."""
+        return x.transpose(*range(x.ndim - 2), -1, -2) if path.is_right else x
+
     def visit(node: Node, *operands: Tensor) -> Tensor:
         if node is not path.product:
             return repeated(node, *operands)
         scores, values = copies[path.softmax.inputs[0]], operands[not path.is_right]
         for view in path.views:
             scores = repeated(view, scores)
-        if not path.is_right:
-            scores = scores if scores.ndim > 1 else scores[None]
-            values = values if values.ndim > 1 else values[:, None]
-            return _online(path, scores, values, band, copies).reshape(node.output.shape)
-        scores = _swapped(scores) if scores.ndim > 1 else scores[None]
-        values = _swapped(values) if values.ndim > 1 else values[:, None]
-        return _swapped(_online(path, scores, values, band, copies)).reshape(node.output.shape)
+        scores = turned(scores) if scores.ndim > 1 else scores[None]
+        values = turned(values) if values.ndim > 1 else values[:, None]
+        return turned(_online(path, scores, values, band, copies)).reshape(node.output.shape)
 
     return primitives(copy_graph(graph, Graph(graph.name), visit, copies))
-
-
-def _swapped(x: Tensor) -> Tensor:
-    return x.transpose(*range(x.ndim - 2), -1, -2)
 
 
 def _online(

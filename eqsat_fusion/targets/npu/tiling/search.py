@@ -163,6 +163,10 @@ def _front(scored: list[tuple[Prediction, Any]]) -> list[Option]:
     return [Option(*scored[int(numbers[row])], int(places[row])) for row in np.flatnonzero(gains)]
 
 
+def _cheaper(best: Option, other: Option | None) -> Option:
+    return other if other and other.score < best.score else best
+
+
 def _splits_rows(option: Option, choices: Choices) -> bool:
     """If not, it reads the right operand once, and holding that instead seldom gains."""
     split = (loop for loop in option.prediction.order if option.splits[loop].pieces > 1)
@@ -198,21 +202,21 @@ class _Search:
         for effort in efforts or self.efforts:
             choices = choices_for(nest, self.hardware, effort)
             workload = Workload(nest, choices.knobs, self.hardware, self.on_chip)
-            pipeline = Predictor(workload, buffers, self.reserved)
-            if pipeline.shortage:
-                self.shortages.append(pipeline.shortage)
+            predictor = Predictor(workload, buffers, self.reserved)
+            if predictor.shortage:
+                self.shortages.append(predictor.shortage)
             else:
-                best = self._best_in(choices.orders[0], pipeline)
+                best = self._best_in(choices.orders[0], predictor)
                 if self._may_gain(best, WORTH_ANOTHER_ORDER) and _splits_rows(best, choices):
                     for order in choices.orders[1:]:
-                        best = min(best, self._best_in(order, pipeline), key=lambda it: it.score)
+                        best = _cheaper(best, self._best_in(order, predictor))
                 return best
         return None
 
     def refined(self, best: Option) -> Option:
         """Tries the other nests that might mend what the plain one's best tiling loses."""
         if self._is_slowed_by_halos(best):
-            best = min(best, self.best(best.nest, [Effort.FINE]) or best, key=lambda it: it.score)
+            best = _cheaper(best, self.best(best.nest, [Effort.FINE]))
         stores_whole_tiles = self.hardware.sram.loads_sums
         columns = None if stores_whole_tiles else banking_axis(best.nest)
         if not stores_whole_tiles and (axis := self._strip_axis(best)) is not None:
@@ -237,7 +241,7 @@ class _Search:
                     build_nest(graph, self.hardware, rows, self.on_chip) for rows in ONLINE_ROWS
                 )
                 other = next(filter(None, map(self.best, nests)), None)
-                best = other if other and (best is None or other.score < best.score) else best
+                best = _cheaper(best, other) if best else other
         return best
 
     def _better(
@@ -245,10 +249,9 @@ class _Search:
     ) -> Option:
         try:
             nest = build_nest(self.graph, self.hardware, rows, self.on_chip, strip_axis)
-            other = self.best(banked(nest) if banking else nest)
+            return _cheaper(best, self.best(banked(nest) if banking else nest))
         except Unschedulable:
             return best
-        return other if other and other.score < best.score else best
 
     def _is_slowed_by_halos(self, best: Option) -> bool:
         """The coarse search has only long, thin tiles, which re-read much around a window."""
@@ -298,8 +301,8 @@ class _Search:
                 return axis
         return None
 
-    def _best_in(self, order: tuple[int, ...], pipeline: Predictor) -> Option:
-        prediction = pipeline.predict(order, self.naive)
+    def _best_in(self, order: tuple[int, ...], predictor: Predictor) -> Option:
+        prediction = predictor.predict(order, self.naive)
         score = count = prediction.iterations
         if not self.naive:
             score = prediction.cycles + CHANNEL_WEIGHT * prediction.channel_cycles

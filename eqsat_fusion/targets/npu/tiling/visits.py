@@ -76,4 +76,4 @@ def _distinct(knob: Knob) -> tuple[list[Split], np.ndarray]:
     """Its splits, and on its axis the place of each setting among them."""
     splits = list(dict.fromkeys(knob.splits))
     places = np.array([splits.index(split) for split in knob.splits])
-    return splits, places.reshape([-1 if axis == knob.axis else 1 for axis in range(3)])
+    return splits, knob.on_its_axis(places)

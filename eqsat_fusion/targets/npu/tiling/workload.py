@@ -115,8 +115,8 @@ class Workload:
         if step.engine is Engine.STORE or step.node is None:
             return Work(*self.extents.copy(step.access, step.view.strides, size, step.layout))
         # A gather fetches a run for each index, along the axes that it does not index.
-        kept = zip(step.operands[0].access, indexed_axes(step), strict=True)
-        run = tuple(fixed(0, 1) if is_indexed else interval for interval, is_indexed in kept)
+        axes = zip(step.operands[0].access, step.node.regions[0], strict=True)
+        run = tuple(fixed(0, 1) if region.axis is None else interval for interval, region in axes)
         amount = self.extents.mean(step.access) * size
         return Work(
             self.extents.channel_cycles(amount, run, step.view.strides, size, step.layout), amount
@@ -128,8 +128,7 @@ class Workload:
         assert product is not None and node is not None
         window, one = systolic.window_of(node.description, product), fixed(0, 1)
         *lines, width = [step.access[axis] for axis in product.rows] or [one]
-        others = [a for a in range(len(step.access)) if a not in (*product.rows, product.columns)]
-        count = extents.mean(tuple(step.access[axis] for axis in others))
+        count = extents.mean(step.batch)
         columns = one if product.columns is None else step.written[product.columns]
         if product.group:
             count, columns = (
@@ -157,9 +156,7 @@ class Workload:
         product = step.product
         assert product is not None
         rows = tuple(step.access[axis] for axis in product.rows)
-        others = [a for a in range(len(step.access)) if a not in (*product.rows, product.columns)]
-        batch = tuple(step.access[axis] for axis in others)
-        folds = self.extents.mean(batch) * self._column_folds(step)
+        folds = self.extents.mean(step.batch) * self._column_folds(step)
         chunks = self.trips[step.own_loops[0]] if step.own_loops else 1
         fill = systolic.fill_cycles(self.hardware.array)
         rate = rates.macs_per_cell(self.hardware, step.operand_dtypes)
@@ -220,11 +217,6 @@ class Workload:
             ceil_div(self.extents.mean((interval,)) * taps, height)
             * self.extents.lengths(interval).pieces
         )
-
-
-def indexed_axes(gather: Step) -> list[bool]:
-    assert gather.node is not None
-    return [region.axis is None for region in gather.node.regions[0]]
 
 
 def _upstream(step: Step) -> set[Step]:
