@@ -81,3 +81,13 @@ def test_quantised_weights_cost_their_stored_bytes_and_join_their_product():
 
     found = cost(product, (1, 1024))
     assert found.launches == 1 and found.dram_bytes == pytest.approx(1024**2 / 2, 0.02)
+
+
+def test_scores_of_open_sizes_are_dear_to_store():
+    """At the nominal sizes the cache would hold them, and a cut would look nearly free."""
+    graph = ef.Graph()
+    q, k = graph.input("q", (1, "n", 64)), graph.input("k", (1, "m", 64))
+    graph.output("y", ops.softmax((q @ k.transpose(0, 2, 1)).named("scores")) @ k)
+    whole, cut = (ef.optimize(graph, CPU, keep=keep).native_plan for keep in ([], ["scores"]))
+    assert len([*whole.kernels()]) == 1
+    assert cut.cost.dram_bytes - whole.cost.dram_bytes > 8 * 128 * 128 * 4

@@ -21,7 +21,9 @@ from eqsat_fusion.ir.ops.mixes import mix_matrix
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
 from eqsat_fusion.ir.types import FLOAT32, FLOATS, Attrs, TensorType, bits
+from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.algorithms import ALGORITHMS, by_algorithms
+from eqsat_fusion.targets.cpu.rewrite.attention import find_attention
 from eqsat_fusion.targets.cpu.rewrite.forms import is_mix
 from eqsat_fusion.targets.cpu.rewrite.views import base_of
 from eqsat_fusion.targets.npu.hardware import Hardware, rates
@@ -30,6 +32,7 @@ CACHE_SPEEDUP = 4  # the cache's bandwidth over that of memory
 CACHED_SHARE = 1 / 4  # of the cache, which one tensor can count on
 HIDDEN_SHARE = 3 / 4  # of the wait for a product's weights, which are prefetched
 LEAST_SAVING = 0.065  # that is worth a fast algorithm's larger weights and errors
+LONG_CONTEXT = 8  # times the nominal number of keys
 REREADING = (Kind.CONTRACTION, Kind.WINDOW, Kind.GATHER)
 
 
@@ -72,7 +75,16 @@ class Processor(Target):
             ):
                 # A product reads each repeat anew.
                 costs.append(self.transfer(self._bytes(node.output)))
-        return [sum(costs, self.launch)]
+        return [sum(costs, self.launch + self._stored_scores(kernel, graph))]
+
+    def _stored_scores(self, kernel: Graph, parts: Graph) -> Cost:
+        """Attention that is cut apart stores its scores. Open rows may be far past nominal."""
+        # By name: every form of a Softmax ends in this op.
+        rows = [node.output for node in parts.nodes if node.op == "SoftmaxScale"]
+        rows = [x for x in rows if x.ndim > 1 and not any(map(is_fixed, x.shape[-2:]))]
+        if not rows or find_attention(kernel):
+            return Cost()
+        return self.transfer(LONG_CONTEXT * sum(map(self._bytes, rows))) * 2
 
     def shortcut(
         self, algorithm: str, op: str, attrs: Attrs, types: Sequence[TensorType]
