@@ -62,10 +62,9 @@ class _Program:
 
     def serves(self, args: Sequence[Any]) -> bool:
         return (
-            self.weights.is_of(args)
+            self.weights.holds(args)
             and self._traced.numbers_in(args) == self._numbers
             and self._takes(tuple([args[at].shape for at in self._inputs]))
-            and not self.weights.changed()
         )
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:

@@ -52,9 +52,11 @@ def test_changed_weights_are_noticed(programs, monkeypatch):
     monkeypatch.setattr(backend, "FEW_CALLS", 0)
     model, x = small(), torch.randn(4, 8)
     fast = compiled(model)
+    model[0].weight.grad = torch.ones(8, 8)
     changes = [
         lambda: None,
         lambda: model[0].weight.mul_(2),
+        lambda: torch.optim.Adam([model[0].weight], 0.5, fused=True).step(),
         lambda: model.load_state_dict(small().state_dict()),
         lambda: setattr(model[0], "bias", nn.Parameter(torch.randn(8))),
         lambda: (model.train()(x), model.eval()),

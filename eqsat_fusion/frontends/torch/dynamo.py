@@ -28,6 +28,7 @@ class Traced:
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self.module = module
         nodes = module.graph.find_nodes(op="placeholder")
+        self.names = [node.name for node in nodes]
         given = [node.meta.get("example_value") for node in nodes]
         results = module.graph.output_node().args[0]
         returned = [getattr(node, "meta", {}).get("example_value") for node in results]
@@ -106,7 +107,7 @@ class _Frozen(torch.nn.Module):
         for at in traced.tensors:
             self.args[at] = None
             if at not in inputs:
-                self.register_buffer(f"weight_{at}", args[at].detach())
+                self.register_buffer(traced.names[at], args[at].detach())
         for at in traced.numbers:
             if isinstance(args[at], torch.Tensor):  # the graph calls its item()
                 self.args[at] = np.asarray(args[at])
@@ -114,7 +115,7 @@ class _Frozen(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         args, given = list(self.args), dict(zip(self.inputs, tensors, strict=True))
         for at in self.traced.tensors:
-            args[at] = given[at] if at in given else getattr(self, f"weight_{at}")
+            args[at] = given[at] if at in given else self.get_buffer(self.traced.names[at])
         for at, (tensor, axis) in self.traced.sizes.items():
             args[at] = args[tensor].shape[axis]
         return [
