@@ -1,7 +1,8 @@
-"""Cheap classes that tie a large cycle, which no sweep can search exactly.
+"""The classes that tie large cycles, which no sweep can search exactly.
 
-Any kernel of a network's first layer may also store the attention mask, and any may load it. That
-makes the whole layer one cycle, which comes apart once the mask is taken to be free.
+Any kernel of a network's first layer may also store the attention mask, and any may load it. One
+attention kernel stores the keys and loads the values, and another does the reverse. Such cycles
+come apart once no node needs the mask, the keys or the values.
 """
 
 import math
@@ -10,23 +11,28 @@ from dataclasses import replace
 from eqsat_fusion.extract.graph import IndexedProblem, Picks
 from eqsat_fusion.extract.route import SMALL_CYCLE
 
-MOST_TRIED = 64  # of the classes, by how many nodes use them; each takes a walk over the picks
+MOST_TRIED = 64  # of the knots, by how many nodes use them; each takes a walk over the picks
 
 
-def knots(graph: IndexedProblem, picks: Picks, allowance: float) -> list[int]:
-    """Classes of large cycles that others use too, and which `picks` has within the allowance."""
+def knots(graph: IndexedProblem) -> list[int]:
+    """The classes of large cycles that are roots, or that are used outside their cycle."""
     home, users, roots = graph.component_of, graph.users, set(graph.roots)
-    shared = [
+    return [
         eclass
         for classes in graph.components
         if len(classes) > SMALL_CYCLE
         for eclass in classes
-        # Simplification has made a root of a class that others must use, and dropped their edges.
         if eclass in roots or any(home[graph.owner[user]] > home[eclass] for user in users[eclass])
     ]
+
+
+def affordable(
+    graph: IndexedProblem, classes: list[int], picks: Picks, allowance: float
+) -> list[int]:
+    """Those that `picks` obtains, all together, within the allowance."""
     found: list[int] = []
     paid: set[int] = set()
-    for eclass in sorted(shared, key=lambda eclass: -len(users[eclass]))[:MOST_TRIED]:
+    for eclass in sorted(classes, key=lambda eclass: -len(graph.users[eclass]))[:MOST_TRIED]:
         nodes = paid.union(graph.reached(picks, [eclass]).values())
         if math.fsum(graph.cost[node] for node in nodes) <= allowance:
             found.append(eclass)
@@ -34,10 +40,10 @@ def knots(graph: IndexedProblem, picks: Picks, allowance: float) -> list[int]:
     return found
 
 
-def with_free(graph: IndexedProblem, classes: list[int]) -> IndexedProblem:
+def with_free(graph: IndexedProblem, free: set[int]) -> IndexedProblem:
     """The graph in which no node needs these classes. Its optimum is no dearer."""
-    free, children = set(classes), list(graph.children)
-    for node in {node for eclass in classes for node in graph.users[eclass]}:
+    children = list(graph.children)
+    for node in {node for eclass in free for node in graph.users[eclass]}:
         children[node] = tuple([child for child in children[node] if child not in free])
     return replace(graph, children=children)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from eqsat_fusion.extract.frontier import Breadth, sweep
 from eqsat_fusion.extract.graph import Picks
 from eqsat_fusion.extract.greedy import greedy
-from eqsat_fusion.extract.knots import knots, nodes_around, with_free
+from eqsat_fusion.extract.knots import affordable, knots, nodes_around, with_free
 from eqsat_fusion.extract.landmarks import Ascent
 from eqsat_fusion.extract.problem import relative_gap
 from eqsat_fusion.extract.simplify import Reduced, reachable, undominated, usable, without_roots
@@ -91,23 +91,27 @@ class Search:
         return improved
 
     def sweep_without_knots(self, width: int, fallback: int) -> None:
-        """Sweep as if the classes that tie large cycles were free, which gives a bound.
+        """Sweep as if no node needed the classes that tie large cycles, which gives a bound.
 
-        Only the classes around those cycles are then chosen again, to pay for them after all.
+        Of those, a root is still paid for. Any other must be cheap, and the classes around it are
+        then chosen again, to pay for it after all.
         """
         graph, allowance = self.graph, ALLOWANCE * self.cost
-        if not (free := knots(graph, self.picks, allowance)):
+        tying = knots(graph)
+        cheap = affordable(graph, tying, self.picks, allowance)
+        if not (free := {*cheap, *set(graph.roots).intersection(tying)}):
             return
         scope = Breadth(width, fallback, allowance)
         swept = sweep(with_free(graph, free), self.picks, scope, self.deadline)
         if swept is None:
             self.timed_out = True
             return
-        nodes = [*swept.picks.values(), *nodes_around(graph, free)]
+        nodes = [*swept.picks.values(), *nodes_around(graph, cheap)]
         self.offer(self._core_picks(nodes, (), graph.cost))
         self.width, self.is_swept = swept.width, swept.bound > 0
         self.prove(swept.bound)
-        self._without_assumptions()
+        if not self.solved:
+            self._without_assumptions()
 
     def _without_assumptions(self) -> None:
         """An assumed class seemed free, so see whether the others in use can do without it."""

@@ -65,7 +65,7 @@ def _run(searches: list[Search], steps: Iterable[Callable[[Search], None]], targ
 
 
 def _start(search: Search) -> None:
-    if search.target:  # this step cannot prove an optimum
+    if search.target:  # it is no help where only the optimum will do
         search.sweep_without_knots(EXACT_WIDTH, FALLBACK_WIDTH)
     if search.is_open():
         search.sweep(EXACT_WIDTH, FALLBACK_WIDTH)

@@ -176,6 +176,22 @@ def test_a_cheap_class_that_ties_a_large_cycle_needs_no_solver():
     assert result.cost == extract(Problem(nodes, (steps,)), "ilp").cost
 
 
+def test_roots_that_tie_a_large_cycle_in_each_layer_are_swept_exactly():
+    """A layer's kernel may store its keys and load its values, or the reverse."""
+    nodes, roots, x = [Choice(0, 1.0, ())], [], 0
+    for _ in range(40):
+        keys, values, y = x + 1, x + 2, x + 15
+        nodes += [Choice(keys, 30.0, (x,)), Choice(values, 30.0, (x,))]
+        nodes += [Choice(y, 100.0, (keys, values))]
+        for bundle in range(x + 3, y):
+            stored, loaded = (keys, values) if bundle % 2 else (values, keys)
+            nodes += [Choice(bundle, 105.0 + bundle - x, (x, loaded))]
+            nodes += [Choice(result, 0.0, (bundle,)) for result in (y, stored)]
+        roots, x = [*roots, keys, values], y
+    result = extract(Problem(nodes, (x, *roots)))
+    assert (result.method, result.cost) == ("auto (exact)", 1 + 40 * (108 + 30))
+
+
 @given(
     st.lists(st.sets(st.integers(0, 7)), min_size=1, max_size=300),
     st.integers(1, 300),
