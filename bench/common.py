@@ -4,8 +4,11 @@ import argparse
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 from eqsat_fusion.files import read_text, write_text
 
@@ -35,6 +38,19 @@ def model_paths(options: argparse.Namespace) -> dict[str, Path]:
     if not paths:
         raise SystemExit(f"no models in {options.models}; write them with bench/make_models.py")
     return {name: paths[name] for name in options.only or paths}
+
+
+def deployed_path(options: argparse.Namespace, name: str) -> Path:
+    path = options.models / "deployed" / f"{name}.onnx"
+    if not path.exists():
+        raise SystemExit(f"there is no {path}; write it with bench/make_deployed.py")
+    return path
+
+
+def in_new_process(function: Callable[..., Any], *given: Any) -> Any:
+    """So that its time and its peak memory owe nothing to earlier runs."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *given).result()
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -1,13 +1,11 @@
 """A decoder's step on the accelerator, by the length of its cache: bytes, cycles, planning time."""
 
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import eqsat_fusion as ef
 from bench.classic import classic_plan
-from bench.common import arguments, publish, table
+from bench.common import arguments, deployed_path, in_new_process, publish, table
 from bench.deployed import STEP
 from eqsat_fusion.fusion.plan import Plan
 from eqsat_fusion.fusion.planner import Planner, Request
@@ -67,12 +65,9 @@ def cells(path: Path, context: int) -> list[str]:
 def main() -> None:
     options, rows = arguments(__doc__), []
     for name in options.only or MODELS:
-        path = options.models / "deployed" / f"{name}.onnx"
-        if not path.exists():
-            raise SystemExit(f"there is no {path}; write it with bench/make_deployed.py")
+        path = deployed_path(options, name)
         for context in CONTEXTS:
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                rows.append([name, f"{context:,}", *pool.submit(cells, path, context).result()])
+            rows.append([name, f"{context:,}", *in_new_process(cells, path, context)])
             print(*rows[-1], sep=" | ", flush=True)
     header = (
         *("model", "cached tokens", "planning s", "gap", "launches", "M cycles", "DRAM MB"),

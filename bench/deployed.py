@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import eqsat_fusion as ef
-from bench.common import arguments, publish, table
+from bench.common import arguments, deployed_path, publish, table
 from bench.latency import least_seconds
 from eqsat_fusion.check.samples import sample_inputs
 from tests import runtimes
@@ -89,9 +89,7 @@ def cells(path: Path, original: Path, folder: Path) -> Iterator[str]:
 def main() -> None:
     options, rows = arguments(__doc__), []
     for name in options.only or ORIGINALS:
-        path = options.models / "deployed" / f"{name}.onnx"
-        if not path.exists():
-            raise SystemExit(f"there is no {path}; write it with bench/make_deployed.py")
+        path = deployed_path(options, name)
         with tempfile.TemporaryDirectory() as folder:
             original = options.models / f"{ORIGINALS[name]}.onnx"
             rows.append([name, *cells(path, original, Path(folder))])

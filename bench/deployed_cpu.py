@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 import eqsat_fusion as ef
-from bench.common import parser, publish, table
+from bench.common import deployed_path, parser, publish, table
 from bench.deployed import ORIGINALS, STEP, feed_for
 from eqsat_fusion.check.peer import optimized_onnxruntime
 from eqsat_fusion.check.timing import latencies
@@ -71,9 +71,7 @@ def main() -> None:
     options, found = arguments.parse_args(), []
     reduced = [name for name, original in ORIGINALS.items() if Path(original).name != name]
     for name in options.only or reduced:
-        path = options.models / "deployed" / f"{name}.onnx"
-        if not path.exists():
-            raise SystemExit(f"there is no {path}; write it with bench/make_deployed.py")
+        path = deployed_path(options, name)
         original = options.models / f"{ORIGINALS[name]}.onnx"
         cases = {", step": STEP, ", prompt": STEP | PROMPT} if "kv" in name else {"": {}}
         for case, dims in cases.items():

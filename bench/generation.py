@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import eqsat_fusion as ef
-from bench.common import arguments, publish, table
+from bench.common import arguments, deployed_path, publish, table
 from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.peer import optimized_onnxruntime
@@ -138,7 +138,7 @@ def causal_share(heads: int, tokens: int) -> list[str]:
 
 def main() -> None:
     options, heads, tokens = arguments(__doc__), 8, 2048
-    rows = [[name, *generation(options.models / "deployed" / f"{name}.onnx")] for name in MODELS]
+    rows = [[name, *generation(deployed_path(options, name))] for name in MODELS]
     steps = (f"step at {context:,}: ms / ratio / reads" for context in CONTEXTS)
     counts = {"generated": GENERATED, "steps": STEPS, "prompts": PROMPTS, "prompt": PROMPT}
     parts = [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import eqsat_fusion as ef
-from bench.common import ROOT, publish, table
+from bench.common import publish, table
 from tests import runtimes
 from tests.disguises import LAWS, MAX_DEPTH, disguise
 from tests.terms import listing
@@ -45,7 +45,7 @@ def _differs(got: np.ndarray, want: np.ndarray) -> bool:
     return got.shape != want.shape or not np.allclose(got, want, rtol=1e-3, atol=tolerance)
 
 
-def score(seed: int, has_laws: bool) -> Score:
+def score(seed: int) -> Score:
     pair = disguise(seed)
     (cheap, disguised), feeds, result = pair.models(), pair.feeds(), Score(pair.steps)
     wanted = [runtimes.onnxruntime(disguised)(feed)[0] for feed in feeds]
@@ -53,8 +53,7 @@ def score(seed: int, has_laws: bool) -> Score:
         ours, goal = ef.optimize(disguised), ef.optimize(cheap).simulate().cycles
         simulation, exported = ours.simulate(feeds[0]), runtimes.onnxruntime(ours.to_onnx())
         result.ratio = simulation.cycles / goal
-        if has_laws:
-            result.ratio_without = ef.optimize(disguised, without=["laws"]).simulate().cycles / goal
+        result.ratio_without = ef.optimize(disguised, without=["laws"]).simulate().cycles / goal
         if _differs(simulation.outputs["y"], wanted[0]):
             result.fault = "the simulator's values are wrong"
         elif any(_differs(exported(f)[0], want) for f, want in zip(feeds, wanted, strict=True)):
@@ -64,24 +63,23 @@ def score(seed: int, has_laws: bool) -> Score:
     return result
 
 
-def _row(label: str, scores: Sequence[Score], has_laws: bool) -> list[object]:
+def _row(label: str, scores: Sequence[Score]) -> list[object]:
     def share(ratios: list[float]) -> str:
         return f"{np.mean(np.array(ratios) <= FOUND):.0%}"
 
-    without = [share([s.ratio_without for s in scores])] if has_laws else []
+    without = share([s.ratio_without for s in scores])
     faults = sum(bool(s.fault) for s in scores)
-    return [label, len(scores), share([s.ratio for s in scores]), *without, faults]
+    return [label, len(scores), share([s.ratio for s in scores]), without, faults]
 
 
-def summary(scores: Sequence[Score], has_laws: bool) -> str:
+def summary(scores: Sequence[Score]) -> str:
     groups = {"all": list(scores)}
     for law in LAWS:
         groups[f"law {law}: {NAMES[law]}"] = [s for s in scores if law in dict(s.steps)]
     for depth in range(1, MAX_DEPTH + 1):
         groups[f"depth {depth}"] = [s for s in scores if len(s.steps) == depth]
-    without = ['with `without=["laws"]`'] if has_laws else []
-    header = ["programs", "count", "come back", *without, "wrong or crashed"]
-    return table(header, [_row(label, group, has_laws) for label, group in groups.items() if group])
+    header = ["programs", "count", "come back", 'with `without=["laws"]`', "wrong or crashed"]
+    return table(header, [_row(label, group) for label, group in groups.items() if group])
 
 
 def _described(steps: list[tuple[int, str]]) -> str:
@@ -102,14 +100,14 @@ def main() -> int:
         return 0
     if options.first < 0 or options.count < 1:
         parser.error("--first must be at least 0, and --count at least 1")
-    has_laws, scores = (ROOT / "rules" / "laws.egg").exists(), []
+    scores = []
     seeds = range(options.first, options.first + options.count)
     for seed in seeds:
-        scores.append(found := score(seed, has_laws))
+        scores.append(found := score(seed))
         if found.fault or found.ratio > FOUND:
             line = f"seed {seed}: {found.ratio:.2f} after {_described(found.steps)}  {found.fault}"
             print(line.rstrip(), flush=True)
-    results = f"Seeds {seeds[0]} to {seeds[-1]}:\n\n{summary(scores, has_laws)}"
+    results = f"Seeds {seeds[0]} to {seeds[-1]}:\n\n{summary(scores)}"
     if options.no_publish:
         print(results)
     else:

@@ -6,6 +6,7 @@ import numpy as np
 
 import eqsat_fusion as ef
 from bench.common import arguments, model_paths, publish, table
+from bench.matmuls import matmul
 
 MODELS = ("resnet18", "mobilenetv2", "unet", "minilm", "vit")
 DATAFLOWS = ("output_stationary", "weight_stationary")
@@ -14,12 +15,6 @@ BANDWIDTHS = (8, 32, 64)
 LARGE_KERNEL = 10_000  # cycles
 
 Point = tuple[str, int, int]
-
-
-def matmul() -> ef.Graph:
-    graph = ef.Graph()
-    graph.output("y", graph.input("a", (512, 512)) @ graph.input("b", (512, 512)))
-    return graph
 
 
 def loss(point: Point, cycles: dict[Point, int]) -> float:
@@ -53,7 +48,7 @@ def figures(saturated: ef.Saturated) -> tuple[object, ...]:
 def main() -> None:
     options = arguments(__doc__)
     options.only = options.only or MODELS
-    sources = {"512³ MatMul": matmul(), **model_paths(options)}
+    sources = {"512³ MatMul": matmul(512, 512, 512), **model_paths(options)}
     header = ("model", "machines that lose over 1%", "largest loss", "large kernels")
     header += ("mean error", "within 10%", "range")
     rows = [(name, *figures(ef.saturate(source))) for name, source in sources.items()]

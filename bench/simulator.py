@@ -1,13 +1,11 @@
 """The simulator's own speed and memory on whole models, and what each schedule gains."""
 
-import multiprocessing
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import eqsat_fusion as ef
-from bench.common import arguments, model_paths, publish, table
+from bench.common import arguments, in_new_process, model_paths, publish, table
 from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.samples import sample_inputs
@@ -59,8 +57,7 @@ def schedules(saturated: ef.Saturated, preset: str) -> list[str]:
 def main() -> None:
     paths, speeds, gains = model_paths(arguments(__doc__)), [], []
     for name in filter(paths.__contains__, LARGE):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            speeds.append(pool.submit(speed, paths[name]).result())
+        speeds.append(in_new_process(speed, paths[name]))
     for name in filter(paths.__contains__, SMALL):
         saturated = ef.saturate(paths[name])
         for preset in sorted(path.stem for path in PRESETS.glob("*.toml")):

@@ -1,14 +1,12 @@
 """The time and memory of `optimize`: by stage, beside onnxslim, and as models grow."""
 
-import multiprocessing
 import resource
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from bench.common import arguments, model_paths, publish, table
+from bench.common import arguments, in_new_process, model_paths, publish, table
 
 STAGES = ("import", "saturate", "baseline", "candidates", "extract")
 OPS_A_LAYER = 51
@@ -49,11 +47,6 @@ def _onnxslim(path: Path) -> float:
     return _measured(lambda: onnxslim.slim(str(path)))[1]
 
 
-def _in_new_process(function: Callable[[Any], Any], argument: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, argument).result()
-
-
 def _cells(run: dict[str, Any]) -> list[str]:
     times = (f"{run[stage]:.2f}" for stage in (*STAGES, "total"))
     gap = "–" if run["gap"] is None else f"{run['gap']:.2%}"
@@ -63,12 +56,12 @@ def _cells(run: dict[str, Any]) -> list[str]:
 def main() -> None:
     rows, ours, theirs = [], 0.0, 0.0
     for name, path in model_paths(arguments(__doc__)).items():
-        run, peer = _in_new_process(_ours, path), _in_new_process(_onnxslim, path)
+        run, peer = in_new_process(_ours, path), in_new_process(_onnxslim, path)
         ours, theirs = ours + run["total"], theirs + peer
         rows.append([name, *_cells(run), f"{peer:.2f}", f"{run['total'] / peer:.2f}"])
         print(*rows[-1], flush=True)
     small, large = (
-        min((_in_new_process(_ours, ops) for _ in range(3)), key=lambda run: run["total"])
+        min((in_new_process(_ours, ops) for _ in range(3)), key=lambda run: run["total"])
         for ops in (1000, 10_000)
     )
     header = ("ops", "gap", "MB", *STAGES, "total s")

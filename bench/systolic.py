@@ -11,6 +11,7 @@ from pathlib import Path
 
 import eqsat_fusion as ef
 from bench.common import publish, table
+from bench.matmuls import matmul
 from eqsat_fusion.targets.npu.schedule.lowering import lower_kernel
 from eqsat_fusion.targets.npu.sim.timing import time_routine
 from eqsat_fusion.targets.npu.tiling.search import choose_tiling
@@ -34,10 +35,7 @@ CONVS = (  # height and width with the padding, window, channels, filters, strid
 def layers() -> list[tuple[tuple[int, ...], ef.Graph]]:
     """Each as a row of SCALE-Sim's topology file, and as a graph."""
     found: list[tuple[tuple[int, ...], ef.Graph]] = []
-    for m, n, k in GEMMS:
-        graph = ef.Graph()
-        graph.output("y", graph.input("a", (m, k)) @ graph.input("b", (k, n)))
-        found.append(((m, n, k), graph))
+    found += [((m, n, k), matmul(m, k, n)) for m, n, k in GEMMS]
     for side, window, channels, filters, stride in CONVS:
         graph = ef.Graph()
         x = graph.input("x", (1, channels, side, side))

@@ -2,11 +2,9 @@
 
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import eqsat_fusion as ef
-from bench.common import publish, table
+from bench.common import in_new_process, publish, table
 from eqsat_fusion import ops
 
 LAYERS, WIDTH, HEADS, HIDDEN, WORDS = 32, 4096, 32, 11008, 32000
@@ -75,10 +73,7 @@ def cells(tokens: int, cached: int) -> list[str]:
 
 
 def main() -> None:
-    rows = []
-    for name, sizes in CASES.items():
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            rows.append([name, *pool.submit(cells, *sizes).result()])
+    rows = [[name, *in_new_process(cells, *sizes)] for name, sizes in CASES.items()]
     header = ("case", "planned in s", "timed in s", "MB", "gap", "launches", "DRAM GB", "Mcycles")
     publish("weightless", f"{METHOD}\n\n{table(header, rows)}")
 
