@@ -173,3 +173,10 @@ def test_inputs_of_a_type_that_numpy_lacks(capsys):
     onnx.save(parsed("g (bfloat16[2] x) => (bfloat16[2] y) { y = Neg (x) }"), "in.onnx")
     np.savez("in.npz", x=np.ones(2, ml_dtypes.bfloat16))
     run(capsys, "optimize in.onnx --check --inputs in.npz")
+
+
+def test_weights_of_four_bits_count_half_a_byte():
+    graph = ef.Graph()
+    levels = graph.constant("levels", np.ones((64, 32), ml_dtypes.int4))
+    graph.output("y", graph.input("x", (2, 64)) @ ef.ops.dequantize(levels, 0.5))
+    assert all(1024 <= size < 1040 for size in ef.optimize(graph).weight_bytes)
