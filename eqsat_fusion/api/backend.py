@@ -71,7 +71,8 @@ class _Program:
         self.calls += 1
         arrays = (as_array(args[at]) for at in self._inputs)
         outputs = self._native[0](dict(zip(self._names, arrays, strict=True)))
-        return list(map(_laid_out, outputs.values(), self._traced.layouts))
+        results = list(map(_laid_out, outputs.values(), self._traced.layouts))
+        return self._traced.aliases.restored(results, args)
 
 
 def _laid_out(array: Any, order: list[int] | None) -> Any:

@@ -153,3 +153,18 @@ def test_what_cannot_be_taken_runs_in_eager_pytorch(function, reason):
     with pytest.warns(UserWarning, match=reason) as caught:
         torch.testing.assert_close(outcome(compiled(function)), outcome(function))
     assert len(caught) == 1
+
+
+def test_outputs_that_are_views_of_one_tensor_share_its_memory():
+    def views(x):
+        y = x * 2
+        return y[1], y, y.t()[1:], y[:, :1].expand(-1, 3), y[0, 0], y[:0], x + 1
+
+    fast = compiled(views)
+    for shape in ((2, 4), (3, 5), (6, 2)):
+        x = torch.randn(shape)
+        found, expected = fast(x), views(x)
+        for results in (found, expected):
+            results[0].add_(1)
+            results[4].zero_()
+        torch.testing.assert_close(found, expected)

@@ -108,3 +108,21 @@ class Branching(nn.Module):
 def test_errors(module, inputs, message):
     with pytest.raises(ef.Error, match=message):
         ef.optimize(module, inputs=inputs)
+
+
+def test_a_weight_may_be_called_as_an_input_or_an_output():
+    class Namesakes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.randn(4))
+            self.bias, self.scale = nn.Parameter(torch.randn(4)), nn.Parameter(torch.randn(4))
+
+        def forward(self, mask, bias, val_0):  # the last as the exporter calls a constant
+            y = (self.mask * bias + mask - self.bias).clamp(-9, 9) * val_0
+            return {"y": y, "scale": self.scale * bias}
+
+    module, given = Namesakes(), torch.randn(3, 4)
+    result = ef.optimize(module, inputs=tuple(given))
+    outputs = result.run(dict(zip(("mask", "bias", "val_0"), given.numpy(), strict=True)))
+    for name, expected in module(*given).items():
+        assert_close(outputs[name], expected)

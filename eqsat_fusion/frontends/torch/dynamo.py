@@ -7,16 +7,8 @@ import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram
 
+from eqsat_fusion.frontends.torch.aliases import Aliases, storage_id, symbol_of
 from eqsat_fusion.frontends.torch.exporter import Translation, captured, translated
-
-
-def _symbol(size: Any) -> Any:
-    is_open = isinstance(size, torch.SymInt) and size.node.expr.free_symbols
-    return size.node.expr if is_open else None
-
-
-def _storage(x: torch.Tensor) -> int:
-    return x.untyped_storage()._cdata
 
 
 class Traced:
@@ -46,18 +38,22 @@ class Traced:
                 self.numbers.append(at)
                 continue
             self.tensors.append(at)
-            self.open_axes[at] = [axis for axis in range(x.ndim) if _symbol(x.shape[axis])]
-            places |= {_symbol(x.shape[axis]): (at, axis) for axis in self.open_axes[at]}
+            self.open_axes[at] = [axis for axis in range(x.ndim) if symbol_of(x.shape[axis])]
+            places |= {symbol_of(x.shape[axis]): (at, axis) for axis in self.open_axes[at]}
             is_buffer = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
             if (is_buffer or isinstance(x, torch.nn.Parameter)) and not self.open_axes[at]:
                 self.weights.append(at)
         for at, (node, x) in enumerate(zip(nodes, given, strict=True)):
-            if _symbol(x) in places:
-                self.sizes[at] = places[_symbol(x)]
+            if symbol_of(x) in places:
+                self.sizes[at] = places[symbol_of(x)]
             elif node.users and not isinstance(x, torch.Tensor):
                 self.numbers.append(at)
         # Of each result: its axes from the outermost in memory, or None for a whole number.
         self.layouts = [] if self.refusal else list(map(_layout, returned))
+        passed = {symbol_of(x): (at, None) for at, x in enumerate(given) if symbol_of(x)}
+        self.aliases = Aliases([] if self.refusal else returned, passed | places)
+        if not self.aliases.can_restore:
+            self.refusal = "it returns views of one tensor, in two dtypes or placed by data"
 
     def numbers_in(self, args: Sequence[Any]) -> list[str]:
         """As text, in which NaN equals itself and -0.0 differs from 0.0."""
@@ -88,7 +84,8 @@ def _refusal(module: torch.fx.GraphModule, given: list[Any], returned: list[Any]
             return "it has a tensor that is not a dense, real one on the CPU"
     if not results or not all(isinstance(x, torch.Tensor | torch.SymInt) for x in returned):
         return "it returns no tensor, or something besides tensors and sizes"
-    if {_storage(x) for x in given if isinstance(x, torch.Tensor)} & set(map(_storage, results)):
+    inputs = {storage_id(x) for x in given if isinstance(x, torch.Tensor)}
+    if not inputs.isdisjoint(map(storage_id, results)):
         return "it returns a view of an input"
     return ""
 
@@ -130,7 +127,7 @@ def size_test(program: ExportedProgram) -> Callable[[Sequence[Sequence[int]]], b
     dims = [d for n in program.graph.nodes if n.name in names for d in n.meta["val"].shape]
     found = [dim.node.shape_env for dim in dims if isinstance(dim, torch.SymInt)]
     guards = [guard.expr for environment in found[:1] for guard in environment.guards]
-    wanted = [_symbol(dim) or int(dim) for dim in dims]
+    wanted = [symbol_of(dim) or int(dim) for dim in dims]
     ranges = dict(program.range_constraints)
 
     def holds(shapes: Sequence[Sequence[int]]) -> bool:

@@ -70,6 +70,7 @@ def captured(module: torch.nn.Module, inputs: Any, dynamic_shapes: Any = None) -
 def translated(program: ExportedProgram) -> Translation:
     with _exporting("PyTorch cannot translate the module to ONNX"):
         result = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False)
+        names.make_way(result.model.graph, result.exported_program)
         weights = _taken_out(result.model.graph)
         proto = onnx_ir.to_proto(result.model)
     outputs = result.exported_program.graph_signature.output_specs

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import onnx_ir
 import torch
 from onnx import GraphProto, ModelProto, helper
 from torch.export import ExportedProgram
@@ -14,6 +15,22 @@ from torch.utils import _pytree as pytree
 from eqsat_fusion.frontends.onnx.protos import nested_nodes, subgraphs
 
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the paths of a node's modules, and then its op's name
+
+
+def make_way(graph: onnx_ir.Graph, program: ExportedProgram) -> None:
+    """Renames the weights that are called as an input or an output, such as `self.mask`.
+
+    The exporter's own values may be called as an input too, so those get interim names.
+    """
+    wanted = {*dict(_inputs(program)), *_outputs(program)}
+    made = (value.name or "" for node in graph for value in node.outputs)
+    taken = {*wanted, *graph.initializers, *made}
+    for value in graph.inputs:
+        value.name = _free(f"input:{value.name}", taken)
+    for name in sorted(wanted.intersection(graph.initializers)):
+        value = graph.initializers.pop(name)
+        value.name = _free(f"self.{name}", taken)
+        graph.register_initializer(value)
 
 
 def rename(proto: ModelProto, program: ExportedProgram) -> dict[str, int]:
