@@ -13,6 +13,7 @@ from onnx import ModelProto, TypeProto
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx import protos
+from eqsat_fusion.frontends.onnx.convert.fused import is_fused
 from eqsat_fusion.frontends.onnx.file.model import Dims, Shapes, Source, read_model
 from eqsat_fusion.frontends.onnx.foreign import OnnxOp
 from eqsat_fusion.frontends.onnx.load import load_graph
@@ -112,7 +113,7 @@ class _Uses:
         self.total = total  # the length of the model's longest mask: a cache and the new tokens
         self.is_added = False  # to something else, as a mask of 0 and the lowest float is
         self.limit: int | None = None  # indices must stay below it
-        self.is_opaque = False  # an op outside the table reads them, and may want anything
+        self.is_opaque = False  # an opaque or a fused op reads them, and may want anything
 
     def follow(self, start: Tensor, readers: dict[Tensor, list[Node]]) -> None:
         pending, seen = [(start, 0)], {start}
@@ -120,6 +121,7 @@ class _Uses:
             tensor, offset = pending.pop()
             for node in readers.get(tensor, ()):
                 self.is_added |= _adds(node, tensor)
+                self.is_opaque |= is_fused(node.source) and tensor.type.known_dtype in INTEGERS
                 if node.op in _INDEXED and node.inputs[1] is tensor:
                     self._index(node, offset)
                 elif node.foreign is not None:

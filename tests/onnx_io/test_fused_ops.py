@@ -8,6 +8,7 @@ import pytest
 import eqsat_fusion as ef
 from eqsat_fusion.check import check_export
 from eqsat_fusion.check.comparison import compare
+from eqsat_fusion.check.samples import sample_inputs
 from eqsat_fusion.frontends.onnx.file.model import read_model
 from eqsat_fusion.frontends.onnx.load import load_for_native, load_graph
 from eqsat_fusion.frontends.onnx.runtimes import onnxruntime_runner
@@ -184,6 +185,11 @@ def test_an_open_width_of_the_cache_is_fitted(cached):
     assert opaque(graph) == {} and graph.tensors["pk"].shape[3] == 16
     with pytest.raises(ef.Error, match="the cache 'pk' is"):
         load_graph(model, {"width": 8})
+
+
+def test_samples_hold_lengths_that_a_runtime_takes():
+    model = built(body := WITHOUT_CACHE[2], drawn(body, "float32", 8, 3, 0))
+    assert_read(load_graph(model), model, sample_inputs(model))
 
 
 def test_layers_share_their_mask():

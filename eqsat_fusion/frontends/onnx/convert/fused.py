@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from eqsat_fusion.errors import Error
 from eqsat_fusion.frontends.onnx.convert.registry import converts
@@ -52,9 +52,13 @@ def converts_fused(op: str, **unread: Any) -> Callable[[Formula], Formula]:
     return register
 
 
+def is_fused(node: NodeProto | None) -> bool:
+    return node is not None and node.op_type in _FUSED
+
+
 def holds_fused(model: Model) -> bool:
     nodes = nested_nodes(model.content.graph.node) if isinstance(model.content, ModelProto) else ()
-    return any(node.op_type in _FUSED for node in nodes)
+    return any(map(is_fused, nodes))
 
 
 def _drafted(
