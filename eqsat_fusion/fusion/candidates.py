@@ -28,6 +28,18 @@ MAX_OPS = 96  # in one kernel
 # A kernel that costs this much more than its parts apart will not pay with more ops either, unless
 # its own output's round trip makes up for that.
 HOPELESS = 1.1
+# Each value that all layers may either load or compute again doubles the states of a search.
+WIDELY_READ, MOST_WIDELY_SHARED = 8, 4
+
+
+def _too_widely_shared(forms: Forms) -> set[int]:
+    """Masks, tables and indices that many ops read, if there are too many to leave the choice."""
+    found = {
+        eclass
+        for eclass, nodes in forms.nodes.items()
+        if nodes and len(forms.readers[eclass]) >= WIDELY_READ and not forms.is_parameter(eclass)
+    }
+    return found if len(found) > MOST_WIDELY_SHARED else set()
 
 
 class Enumeration:
@@ -49,7 +61,8 @@ class Enumeration:
         earlier: Enumeration | None = None,
     ) -> None:
         self.forms, self.pricer = forms, pricer
-        self.keep, self.inline = frozenset(keep), frozenset(inline)
+        self.inline = frozenset(inline)
+        self.keep = frozenset(keep) | (_too_widely_shared(forms) - self.inline)
         self.candidates: dict[int, list[Candidate]] = {}
         self.failures: dict[ENode, Unschedulable] = {}
         self.is_complete = True

@@ -93,3 +93,18 @@ def test_each_layer_computes_with_its_own_tensors():
     graph = decoder(8, (5, "scalar"))
     result = ef.optimize(graph)
     assert assert_right(result, graph).dram_bytes == result.cost.dram_bytes
+
+
+@pytest.mark.parametrize(("count", "is_stored"), [(4, False), (5, True)])
+def test_many_values_that_all_layers_read_are_stored_once(count, is_stored):
+    graph = ef.Graph()
+    x, seed = graph.input("x", (64, 64)), graph.input("seed", (64, 64))
+    functions = ("Abs", "Neg", "Relu", "Floor", "Ceil")[:count]
+    shared = [seed.apply(function) for function in functions]
+    for layer in range(8):
+        for each in shared:
+            x = x.apply("Max", each).apply("Sin")
+        x = x @ graph.weight(f"w{layer}", (64, 64))
+    graph.output("y", x)
+    holders = [kernel for kernel in ef.optimize(graph, "cpu").kernels if "Abs" in kernel.ops]
+    assert ([kernel.ops for kernel in holders] == [("Abs",)]) == is_stored
