@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 import eqsat_fusion as ef
-from eqsat_fusion.cli import main
 from eqsat_fusion.sweeps.transport import pack, unpack
 from tests.sweeps.helpers import FATAL_CLOCK, fatal_hardware, without_times
 
@@ -119,16 +118,20 @@ def test_only_points_whose_content_changed_run_again(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_sweep_resumes_with_nothing_lost_or_redone(stop, tmp_path, cache, capsys):
+def test_a_stopped_sweep_resumes_with_nothing_lost_or_redone(stop, tmp_path, cache):
     (tmp_path / "sweep.toml").write_text(
         f'models = "mlp"\n[vary]\ndram.latency_cycles = {list(range(30))}\n'
     )
     arguments = ["sweep", str(tmp_path / "sweep.toml"), "-o", str(tmp_path), "--workers", "2"]
     journal = tmp_path / "points.jsonl"
-    code = "import sys, eqsat_fusion.cli; sys.exit(eqsat_fusion.cli.main())"
-    with subprocess.Popen(
-        [sys.executable, "-c", code, *arguments], stderr=subprocess.PIPE, start_new_session=True
-    ) as process:
+    # A shell's background jobs ignore Ctrl-C, and pass that on to their children.
+    code = (
+        "import signal, sys, eqsat_fusion.cli; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "sys.exit(eqsat_fusion.cli.main())"
+    )
+    command = [sys.executable, "-c", code, *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
         while not journal.exists() or journal.read_text().count("\n") < 3:
             assert process.poll() is None
             time.sleep(0.01)
@@ -145,8 +148,8 @@ def test_a_stopped_sweep_resumes_with_nothing_lost_or_redone(stop, tmp_path, cac
         assert process.returncode == 130 and b"Traceback" not in errors
         assert len(ef.SweepTable.load(tmp_path)) == done
 
-    assert main([*arguments, "--json"]) == 0
-    resumed = json.loads(capsys.readouterr().out)
+    # Not in this process: the ops that other tests have defined are part of a point's key.
+    resumed = json.loads(subprocess.check_output([*command, "--json"]))
     assert (resumed["points"], resumed["failed"]) == (30, 0)
     assert (resumed["computed"], resumed["saturations"]) == (30 - done, 0)
     assert journal.read_text().startswith(before) and journal.read_text().count("\n") == 30
