@@ -16,7 +16,7 @@ from eqsat_fusion.check.timing import latencies
 from eqsat_fusion.ir.types import bits
 
 MODELS = ("smollm2_kv", "smollm2_kv_q4")
-CONTEXTS, PROMPT, GENERATED, STEPS, PROMPTS = (128, 2048), 512, 64, 25, 5
+CONTEXTS, PROMPT, GENERATED, STEPS, PROMPTS = (128, 2048), 512, 64, 25, 9
 # "Once upon a time, there was a"
 STORY = (6403, 1980, 253, 655, 28, 665, 436, 253)
 METHOD = """## Generating text
@@ -26,7 +26,7 @@ Runtime {ort} has all its optimisations on, and gets its own cache back at each 
 the first of {generated} greedy tokens on which the two agree. They take turns at {steps} steps from
 each context, and at {prompts} prompts of {prompt} tokens; times are medians, and ratios are ONNX
 Runtime's time over ours. *Reads* is our step's time over that of one pass of numpy's `max` over as
-many bytes as the step's weights and cache hold."""
+many bytes as the step's weights and cache hold; with several streams, a step can beat that."""
 CAUSAL = """Attention with {heads} heads of width 64 over {tokens:,} tokens, on one thread. The mask
 is an additive constant. A cell is the time with it over the time without."""
 Step = Callable[[Mapping[str, Any]], Mapping[str, Any]]

@@ -35,8 +35,9 @@ that size."""
 PROCESSES = """\
 A new process imports the package, loads the model on one thread, and answers one request of 128
 tokens: the least of {starts} starts, with files and bytecode cached. Then it serves the mix.
-Memory is how far its peak has risen since just before the load; the weights are {weights:.0f}
-MB. *Two callers* is the throughput of two Python threads on one such model, over that of one."""
+Memory is how far its peak has risen since just before the load, after that one request / after the
+mix, whose largest requests take more scratch; the weights are {weights:.0f} MB.
+*Two callers* is the throughput of two Python threads on one such model, over that of one."""
 # `load` and `requests` are filled in. The peak is read from /proc, since a child inherits rusage's.
 SCRIPT = """
 import sys, time, numpy as np, {module}
@@ -129,7 +130,9 @@ def main() -> None:
             memory = _in_new_process(name, path, [x["input_ids"].shape for x in requests], folder)
             seconds = min(_seconds(start) for _ in range(STARTS))
             gain = _two_callers(runners[name], requests[::-1])
-            processes.append([name, f"{seconds:.2f}", f"{memory:.0f}", f"{gain:.2f}"])
+            processes.append(
+                [name, f"{seconds:.2f}", f"{start():.0f} / {memory:.0f}", f"{gain:.2f}"]
+            )
     versions = {"ort": version("onnxruntime"), "ov": version("openvino")}
     header = "threads", "the mix, ms", "ONNX Runtime", "OpenVINO", "our worst request", "fixed"
     parts = [
