@@ -63,6 +63,15 @@ def machine() -> str:
     return f"{cores} {platform.machine()} cores, Python {platform.python_version()}"
 
 
+def report(name: str, parts: Sequence[str], options: argparse.Namespace) -> None:
+    """A run of only some models is printed, and leaves the page as it is."""
+    markdown = "\n\n".join(parts)
+    if options.only:
+        print(markdown)
+    else:
+        publish(name, markdown)
+
+
 def publish(name: str, markdown: str, path: Path = PAGE) -> None:
     """Print a benchmark's section, and put it between its markers in the benchmarks page."""
     print(markdown)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import eqsat_fusion as ef
-from bench.common import parser, publish, table
+from bench.common import parser, report, table
 from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.peer import optimized_onnxruntime
@@ -142,10 +142,7 @@ def main() -> None:
         table(("memory-bound example", *HEADER, "numpy"), memory_bound),
         table(("other example", *HEADER), others),
     ]
-    if options.only:
-        print(*parts, sep="\n\n")
-    else:
-        publish("cpu", "\n\n".join(parts))
+    report("cpu", parts, options)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from bench.common import arguments, deployed_path, in_new_process, publish, tabl
 from bench.deployed import STEP
 from eqsat_fusion.fusion.plan import Plan
 from eqsat_fusion.fusion.planner import Planner, Request
-from eqsat_fusion.ir.types import TensorType, bits
+from eqsat_fusion.ir.types import packed_bytes
 from eqsat_fusion.targets.npu.target import Accelerator
 
 MODELS = ("smollm2_kv", "smollm2_kv_q4")
@@ -24,16 +24,13 @@ least: of the plan that is best if each step copies its cache, of the
 place."""
 
 
-def _bytes(tensor_type: TensorType) -> int:
-    return tensor_type.size * bits(tensor_type.dtype) // 8
-
-
 def least_bytes(unfused: Plan) -> int:
     """Of a table that is only looked up, a step reads next to nothing."""
     owners = {step.outputs[0]: step.inputs[0] for step in unfused.steps if not step.cost.launches}
     read = {owners.get(name, name) for step in unfused.steps if step.macs for name in step.inputs}
     cache = {name for name in unfused.inputs if name.startswith("past_key_values.")}
-    return sum(_bytes(unfused.types[name]) for name in cache | (read & unfused.constants.keys()))
+    types = (unfused.types[name] for name in cache | (read & unfused.constants.keys()))
+    return sum(packed_bytes(each.size, each.dtype) for each in types)
 
 
 def cells(path: Path, context: int) -> list[str]:

@@ -13,7 +13,7 @@ from eqsat_fusion.check import reference_outputs
 from eqsat_fusion.check.comparison import compare
 from eqsat_fusion.check.peer import optimized_onnxruntime
 from eqsat_fusion.check.timing import latencies
-from eqsat_fusion.ir.types import bits
+from eqsat_fusion.ir.types import packed_bytes
 
 MODELS = ("smollm2_kv", "smollm2_kv_q4")
 CONTEXTS, PROMPT, GENERATED, STEPS, PROMPTS = (128, 2048), 512, 64, 25, 9
@@ -81,7 +81,7 @@ def weight_bytes(result: Any) -> int:
     plan = result.native_plan
     read = {name for step in plan.steps if step.macs for name in step.inputs}
     return sum(
-        each.type.size * bits(each.type.dtype) // 8
+        packed_bytes(each.type.size, each.type.dtype)
         for name, each in plan.constants.items()
         if name in read
     )

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from bench.common import ROOT, publish, table
+from bench.common import ROOT, report, table
 from bench.make_models import MODELS, make_realistic, wrap
 from eqsat_fusion.check.timing import latencies
 
@@ -107,10 +107,7 @@ def main() -> None:
         "Geometric means of Inductor's time over ours:",
         table(("threads", "a call", "compiling"), means),
     ]
-    if options.only:
-        print(*parts, sep="\n\n")
-    else:
-        publish("inductor", "\n\n".join(parts))
+    report("inductor", parts, options)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,8 @@ from eqsat_fusion.fusion.objective import Objective
 from eqsat_fusion.fusion.plan import Cost, Kernel, Plan
 from eqsat_fusion.fusion.planner import Planner, Request
 from eqsat_fusion.fusion.symbolic import symbolic_plan
-from eqsat_fusion.ir.dims import ceil_div
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import bits
+from eqsat_fusion.ir.types import packed_bytes
 from eqsat_fusion.targets.cpu.prices import Processor
 from eqsat_fusion.targets.npu.hardware import Hardware
 
@@ -154,7 +153,7 @@ def op_count(plan: Plan) -> int:
 def _constant_bytes(snapshot: Snapshot, nodes: Iterable[ENode]) -> int:
     constants = {snapshot.classes[child].constant for node in nodes for child in node.children}
     types = (each.type for each in constants if each and each.type.is_regular)
-    return sum(ceil_div(each.size * bits(each.dtype), 8) for each in types)
+    return sum(packed_bytes(each.size, each.dtype) for each in types)
 
 
 def _is_worse(cost: Cost, baseline: Cost, objective: Objective) -> bool:

@@ -10,7 +10,7 @@ from eqsat_fusion.errors import Error
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import Attrs, TensorType, bits
+from eqsat_fusion.ir.types import Attrs, TensorType, packed_bytes
 
 WEIGHT_PREFIX = "weight:"  # of the inputs of a kernel's graph that are constants of the model
 ONLINE, MASKED_BLOCKS = "online-softmax", "masked-blocks"  # algorithms, as rules name them
@@ -56,7 +56,7 @@ class Target(ABC):
         return all(each.is_static for each in types)
 
     def stored_bytes(self, elements: int, dtype: np.dtype, is_weight: bool) -> int:
-        return -(-elements * bits(dtype) // 8)
+        return packed_bytes(elements, dtype)
 
     def shortcut(
         self, algorithm: str, op: str, attrs: Attrs, types: Sequence[TensorType]

@@ -34,6 +34,11 @@ def bits(dtype: np.dtype) -> int:
     return 4 if dtype in NIBBLES or dtype == FLOAT4 else 8 * dtype.itemsize
 
 
+def packed_bytes(elements: int, dtype: np.dtype) -> int:
+    """With two elements of 4 bits to a byte."""
+    return -(-elements * bits(dtype) // 8)
+
+
 def widened(dtype: np.dtype) -> np.dtype:
     """The type that arithmetic on `dtype` runs in."""
     return FLOAT32 if dtype in HALVES else dtype

@@ -14,13 +14,13 @@ import numpy as np
 
 from eqsat_fusion.fusion.plan import Cost
 from eqsat_fusion.fusion.target import Shortcut, Target
-from eqsat_fusion.ir.dims import Dim, Symbolic, ceil_div, nominal, symbols
+from eqsat_fusion.ir.dims import Dim, Symbolic, nominal, symbols
 from eqsat_fusion.ir.graph import Graph, Node
 from eqsat_fusion.ir.ops import Kind
 from eqsat_fusion.ir.ops.mixes import mix_matrix
 from eqsat_fusion.ir.passes.primitives import primitives
 from eqsat_fusion.ir.tensor import Tensor
-from eqsat_fusion.ir.types import FLOAT32, FLOATS, Attrs, TensorType, bits
+from eqsat_fusion.ir.types import FLOAT32, FLOATS, Attrs, TensorType, packed_bytes
 from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.algorithms import ALGORITHMS, by_algorithms
 from eqsat_fusion.targets.cpu.rewrite.attention import find_attention
@@ -179,7 +179,7 @@ class Processor(Target):
         return math.prod(map(self._count, tensor.shape))
 
     def _bytes(self, tensor: Tensor) -> int:
-        return ceil_div(self._size(tensor) * bits(tensor.dtype), 8)
+        return packed_bytes(self._size(tensor), tensor.dtype)
 
     def _bytes_read(self, tensor: Tensor, graph: Graph) -> int:
         """A view or a gather reads no more than it gives."""

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from eqsat_fusion.ir.constants import Constant
-from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call, nominal, product, symbol, symbols
+from eqsat_fusion.ir.dims import Dim, Shape, Symbolic, call, product, symbol, symbols
 from eqsat_fusion.ir.evaluate import evaluate
 from eqsat_fusion.ir.graph import Graph
 from eqsat_fusion.ir.strided import Strided
 from eqsat_fusion.ir.types import INT64, TensorType, widened
 from eqsat_fusion.targets.cpu.codegen.kernels import as_text
 from eqsat_fusion.targets.cpu.driver.pieces import Pieces
-from eqsat_fusion.targets.cpu.driver.storage import StorageView, describe_flat
+from eqsat_fusion.targets.cpu.driver.storage import StorageView
 from eqsat_fusion.targets.cpu.hints import is_fixed
 from eqsat_fusion.targets.cpu.rewrite.attention import Attention, find_attention
 from eqsat_fusion.targets.cpu.schedule.layouts import row_gap
@@ -111,9 +111,7 @@ class _Blocks:
     def _new(self, dtype: np.dtype, shape: Any, order: list[int], gap: Dim = 0) -> StorageView:
         sizes = [shape[axis] for axis in order]
         sizes[-1] += gap
-        storage = self.linker.new_scratch(dtype, product(sizes))
-        self.linker.reserve(storage, storage.size)
-        describe_flat(self.assembler, storage)
+        storage = self.linker.new_reserved(dtype, product(sizes))
         view = Strided.dense(sizes).transpose([*map(order.index, range(len(order)))])
         return StorageView(storage, view._replace(shape=shape))
 
@@ -170,10 +168,9 @@ class _Blocks:
         linker, assembler, keys = self.linker, self.assembler, self.attention.keys
         if not self.ends:
             return 0, keys
-        sizes = linker.compiler.nominal_sizes
-        likely = nominal(keys, sizes) if is_fixed(keys) else LIKELY_KEYS
+        likely = LIKELY_KEYS if isinstance(keys, Symbolic) else keys
         first, count = symbol(_FIRST), symbol(f"{_KEYS}{likely}")
-        sizes[repr(count)] = likely
+        linker.compiler.nominal_sizes[repr(count)] = likely
         parts = [_cut(x, -1, start, rows) for x in self.ends]
         graph = _largest(*(TensorType(x.view.shape, x.storage.dtype) for x in parts))
         before, end = map(linker.scalar, linker.launch(graph, parts))

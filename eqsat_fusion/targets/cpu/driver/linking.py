@@ -78,6 +78,13 @@ class Linker:
         self.scratch.append(storage)
         return storage
 
+    def new_reserved(self, dtype: np.dtype, size: Dim) -> Storage:
+        """Scratch that has its memory, and that kernels can read."""
+        storage = self.new_scratch(dtype, size)
+        self.reserve(storage, size)
+        describe_flat(self.assembler, storage)
+        return storage
+
     def reserve(self, storage: Storage, size: Dim, kept: Dim = 0) -> None:
         """Give it memory for `size` elements, of which the first `kept` keep their values."""
         assembler, width = self.assembler, storage.dtype.itemsize
@@ -274,10 +281,7 @@ class Linker:
 
     def _new_result(self, pipeline: Pipeline, meant: Callable[..., Any]) -> StorageView:
         view = Strided(*meant(pipeline.view))
-        storage = self.new_scratch(pipeline.result.dtype, view.span)
-        self.reserve(storage, view.span)
-        describe_flat(self.assembler, storage)
-        return StorageView(storage, view)
+        return StorageView(self.new_reserved(pipeline.result.dtype, view.span), view)
 
     def _call(
         self,

@@ -87,9 +87,10 @@ class NativeProgram:
         if not isinstance(calls, Integral) or calls < 1:
             raise Error(f"calls is {calls!r}; expected a whole number, 1 or more")
         profile = Profile(self._image.routine.launches)
-        self(inputs)
+        given = self._ordered(inputs)
+        self._run(given)
         for _ in range(calls):
-            self._run(self._ordered(inputs), profile.next_call())
+            self._run(given, profile.next_call())
         return profile.times()
 
     def _run(self, given: Sequence[Any], observe: Any = None) -> dict[str, Any]:
